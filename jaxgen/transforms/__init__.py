@@ -1,0 +1,53 @@
+"""Logits transforms: pure functions `(logits, context) -> logits` that compose with `chain`.
+
+`logits` is `[..., vocab]`, and a banned token is `-inf`. A numeric setting is a scalar or `[batch]`, one value per
+prompt; a new value does not recompile.
+"""
+
+from jaxgen.transforms._bans import allow_tokens, bad_words, sequence_bias, suppress_at_start, suppress_tokens
+from jaxgen.transforms._base import Setup, Transform, chain
+from jaxgen.transforms._context import Context
+from jaxgen.transforms._hygiene import remove_invalid, renormalize
+from jaxgen.transforms._length import exponential_length_decay, force_first, force_last, min_length, min_new_tokens
+from jaxgen.transforms._penalties import (
+    frequency_penalty,
+    no_repeat_ngram,
+    presence_penalty,
+    repetition_penalty,
+    source_no_repeat_ngram,
+    source_repetition_penalty,
+)
+from jaxgen.transforms._truncation import epsilon, eta, min_p, temperature, top_h, top_k, top_p, typical
+
+__all__ = [
+    "Context",
+    "Setup",
+    "Transform",
+    "allow_tokens",
+    "bad_words",
+    "chain",
+    "epsilon",
+    "eta",
+    "exponential_length_decay",
+    "force_first",
+    "force_last",
+    "frequency_penalty",
+    "min_length",
+    "min_new_tokens",
+    "min_p",
+    "no_repeat_ngram",
+    "presence_penalty",
+    "remove_invalid",
+    "renormalize",
+    "repetition_penalty",
+    "sequence_bias",
+    "source_no_repeat_ngram",
+    "source_repetition_penalty",
+    "suppress_at_start",
+    "suppress_tokens",
+    "temperature",
+    "top_h",
+    "top_k",
+    "top_p",
+    "typical",
+]

@@ -1,0 +1,131 @@
+"""The transform protocol, plain functions as transforms, and `chain`."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxgen._pytree import PyTree
+from jaxgen.transforms._context import Context
+
+Logits: TypeAlias = Float[Array, "*rows vocab"]
+TransformLike: TypeAlias = "Transform | Callable[[Array, Context], Array]"
+
+
+@dataclasses.dataclass(frozen=True)
+class Setup:
+    """What is known on the host before a run, for `Transform.check`.
+
+    Attributes:
+        vocab_size: The width of the logits.
+        eos_token_ids: The ids that end a hypothesis.
+        batch_size: The number of prompts. `None` where prompts move between rows, so that no setting can be per prompt.
+        prompt_lengths: The real length of each prompt (for an encoder-decoder: of the decoder's), if known.
+        budgets: How many tokens each prompt may get, if known. `None` when scoring.
+    """
+
+    vocab_size: int
+    eos_token_ids: tuple[int, ...]
+    batch_size: int | None
+    prompt_lengths: np.ndarray | None = None
+    budgets: np.ndarray | None = None
+
+
+class Transform(PyTree):
+    """Base class of transforms. A subclass is a frozen dataclass and a pytree: annotate its settings as fields.
+
+    Fields are traced, so a new value does not recompile; declare one as `jax.tree.static()` if it sets a shape.
+    A transform with state defines `init` and `update`, and finds the state in `context.state`. The loop carries it,
+    and hands each beam its parent's.
+    """
+
+    def __call__(self, logits: Logits, context: Any = None) -> Logits:
+        """Returns new logits of the same shape."""
+        raise NotImplementedError(f"{type(self).__name__} must define __call__(self, logits, context)")
+
+    def init(self, context: Context) -> Any:
+        """Returns the state before the first new token: a pytree of arrays shaped `[batch, n, ...]`."""
+        return None
+
+    def update(self, tokens: Int[Array, "batch n"], token_scores: Float[Array, "batch n"], context: Context) -> Any:
+        """Returns the state once `tokens` are chosen. `context` ends with them, and holds the state before them."""
+        return context.state
+
+    def check(self, setup: Setup) -> None:
+        """Runs on the host before anything compiles, and raises if the transform cannot serve this run."""
+
+
+def traceable(name: str, function: Any) -> Any:
+    """Makes a callable fit to be an argument of a compiled function: a plain one is compiled by identity."""
+    if isinstance(function, type) or not callable(function):
+        raise TypeError(f"{name} must be a function or an instance of a transform, got {function!r}")
+    return jax.tree_util.Partial(function) if jax.tree_util.all_leaves([function]) else function
+
+
+class _Function(Transform):
+    function: Callable[[Array, Any], Array]
+
+    def __call__(self, logits: Logits, context: Any = None) -> Logits:
+        return self.function(logits, context)
+
+
+class _Chain(Transform):
+    members: tuple[Transform, ...]
+
+    def __call__(self, logits: Logits, context: Any = None) -> Logits:
+        for index, member in enumerate(self.members):
+            logits = apply(member, logits, _context_of_member(context, index))
+        return logits
+
+    def init(self, context: Context) -> Any:
+        return tuple(member.init(context) for member in self.members)
+
+    def update(self, tokens: Int[Array, "batch n"], token_scores: Float[Array, "batch n"], context: Context) -> Any:
+        members = enumerate(self.members)
+        return tuple(member.update(tokens, token_scores, _context_of_member(context, i)) for i, member in members)
+
+    def check(self, setup: Setup) -> None:
+        for member in self.members:
+            member.check(setup)
+
+
+def _context_of_member(context: Any, index: int) -> Any:
+    return context if context is None or context.state is None else context.replace(state=context.state[index])
+
+
+def chain(*transforms: TransformLike) -> Transform:
+    """Applies transforms and plain functions in the order given. `chain()` changes nothing."""
+    return _Chain(tuple(as_transform("each argument of chain", transform) for transform in transforms))
+
+
+def as_transform(name: str, transform: "TransformLike | None") -> Transform:
+    if transform is None:
+        return _Chain(())
+    return transform if isinstance(transform, Transform) else _Function(traceable(name, transform))
+
+
+def apply(transform: Transform, logits: Logits, context: Context | None) -> Logits:
+    """Calls a transform that may be the user's, and names it if its result is not logits."""
+    result = transform(logits, context)
+    if getattr(result, "shape", None) != logits.shape:
+        got = getattr(result, "shape", type(result).__name__)
+        raise ValueError(f"the transform {_name(transform)} must return logits of shape {logits.shape}, got {got}")
+    return result.astype(logits.dtype)
+
+
+def initial_state(transform: Transform, context: Context) -> Any:
+    """Calls `init`, and checks that the state can follow hypotheses."""
+    state = transform.init(context)
+    rows = context.length.shape
+    for leaf in jax.tree.leaves(state):
+        if np.shape(leaf)[:2] != rows:
+            raise ValueError(f"a transform's state must be arrays whose shape starts with {rows}, got {np.shape(leaf)}")
+    return state
+
+
+def _name(transform: Transform) -> str:
+    named = getattr(transform.function, "func", transform.function) if isinstance(transform, _Function) else transform
+    return getattr(named, "__name__", type(named).__name__)

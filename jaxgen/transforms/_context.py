@@ -1,0 +1,88 @@
+"""What a transform may know about the hypotheses whose logits it sees."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxgen._pytree import PyTree
+
+UNLIMITED = 2**30
+"""The budget where there is none. It leaves room for arithmetic in int32."""
+
+
+def close_gaps(tokens: Int[Array, "*rows width"], mask: Bool[Array, "*rows width"]) -> Int[Array, "*rows width"]:
+    """Moves each row's real tokens to its start, in order, and puts 0 after them."""
+    return jnp.take_along_axis(jnp.where(mask, tokens, 0), jnp.argsort(~mask, axis=-1, stable=True), axis=-1)
+
+
+def first(count: Int[Array, "*rows"], width: int) -> Bool[Array, "*rows width"]:
+    """The mask of each row's first `count` slots."""
+    return jnp.arange(width) < count[..., None]
+
+
+class Context(PyTree):
+    """The history of each hypothesis.
+
+    Attributes:
+        tokens: The prompt, then what was generated, from index 0 with no gap; filler after. For an encoder-decoder,
+            the decoder's side.
+        length: How many of `tokens` are real.
+        num_generated: How many of those are not the prompt's.
+        remaining: The budget left, the token being chosen included. Very large when scoring.
+        eos_token_ids: The ids that end a hypothesis.
+        source: An encoder-decoder's input, from index 0 with no gap. `None` for a decoder.
+        source_mask: Which of `source` are real.
+        state: This transform's own state, as its `init` and `update` returned it.
+    """
+
+    tokens: Int[Array, "batch n slots"]
+    length: Int[Array, "batch n"]
+    num_generated: Int[Array, "batch n"]
+    remaining: Int[Array, "batch n"]
+    eos_token_ids: Int[Array, " ends"]
+    source: Int[Array, "batch source"] | None = None
+    source_mask: Bool[Array, "batch source"] | None = None
+    state: Any = None
+
+    @property
+    def mask(self) -> Bool[Array, "batch n slots"]:
+        """Which of `tokens` are real."""
+        return first(self.length, self.tokens.shape[-1])
+
+    @property
+    def last_token(self) -> Int[Array, "batch n"]:
+        """The newest real token."""
+        return jnp.take_along_axis(self.tokens, jnp.maximum(self.length - 1, 0)[..., None], axis=-1)[..., 0]
+
+    @classmethod
+    def from_tokens(
+        cls,
+        tokens: Any,
+        mask: Any = None,
+        *,
+        num_generated: Any = 0,
+        remaining: Any = UNLIMITED,
+        eos_token_ids: Any = (),
+        source: Any = None,
+        source_mask: Any = None,
+    ) -> "Context":
+        """Builds a context outside a loop, from `[..., length]` ids whose leading axes are those of the logits.
+
+        `mask` and `source_mask` mark real tokens; padding may be on either side. By default all of `tokens` is prompt.
+        """
+        tokens, length = _without_padding(tokens, mask)
+        if source is not None:
+            source, source_length = _without_padding(jnp.atleast_2d(jnp.asarray(source)), source_mask)
+            source_mask = first(source_length, source.shape[-1])
+        generated, left = (
+            jnp.broadcast_to(jnp.asarray(x, jnp.int32), length.shape) for x in (num_generated, remaining)
+        )
+        ends = jnp.asarray(eos_token_ids, jnp.int32).reshape(-1)
+        return cls(tokens, length, generated, left, ends, source, source_mask)
+
+
+def _without_padding(tokens: Any, mask: Any) -> tuple[Array, Array]:
+    tokens = jnp.asarray(tokens, jnp.int32)
+    mask = jnp.broadcast_to(jnp.asarray(True if mask is None else mask, bool), tokens.shape)
+    return close_gaps(tokens, mask), mask.sum(axis=-1, dtype=jnp.int32)

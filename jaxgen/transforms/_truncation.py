@@ -1,0 +1,166 @@
+"""Temperature, and the rules that cut the tail of the distribution."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxgen._arguments import is_traced, whole_number
+from jaxgen._buckets import power_of_two
+from jaxgen._logits import largest, log_normalizer, log_softmax
+from jaxgen._pytree import static
+from jaxgen.transforms._base import Logits, Transform
+from jaxgen.transforms._builtin import Builtin
+from jaxgen.transforms._settings import PerPrompt, Setting
+from jaxgen.transforms._thresholds import SHORTLIST, cut_below, floor_by_count, floor_by_mass
+
+_TOP_H_CANDIDATES = 100  # As in transformers.
+_LARGEST_DIRECT_K = 1024  # Past this, selecting the top k costs more than bisecting for the k-th.
+
+
+def temperature(temperature: PerPrompt) -> Transform:
+    """Divides the logits by `temperature` (Ackley et al. 1985). At 0, only the likeliest token is left."""
+    return Temperature(Setting.real("temperature", temperature, 0))
+
+
+class Temperature(Builtin):
+    temperature: Setting
+
+    def __call__(self, logits: Logits, context: Any = None) -> Logits:
+        divisor = self.temperature.against(logits)
+        frozen = divisor == 0
+        best = jax.lax.cond(
+            frozen.any(),
+            lambda: jnp.argmax(logits, axis=-1, keepdims=True).astype(jnp.int32),
+            lambda: jnp.zeros((*logits.shape[:-1], 1), jnp.int32),
+        )
+        banned = frozen & (jnp.arange(logits.shape[-1]) != best)
+        return jnp.where(banned, -jnp.inf, logits / jnp.where(frozen, 1, divisor))
+
+
+def top_k(top_k: PerPrompt, min_tokens_to_keep: int = 1) -> Transform:
+    """Keeps the `top_k` likeliest tokens, and any that tie with the last (Fan et al. 2018). 0 keeps all."""
+    k, keep = Setting.count("top_k", top_k), _keep(min_tokens_to_keep)
+    bound = None if is_traced(k) else power_of_two(int(np.max(k.value, initial=keep)), SHORTLIST)
+    return TopK(k, keep, bound if bound and bound <= _LARGEST_DIRECT_K else None)
+
+
+class TopK(Builtin):
+    k: Setting
+    keep: int = static()
+    bound: int | None = static()
+
+    def __call__(self, logits: Logits, context: Any = None) -> Logits:
+        k = self.k.against(logits)
+        count = jnp.broadcast_to(jnp.clip(k, self.keep, logits.shape[-1]), (*logits.shape[:-1], 1))
+        if self.bound is None:
+            floor = floor_by_count(logits, count)
+        else:
+            floor = jnp.take_along_axis(largest(logits, min(self.bound, logits.shape[-1]))[0], count - 1, axis=-1)
+        return jnp.where((k > 0) & (logits < floor), -jnp.inf, logits)
+
+
+class Truncation(Builtin):
+    """A rule with one setting that never bans the `keep` likeliest tokens."""
+
+    setting: Setting
+    keep: int = static()
+
+    def floor(self, logits: Logits, setting: Array) -> Float[Array, "*rows 1"]:
+        raise NotImplementedError
+
+    def __call__(self, logits: Logits, context: Any = None) -> Logits:
+        return cut_below(logits, self.floor(_float32(logits), self.setting.against(logits)), self.keep)
+
+
+def top_p(top_p: PerPrompt, min_tokens_to_keep: int = 1) -> Transform:
+    """Keeps the fewest likeliest tokens whose probabilities sum to `top_p` or more (Holtzman et al. 2020).
+
+    Tokens that tie with the last one kept all stay, where transformers splits them. 1 keeps all.
+    """
+    return TopP(Setting.real("top_p", top_p, 0, 1), _keep(min_tokens_to_keep))
+
+
+class TopP(Truncation):
+    def floor(self, logits: Logits, setting: Array) -> Float[Array, "*rows 1"]:
+        floor = floor_by_mass(logits, jnp.exp(log_softmax(logits)), jnp.where(setting < 1, setting, 0))
+        return jnp.where(setting < 1, floor, -jnp.inf)
+
+
+def min_p(min_p: PerPrompt, min_tokens_to_keep: int = 1) -> Transform:
+    """Keeps the tokens with `p >= min_p * max(p)` (Nguyen et al. 2024). 0 keeps all."""
+    return MinP(Setting.real("min_p", min_p, 0, 1), _keep(min_tokens_to_keep))
+
+
+class MinP(Truncation):
+    def floor(self, logits: Logits, setting: Array) -> Float[Array, "*rows 1"]:
+        return logits.max(axis=-1, keepdims=True) + jnp.log(setting)
+
+
+def epsilon(epsilon: PerPrompt, min_tokens_to_keep: int = 1) -> Transform:
+    """Keeps the tokens with `p >= epsilon` (Hewitt et al. 2022). 0 keeps all."""
+    return Epsilon(Setting.real("epsilon", epsilon, 0, 1), _keep(min_tokens_to_keep))
+
+
+class Epsilon(Truncation):
+    def floor(self, logits: Logits, setting: Array) -> Float[Array, "*rows 1"]:
+        return log_normalizer(logits) + jnp.log(setting)
+
+
+def eta(epsilon: PerPrompt, min_tokens_to_keep: int = 1) -> Transform:
+    """Keeps the tokens with `p >= min(epsilon, sqrt(epsilon) * exp(-H))`, for entropy H (Hewitt et al. 2022)."""
+    return Eta(Setting.real("eta's epsilon", epsilon, 0, 1), _keep(min_tokens_to_keep))
+
+
+class Eta(Truncation):
+    def floor(self, logits: Logits, setting: Array) -> Float[Array, "*rows 1"]:
+        entropy = _entropy_terms(log_softmax(logits)).sum(axis=-1, keepdims=True)
+        return log_normalizer(logits) + jnp.minimum(jnp.log(setting), jnp.log(setting) / 2 - entropy)
+
+
+def top_h(top_h: PerPrompt, min_tokens_to_keep: int = 1) -> Transform:
+    """Keeps the likeliest tokens while their sum of `-p log p` is at most `top_h * H` (Baghaei Potraghloo et al. 2025).
+
+    As in transformers, p and the entropy H are those of the 100 likeliest tokens, renormalised.
+    """
+    return TopH(Setting.real("top_h", top_h, 0, 1, above=True), _keep(min_tokens_to_keep))
+
+
+class TopH(Truncation):
+    def floor(self, logits: Logits, setting: Array) -> Float[Array, "*rows 1"]:
+        top, _ = largest(logits, min(_TOP_H_CANDIDATES, logits.shape[-1]))
+        entropy = jnp.cumsum(_entropy_terms(log_softmax(top)), axis=-1)
+        return jnp.where(entropy <= setting * entropy[..., -1:], top, jnp.inf).min(axis=-1, keepdims=True)
+
+
+def typical(mass: PerPrompt = 0.9, min_tokens_to_keep: int = 1) -> Transform:
+    """Keeps the tokens with the least `|-log p - H|`, for entropy H, until they hold `mass` (Meister et al. 2023).
+
+    `min_tokens_to_keep` counts the most typical tokens, not the likeliest. 1 keeps all.
+    """
+    return Typical(Setting.real("typical's mass", mass, 0, 1, above=True), _keep(min_tokens_to_keep))
+
+
+class Typical(Builtin):
+    mass: Setting
+    keep: int = static()
+
+    def __call__(self, logits: Logits, context: Any = None) -> Logits:
+        mass, logprobs = self.mass.against(logits), log_softmax(_float32(logits))
+        typicality = -jnp.abs(logprobs + _entropy_terms(logprobs).sum(axis=-1, keepdims=True))
+        kept = cut_below(typicality, floor_by_mass(typicality, jnp.exp(logprobs), mass), self.keep)
+        return jnp.where((mass < 1) & jnp.isneginf(kept), -jnp.inf, logits)
+
+
+def _entropy_terms(logprobs: Logits) -> Logits:
+    return -jnp.exp(logprobs) * jnp.where(jnp.isneginf(logprobs), 0.0, logprobs)
+
+
+def _float32(logits: Logits) -> Logits:
+    return jnp.asarray(logits, jnp.float32)
+
+
+def _keep(min_tokens_to_keep: int) -> int:
+    return whole_number("min_tokens_to_keep", min_tokens_to_keep, 1)

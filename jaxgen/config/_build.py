@@ -1,0 +1,106 @@
+"""Turns the fields of a generation config into a strategy and a chain, as transformers does."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from jaxgen import transforms as tx
+from jaxgen._arguments import whole_number
+from jaxgen.config._fields import DEFAULTS
+from jaxgen.strategies._base import Strategy
+from jaxgen.strategies._beam import Beam
+from jaxgen.strategies._diverse_beam import DiverseBeam
+from jaxgen.strategies._greedy import Greedy, GreedyCopies
+from jaxgen.strategies._sample import Sample
+
+_Fields = Mapping[str, Any]
+
+
+def build_strategy(fields: _Fields) -> Strategy:
+    beams = whole_number("num_beams", fields["num_beams"], 1)
+    groups = whole_number("num_beam_groups", fields["num_beam_groups"], 1)
+    results = whole_number("num_return_sequences", fields["num_return_sequences"], 1)
+    ranking = results, fields["length_penalty"], fields["early_stopping"]
+    if beams > 1 and groups > 1:
+        if fields["do_sample"]:
+            raise ValueError(f"num_beam_groups={groups} cannot be combined with do_sample=True")
+        return DiverseBeam(beams, groups, fields["diversity_penalty"], *ranking)
+    if beams > 1:
+        return Beam(beams, *ranking, do_sample=fields["do_sample"])
+    if fields["do_sample"]:
+        return Sample(results)
+    if results > 1:
+        message = (
+            f"num_return_sequences={results} with greedy search gives copies of one result; set do_sample or num_beams"
+        )
+        warnings.warn(message, stacklevel=2)
+        return GreedyCopies(results)
+    return Greedy()
+
+
+def build_chain(fields: _Fields, strategy: Strategy, own: tx.Transform, end_ids: int) -> tx.Transform:
+    """The config's penalties, then the caller's own transform, then the config's temperature and truncation."""
+    penalties = _penalties(fields)
+    # A beam must be left one token to go on with, even if every end id is kept too.
+    truncations = _truncations(max(2, end_ids + 1) if strategy.sums_logits else 1) if strategy.samples else {}
+    last = {"renormalize_logits": lambda _: tx.renormalize()}
+    return tx.chain(*_members(fields, penalties), own, *_members(fields, truncations), *_members(fields, last))
+
+
+def warn_of_unused(given: _Fields, strategy: Strategy, chosen_by_config: bool) -> None:
+    """One warning for all the settings that the caller changed from their defaults and that the strategy ignores."""
+    unused = [] if strategy.samples else list(_truncations(1))
+    if chosen_by_config and not isinstance(strategy, DiverseBeam):
+        unused += ["num_beam_groups", "diversity_penalty"]
+        unused += [] if isinstance(strategy, Beam) else ["length_penalty", "early_stopping"]
+    if ignored := [f"{name}={given[name]!r}" for name in unused if given.get(name, DEFAULTS[name]) != DEFAULTS[name]]:
+        message = f"{type(strategy).__name__} ignores {', '.join(ignored)}; check do_sample and num_beams"
+        warnings.warn(message, stacklevel=2)
+
+
+def _penalties(fields: _Fields) -> dict[str, Callable[[Any], tx.Transform]]:
+    forces_first = fields["forced_bos_token_id"] is not None
+    minimum = (
+        {"min_length": tx.min_length} if fields["min_new_tokens"] is None else {"min_new_tokens": tx.min_new_tokens}
+    )
+    return {
+        "sequence_bias": tx.sequence_bias,
+        "encoder_repetition_penalty": tx.source_repetition_penalty,
+        "repetition_penalty": tx.repetition_penalty,
+        "no_repeat_ngram_size": tx.no_repeat_ngram,
+        "encoder_no_repeat_ngram_size": tx.source_no_repeat_ngram,
+        "bad_words_ids": tx.bad_words,
+        **minimum,
+        "forced_bos_token_id": tx.force_first,
+        "forced_eos_token_id": tx.force_last,
+        "remove_invalid_values": lambda _: tx.remove_invalid(),
+        "exponential_decay_length_penalty": tx.exponential_length_decay,
+        "suppress_tokens": tx.suppress_tokens,
+        "begin_suppress_tokens": lambda ids: tx.suppress_at_start(ids).replace(after_forced_first=forces_first),
+    }
+
+
+def _truncations(keep: int) -> dict[str, Callable[[Any], tx.Transform]]:
+    keeping: dict[str, Callable[..., tx.Transform]] = {
+        "top_k": tx.top_k,
+        "top_p": tx.top_p,
+        "min_p": tx.min_p,
+        "typical_p": tx.typical,
+        "epsilon_cutoff": tx.epsilon,
+        "eta_cutoff": tx.eta,
+    }
+    rules = {name: partial(rule, min_tokens_to_keep=keep) for name, rule in keeping.items()}
+    return {"temperature": tx.temperature, "top_h": tx.top_h, **rules}
+
+
+def _members(fields: _Fields, makers: Mapping[str, Callable[[Any], tx.Transform]]) -> list[tx.Transform]:
+    members = []
+    for name, make in makers.items():
+        # Every default turns its rule off, but for top_k's.
+        if fields[name] != (0 if name == "top_k" else DEFAULTS[name]):
+            try:
+                members.append(make(fields[name]))
+            except (TypeError, ValueError) as error:
+                raise ValueError(f"{name} in the generation config: {error}") from None
+    return members

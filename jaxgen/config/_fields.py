@@ -1,0 +1,170 @@
+"""Every field of transformers' `GenerationConfig`, and what becomes of it."""
+
+import math
+import numbers
+from collections.abc import Callable, Mapping
+from typing import Any
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _number(value: Any) -> float:
+    if isinstance(value := _plain(value), bool) or not isinstance(value, numbers.Real) or math.isnan(value):
+        raise TypeError("a number")
+    return float(value)
+
+
+def _whole(value: Any) -> int:
+    if isinstance(value := _plain(value), bool) or not isinstance(value, numbers.Real) or not float(value).is_integer():
+        raise TypeError("a whole number")
+    return int(float(value)) if isinstance(value, float) else value  # type: ignore[return-value]
+
+
+def _flag(value: Any) -> bool:
+    if not isinstance(value := _plain(value), bool):
+        raise TypeError("true or false")
+    return value
+
+
+def _early_stopping(value: Any) -> bool | str:
+    if not isinstance(value, bool) and value != "never":
+        raise TypeError('true, false or "never"')
+    return value
+
+
+def _described(description: str, parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def described(value: Any) -> Any:
+        try:
+            return parse(_plain(value))
+        except (TypeError, ValueError):
+            raise TypeError(description) from None
+
+    return described
+
+
+def _list(value: Any) -> list[Any]:
+    if not isinstance(value := _plain(value), list | tuple | set | range):
+        raise TypeError
+    return list(value)
+
+
+def _id_list(value: Any) -> list[int]:
+    return [_whole(item) for item in _list(value)]
+
+
+def _biases(value: Any) -> list[list[Any]]:
+    pairs = value.items() if isinstance(value, Mapping) else _list(value)
+    return [[_id_list(ids), _number(bias)] for ids, bias in pairs]
+
+
+def _decay(value: Any) -> tuple[int, float]:
+    start, factor = _list(value)
+    return _whole(start), _number(factor)
+
+
+def _strings(value: Any) -> list[str]:
+    if not all(isinstance(item, str) for item in ([value] if isinstance(value, str) else _list(value))):
+        raise TypeError
+    return [value] if isinstance(value, str) else list(value)
+
+
+_ids = _described(
+    "an id or a list of ids", lambda value: _id_list([value] if isinstance(value, numbers.Real) else value)
+)
+
+SUPPORTED: dict[str, tuple[Callable[[Any], Any], Any]] = {
+    "max_new_tokens": (_whole, None),
+    "max_length": (_whole, None),
+    "min_new_tokens": (_whole, None),
+    "min_length": (_whole, 0),
+    "stop_strings": (_described("a string or a list of strings", _strings), []),
+    "do_sample": (_flag, False),
+    "num_beams": (_whole, 1),
+    "num_return_sequences": (_whole, 1),
+    "length_penalty": (_number, 1.0),
+    "early_stopping": (_early_stopping, False),
+    "num_beam_groups": (_whole, 1),
+    "diversity_penalty": (_number, 0.0),
+    "temperature": (_number, 1.0),
+    "top_h": (_number, None),
+    "top_k": (_whole, 50),
+    "top_p": (_number, 1.0),
+    "min_p": (_number, 0.0),
+    "typical_p": (_number, 1.0),
+    "epsilon_cutoff": (_number, 0.0),
+    "eta_cutoff": (_number, 0.0),
+    "sequence_bias": (_described("a list of [[id, ...], bias]", _biases), []),
+    "repetition_penalty": (_number, 1.0),
+    "encoder_repetition_penalty": (_number, 1.0),
+    "no_repeat_ngram_size": (_whole, 0),
+    "encoder_no_repeat_ngram_size": (_whole, 0),
+    "bad_words_ids": (_described("a list of lists of ids", lambda value: list(map(_id_list, _list(value)))), []),
+    "forced_bos_token_id": (_whole, None),
+    "forced_eos_token_id": (_ids, []),
+    "remove_invalid_values": (_flag, False),
+    "exponential_decay_length_penalty": (_described("a pair [start, factor]", _decay), None),
+    "suppress_tokens": (_ids, []),
+    "begin_suppress_tokens": (_ids, []),
+    "renormalize_logits": (_flag, False),
+    "output_scores": (_flag, False),
+    "output_logits": (_flag, False),
+    "bos_token_id": (_whole, None),
+    "eos_token_id": (_ids, None),
+    "pad_token_id": (_whole, None),
+    "decoder_start_token_id": (_whole, None),
+    "prompt_lookup_num_tokens": (_whole, None),
+    "max_matching_ngram_size": (_whole, None),
+}
+"""For each field: the parser, which raises a `TypeError` that says what is allowed, and transformers' default."""
+
+IGNORED = frozenset(
+    {
+        "assistant_confidence_threshold",
+        "assistant_early_exit",
+        "assistant_lookbehind",
+        "cache_config",
+        "compile_config",
+        "continuous_batching_config",
+        "disable_compile",
+        "low_memory",
+        "max_cache_len",
+        "num_assistant_tokens",
+        "num_assistant_tokens_schedule",
+        "prefill_chunk_size",
+        "return_dict_in_generate",
+        "return_legacy_cache",
+        "speculation_type",
+        "target_lookbehind",
+        "transformers_version",
+        "use_cache",
+        "use_mtp",
+        "_commit_hash",
+        "_from_model_config",
+        "_original_object_hash",
+    }
+)
+"""Fields that change how transformers computes, and not what."""
+
+REFUSED: dict[str, Callable[[Any], bool]] = {
+    "assistant_ensemble_weight": lambda value: True,
+    "cache_implementation": lambda value: value == "quantized",
+    "constraints": bool,
+    "dola_layers": bool,
+    "force_words_ids": bool,
+    "forced_decoder_ids": bool,
+    "guidance_scale": lambda value: value != 1,
+    "is_assistant": bool,
+    "max_time": lambda value: True,
+    "output_attentions": bool,
+    "output_hidden_states": bool,
+    "penalty_alpha": bool,
+    "token_healing": bool,
+    "watermarking_config": lambda value: True,
+}
+"""Features that jaxgen lacks, each with the test of whether a value turns it on."""
+
+KNOWN = SUPPORTED.keys() | IGNORED | REFUSED.keys()
+DEFAULTS = {name: default for name, (_, default) in SUPPORTED.items()}
+LENGTHS = ("max_new_tokens", "max_length")

@@ -1,0 +1,88 @@
+"""Decides where each setting of a run comes from: an argument, the call's config, the checkpoint's, or a default."""
+
+import dataclasses
+from typing import Any
+
+from jaxgen._arguments import check_in_vocabulary, token_ids, whole_number
+from jaxgen._model import Model
+from jaxgen.config._build import build_chain, build_strategy, warn_of_unused
+from jaxgen.config._fields import DEFAULTS
+from jaxgen.config._read import overlay, read_config, refuse_unsupported
+from jaxgen.strategies._base import Strategy
+from jaxgen.transforms._base import Transform, as_transform
+
+_INT32 = 2**31
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    strategy: Strategy
+    transform: Transform
+    max_new_tokens: int | None
+    max_length: int | None
+    eos_token_ids: tuple[int, ...]
+    pad_token_id: int
+    decoder_start_token_id: int | None
+    return_logits: str | None
+    prompt_lookup_num_tokens: int | None
+    max_matching_ngram_size: int | None
+
+
+def resolve(
+    model: Model,
+    generation_config: Any,
+    *,
+    strategy: Strategy | None,
+    transform: Any,
+    max_new_tokens: Any,
+    max_length: Any,
+    eos_token_id: Any,
+    pad_token_id: Any,
+    return_logits: str | None,
+) -> Settings:
+    given: dict[str, Any] = {}
+    fields = dict(DEFAULTS)
+    if generation_config is not None:
+        given = read_config(generation_config)
+        fields |= overlay(given, read_config(model.generation_config, of_checkpoint=True))
+        refuse_unsupported(fields)
+        if fields["stop_strings"]:
+            raise ValueError("stop_strings needs a tokenizer: use jaxgen.Pipeline, or pass stop_when")
+
+    if max_new_tokens is None and max_length is None:
+        max_new_tokens = fields["max_new_tokens"]
+        max_length = fields["max_length"] if max_new_tokens is None else None
+
+    if eos_token_id is None:
+        eos_token_id = given.get("eos_token_id")
+    ends = token_ids("eos_token_id", model.eos_token_id if eos_token_id is None else eos_token_id)
+    if eos_token_id is not None and ends != token_ids("eos_token_id", model.eos_token_id):
+        check_in_vocabulary("eos_token_id", ends, model.vocab_size)
+    pad = next(id for id in (pad_token_id, given.get("pad_token_id"), model.pad_token_id, *ends, 0) if id is not None)
+
+    if strategy is not None and not isinstance(strategy, Strategy):
+        raise TypeError(f"strategy must be an instance of decode.Strategy, such as decode.Beam(4); got {strategy!r}")
+    chosen = build_strategy(fields) if strategy is None else strategy
+    transform = as_transform("transform", transform)
+    if generation_config is not None:
+        warn_of_unused(given, chosen, chosen_by_config=strategy is None)
+        transform = build_chain(fields, chosen, transform, len(ends))
+
+    return Settings(
+        strategy=chosen,
+        transform=transform,
+        max_new_tokens=None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 0),
+        max_length=None if max_length is None else whole_number("max_length", max_length, 1),
+        eos_token_ids=tuple(dict.fromkeys(ends)),
+        pad_token_id=whole_number("pad_token_id", pad, -_INT32),
+        decoder_start_token_id=given.get("decoder_start_token_id", model.decoder_start_token_id),
+        return_logits=_logits_asked_for(fields) if return_logits is None else return_logits,
+        prompt_lookup_num_tokens=fields["prompt_lookup_num_tokens"],
+        max_matching_ngram_size=fields["max_matching_ngram_size"],
+    )
+
+
+def _logits_asked_for(fields: dict[str, Any]) -> str | None:
+    if fields["output_logits"] and fields["output_scores"]:
+        raise ValueError("output_logits and output_scores are both set, and a result holds one kind of logits: set one")
+    return "raw" if fields["output_logits"] else "processed" if fields["output_scores"] else None

@@ -1,0 +1,41 @@
+"""Generating, streaming and scoring, for any model that implements `Model`."""
+
+from jaxgen._model import Cache, Model
+from jaxgen.decode._generate import State, finalize, generate, init, step
+from jaxgen.decode._results import Generation, Scores, Step, StepInfo
+from jaxgen.decode._score import score
+from jaxgen.decode._stream import Stream, stream
+from jaxgen.strategies._base import Strategy
+from jaxgen.strategies._beam import Beam
+from jaxgen.strategies._diverse_beam import DiverseBeam
+from jaxgen.strategies._frontier import Frontier
+from jaxgen.strategies._greedy import Greedy
+from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
+from jaxgen.strategies._sample import Sample
+from jaxgen.strategies._stochastic_beam import StochasticBeam
+
+__all__ = [
+    "Beam",
+    "Cache",
+    "DiverseBeam",
+    "FinishReason",
+    "Frontier",
+    "Generation",
+    "Greedy",
+    "Hypotheses",
+    "Model",
+    "Sample",
+    "Scores",
+    "State",
+    "Step",
+    "StepInfo",
+    "StochasticBeam",
+    "Strategy",
+    "Stream",
+    "finalize",
+    "generate",
+    "init",
+    "score",
+    "step",
+    "stream",
+]

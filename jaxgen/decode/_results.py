@@ -1,0 +1,144 @@
+"""What generating, stepping and scoring return."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgen._pytree import PyTree
+
+
+class Generation(PyTree):
+    """N results for each prompt. Beam results are sorted best first. Past a result's end, float fields are 0.
+
+    Attributes:
+        tokens: The new tokens, the end token included; then `pad_token_id`.
+        lengths: How many of them are real.
+        mask: Which of them are real.
+        logprobs: The model's own log-probability of each token, before any transform.
+        token_scores: After transforms. Greedy and sampling: the log-probability under the distribution that chose
+            the token. Beam search: what was added to the beam's total.
+        scores: The sum of `token_scores`; for beams, divided by `lengths ** length_penalty`.
+        total_logprob: The sum of `logprobs`.
+        perplexity: `exp(-total_logprob / lengths)`; 1 for an empty result.
+        finish_reason: A `FinishReason`.
+        top_tokens: With `top_logprobs=k`, the model's k likeliest tokens at each position.
+        top_logprobs: Their log-probabilities, before any transform.
+        logits: With `return_logits`, the distribution at each position along the result's own path.
+    """
+
+    tokens: Int[Array, "batch n steps"]
+    lengths: Int[Array, "batch n"]
+    mask: Bool[Array, "batch n steps"]
+    logprobs: Float[Array, "batch n steps"]
+    token_scores: Float[Array, "batch n steps"]
+    scores: Float[Array, "batch n"]
+    total_logprob: Float[Array, "batch n"]
+    perplexity: Float[Array, "batch n"]
+    finish_reason: Int[Array, "batch n"]
+    top_tokens: Int[Array, "batch n steps k"] | None = None
+    top_logprobs: Float[Array, "batch n steps k"] | None = None
+    logits: Float[Array, "batch n steps vocab"] | None = None
+
+    def tolist(self) -> list[list[list[int]]]:
+        """The real tokens, as `[batch][n][length]` lists."""
+
+        def real(tokens: Any, length: Any) -> Any:
+            return tokens[:length] if isinstance(length, int) else list(map(real, tokens, length))
+
+        return real(np.asarray(self.tokens).tolist(), np.asarray(self.lengths).tolist())
+
+
+class Scores(PyTree):
+    """The scores of given sequences. Per-token fields are shaped like the targets, and are 0 where `mask` is false.
+
+    Attributes:
+        logprobs: The model's own log-probability of each token.
+        token_scores: Its log-probability after `transform`, renormalised.
+        mask: Which tokens were scored.
+        total_logprob: The sum of `logprobs`.
+        perplexity: `exp(-total_logprob / tokens scored)`; 1 where none was.
+        is_greedy: Whether every scored token is the model's likeliest.
+        top_tokens: With `top_logprobs=k`, the model's k likeliest tokens at each position.
+        top_logprobs: Their log-probabilities, before any transform.
+        logits: With `return_logits`, the distribution at each position.
+    """
+
+    logprobs: Float[Array, "*rows steps"]
+    token_scores: Float[Array, "*rows steps"]
+    mask: Bool[Array, "*rows steps"]
+    total_logprob: Float[Array, "*rows"]
+    perplexity: Float[Array, "*rows"]
+    is_greedy: Bool[Array, "*rows"]
+    top_tokens: Int[Array, "*rows steps k"] | None = None
+    top_logprobs: Float[Array, "*rows steps k"] | None = None
+    logits: Float[Array, "*rows steps vocab"] | None = None
+
+
+class StepInfo(PyTree):
+    """What one call of `step` added. The fields are those of `Step`."""
+
+    tokens: Int[Array, "batch n"]
+    logprobs: Float[Array, "batch n"]
+    token_scores: Float[Array, "batch n"]
+    totals: Float[Array, "batch n"]
+    mask: Bool[Array, "batch n"]
+    finished: Bool[Array, "batch n"]
+    parents: Int[Array, "batch n"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """One token position of a stream, as NumPy arrays. Under beam search N is the beam width, and these are live beams.
+
+    Attributes:
+        index: 0, 1, 2, ...
+        tokens: The token at this position; `pad_token_id` where `mask` is false.
+        logprobs: The model's own log-probability of it.
+        token_scores: Its score after transforms.
+        totals: The running sum of `token_scores`, with no length penalty.
+        mask: Whether this token is real.
+        finished: Whether the hypothesis has now ended. Under beam search: the prompt is done, or the slot is empty.
+        parents: Which hypothesis of the last step each one extends.
+        sequences: Each hypothesis so far.
+        committed: For each prompt, the tokens that all its results will start with. It only grows.
+        committed_logprobs: The model's own log-probabilities of those.
+    """
+
+    index: int
+    tokens: Int[np.ndarray, "batch n"]
+    logprobs: Float[np.ndarray, "batch n"]
+    token_scores: Float[np.ndarray, "batch n"]
+    totals: Float[np.ndarray, "batch n"]
+    mask: Bool[np.ndarray, "batch n"]
+    finished: Bool[np.ndarray, "batch n"]
+    parents: Int[np.ndarray, "batch n"]
+    sequences: Int[np.ndarray, "batch n steps"]
+    committed: list[np.ndarray]
+    committed_logprobs: list[np.ndarray]
+
+
+Result = TypeVar("Result", Generation, Scores)
+
+
+def perplexity(total_logprob: Array, count: Array) -> Array:
+    return jnp.exp(-total_logprob / jnp.maximum(count, 1))
+
+
+def trim(result: Result, steps: int) -> Result:
+    """Cuts the filler of the compile bucket off the per-token fields."""
+    axis = result.total_logprob.ndim
+
+    def cut(field: Any) -> Any:
+        if field.ndim <= axis or field.shape[axis] == steps:
+            return field
+        index = (slice(None),) * axis + (slice(steps),)
+        if isinstance(field, jax.core.Tracer) or not field.is_fully_addressable or field.nbytes > 2**26:
+            return field[index]
+        # Slicing on the device would compile a small program for every length.
+        return jax.device_put(np.asarray(field)[index], field.sharding if field.committed else None)
+
+    return jax.tree.map(cut, result)

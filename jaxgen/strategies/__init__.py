@@ -1,0 +1,1 @@
+"""Search methods, one per file. Their public names are in `jaxgen.decode`."""

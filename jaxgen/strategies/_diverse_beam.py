@@ -1,0 +1,116 @@
+"""Diverse beam search."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxgen._arguments import whole_number
+from jaxgen._pytree import static
+from jaxgen.strategies._beam_rules import BeamRules, continuations, finishing, shortlist, whole_prompts
+from jaxgen.strategies._frontier import Frontier
+from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest
+from jaxgen.strategies._pool import Pool
+from jaxgen.transforms._base import Setup
+from jaxgen.transforms._context import Context
+from jaxgen.transforms._settings import PerPrompt, Setting
+
+_Pools = tuple[Pool, ...]
+
+
+class DiverseBeam(BeamRules):
+    """Beam search in groups that avoid each other's tokens (Vijayakumar et al. 2016, with Hamming diversity).
+
+    At each step the groups choose in turn. A candidate's merit is its total less `diversity_penalty` for each live beam
+    of an earlier group that has just taken the same token. As in the paper, the penalty steers that one choice and is
+    not part of any total. Results are ranked across groups, and a sequence that two groups find is returned once.
+
+    Attributes:
+        num_beams: The number of live beams in all groups together.
+        num_beam_groups: The number of groups. It must divide `num_beams`.
+        diversity_penalty: One number, or one per prompt.
+        num_return_sequences: As for `Beam`.
+        length_penalty: As for `Beam`.
+        early_stopping: As for `Beam`, applied to each group.
+    """
+
+    num_beams: int = static()
+    num_beam_groups: int = static()
+    diversity_penalty: PerPrompt
+    num_return_sequences: int = static(default=1)
+    length_penalty: PerPrompt = 1.0
+    early_stopping: bool | Literal["never"] = static(default=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        groups = vars(self)["num_beam_groups"] = whole_number("num_beam_groups", self.num_beam_groups, 1)
+        if self.num_beams % groups:
+            raise ValueError(f"num_beam_groups ({groups}) must divide num_beams ({self.num_beams})")
+        vars(self)["diversity_penalty"] = Setting.real("diversity_penalty", self.diversity_penalty, 0).value
+
+    @property
+    def _groups(self) -> list[slice]:
+        size = self.num_beams // self.num_beam_groups
+        return [slice(start, start + size) for start in range(0, self.num_beams, size)]
+
+    def check(self, setup: Setup) -> None:
+        super().check(setup)
+        Setting(self.diversity_penalty, "diversity_penalty").check(setup.batch_size)
+
+    def init(self, live: Hypotheses, context: Context) -> tuple[_Pools, Hypotheses]:
+        pools = tuple(Pool.empty(_part(live, group)) for group in self._groups)
+        return pools, live.keep(jnp.arange(self.num_beams)[None] % self._groups[0].stop == 0)
+
+    def step(self, state: _Pools, frontier: Frontier) -> tuple[_Pools, Hypotheses]:
+        totals = frontier.live.totals[..., None] + frontier.logits
+        penalty = Setting(self.diversity_penalty, "diversity_penalty").against(totals)
+        taken = jnp.zeros_like(totals[:, 0])
+        pools: list[Pool] = []
+        beams: list[Hypotheses] = []
+        for group, pool in zip(self._groups, state, strict=True):
+            merit = totals[:, group] - penalty * taken[:, None]
+            candidates = continuations(frontier, *shortlist(frontier, merit), group.start)
+            finished = finishing(candidates, group.stop - group.start) & _unseen(candidates, pools)
+            pool = self._admit(pool, candidates, finished)
+            live = self._survivors(frontier, candidates, pool)
+            tokens = newest(live.tokens, live.lengths)
+            taken = taken.at[jnp.arange(len(taken))[:, None], tokens].add(jnp.where(live.lengths > 0, 1.0, 0.0))
+            pools.append(pool)
+            beams.append(live)
+        live = Hypotheses.join(*beams)
+        last = pools[-1].add_dead_end(frontier.live.keep(_no_results(pools)), live)
+        return (*pools[:-1], last), live
+
+    def stop(
+        self, state: _Pools, live: Hypotheses, mask: Bool[Array, "batch n"], reason: FinishReason
+    ) -> tuple[_Pools, Hypotheses]:
+        mask = whole_prompts(live, mask)
+        live = live.end(mask, reason)
+        pools: list[Pool] = []
+        for group, pool in zip(self._groups, state, strict=True):
+            beams = _part(live, group)
+            pools.append(self._admit(pool, beams, mask[:, group] & _unseen(beams, pools)))
+        return tuple(pools), live
+
+    def results(self, state: _Pools, live: Hypotheses) -> tuple[Hypotheses, Array]:
+        merged: Pool = jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis=1), *state)
+        return merged.best(self.num_return_sequences)
+
+
+def _part(hypotheses: Hypotheses, group: slice) -> Hypotheses:
+    return jax.tree.map(lambda leaf: leaf[:, group], hypotheses)
+
+
+def _no_results(pools: list[Pool]) -> Bool[Array, " batch"]:
+    return jnp.stack([jnp.isneginf(pool.ranks[:, 0]) for pool in pools]).all(axis=0)
+
+
+def _unseen(candidates: Hypotheses, pools: list[Pool]) -> Bool[Array, "batch k"]:
+    """Which candidates are in none of the pools."""
+    unseen = jnp.ones_like(candidates.running)
+    for pool in pools:
+        same = (candidates.tokens[:, :, None] == pool.hypotheses.tokens[:, None]).all(axis=-1)
+        same &= candidates.lengths[:, :, None] == pool.hypotheses.lengths[:, None]
+        unseen &= ~(same & (pool.ranks[:, None] > -jnp.inf)).any(axis=-1)
+    return unseen

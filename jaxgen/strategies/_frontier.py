@@ -1,0 +1,83 @@
+"""One step's choices, as a strategy sees them."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxgen._pytree import PyTree, take_hypotheses
+from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
+from jaxgen.strategies._prompts import Rules
+from jaxgen.transforms._context import Context
+
+
+class Frontier(PyTree):
+    """The live hypotheses and the scores of every token that could come next.
+
+    Attributes:
+        live: The hypotheses to extend. Those that are running all have the same length.
+        logits: The transformed scores. They hold no NaN, and a row that has ended or cannot go on is all `-inf`.
+    """
+
+    live: Hypotheses
+    logits: Float[Array, "batch n vocab"]
+    _raw: Float[Array, "batch n vocab"]
+    _log_normalizer: Float[Array, "batch n"]
+    _rules: Rules
+
+    @property
+    def context(self) -> Context:
+        """The history of the live hypotheses."""
+        return self._rules.context(self.live)
+
+    @property
+    def keys(self) -> Array:
+        """`[batch, n]` random keys, each a function of its prompt's key, its slot and its position alone."""
+        if self._rules.prompts.keys is None:
+            raise ValueError("this strategy draws random numbers: pass key=jax.random.key(seed)")
+
+        def fold(key: Array, slot: Array, position: Array) -> Array:
+            return jax.random.fold_in(jax.random.fold_in(key, slot), position)
+
+        slots = jnp.arange(self.logits.shape[1])
+        return jax.vmap(jax.vmap(fold, (None, 0, 0)), (0, None, 0))(self._rules.prompts.keys, slots, self.live.lengths)
+
+    def extend(
+        self,
+        tokens: Int[Array, "batch k"],
+        token_scores: Float[Array, "batch k"],
+        parents: Int[Array, "batch k"] | None = None,
+    ) -> Hypotheses:
+        """Appends each token to its parent, by default the hypothesis in the same slot.
+
+        A result ends with `STOP` or `LENGTH` as the run's rules say. Where the score is not finite nothing is appended
+        and it ends with `ERROR`. A parent that has ended is returned unchanged.
+        """
+        if parents is None:
+            old, parents = self.live, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        else:
+            old = self.live.take(parents)
+        raw = jax.vmap(lambda logits, parent, token: logits[parent, token])(self._raw, parents, tokens)
+        grows = old.running & jnp.isfinite(token_scores)
+        here = grows[..., None] & (jnp.arange(old.tokens.shape[-1]) == old.lengths[..., None])
+
+        def append(values: Array, value: Array) -> Array:
+            return jnp.where(here, value[..., None].astype(values.dtype), values)
+
+        new = old.replace(
+            tokens=append(old.tokens, tokens),
+            logprobs=append(old.logprobs, raw - take_hypotheses(self._log_normalizer, parents)),
+            token_scores=append(old.token_scores, token_scores),
+            _path=append(old._path, parents),
+            lengths=old.lengths + grows,
+            totals=old.totals + jnp.where(grows, token_scores, 0).astype(jnp.float32),
+        )
+        new = new.end(~grows, FinishReason.ERROR).end(self._rules.stops(new), FinishReason.STOP)
+        return new.end(new.lengths >= self._rules.prompts.budgets[:, None], FinishReason.LENGTH)
+
+
+def usable(logits: Float[Array, "batch n vocab"], running: Array) -> Float[Array, "batch n vocab"]:
+    """Bans all of a row that holds NaN or has ended. Where some tokens are `+inf`, they share the whole probability."""
+    # A sum, because the maximum does not propagate NaN on every backend. It is NaN, +inf or neither, as the row is.
+    worst = jnp.where(logits < jnp.inf, 0.0, logits).sum(axis=-1, keepdims=True)
+    logits = jnp.where(jnp.isposinf(worst), jnp.where(jnp.isposinf(logits), 0.0, -jnp.inf), logits)
+    return jnp.where(running[..., None] & ~jnp.isnan(worst), logits, -jnp.inf)

@@ -1,0 +1,29 @@
+"""Greedy search."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxgen._logits import logprob_of
+from jaxgen._pytree import static
+from jaxgen.strategies._base import Strategy
+from jaxgen.strategies._frontier import Frontier
+from jaxgen.strategies._hypotheses import Hypotheses
+
+
+class Greedy(Strategy):
+    """Takes the likeliest token at each step; of several that tie, the one with the lowest id."""
+
+    def step(self, state: Any, frontier: Frontier) -> tuple[Any, Hypotheses]:
+        tokens = frontier.logits.argmax(axis=-1)
+        return state, frontier.extend(tokens, logprob_of(frontier.logits, tokens))
+
+
+class GreedyCopies(Greedy):
+    """Greedy search that hands out its one result several times, for a config with `num_return_sequences`."""
+
+    copies: int = static()
+
+    def results(self, state: Any, live: Hypotheses) -> tuple[Hypotheses, Array]:
+        return super().results(state, live.take(jnp.zeros((len(live.lengths), self.copies), jnp.int32)))

@@ -1,0 +1,69 @@
+"""What stays fixed about each prompt during a run."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxgen._pytree import PyTree, take_hypotheses
+from jaxgen.strategies._hypotheses import Hypotheses, newest, parents_of
+from jaxgen.transforms._base import Transform
+from jaxgen.transforms._context import Context
+
+
+class Prompts(PyTree):
+    """The decoder's prompts, right-padded. Every leaf has one row per prompt."""
+
+    tokens: Int[Array, "batch width"]
+    lengths: Int[Array, " batch"]
+    budgets: Int[Array, " batch"]
+    valid: Bool[Array, " batch"]  # False for input that would have raised, had its values been known on the host.
+    source: Int[Array, "batch source"] | None = None
+    source_mask: Bool[Array, "batch source"] | None = None
+    keys: Array | None = None
+
+    def context(self, new: Int[Array, "batch n slots"], count: Int[Array, "batch n"], eos_token_ids: Array) -> Context:
+        """The context of hypotheses that go on from these prompts with the first `count` of `new`."""
+        slots = self.tokens.shape[1] + new.shape[2]
+        offset = jnp.arange(slots) - self.lengths[:, None, None]
+        prompt = jnp.pad(self.tokens, ((0, 0), (0, new.shape[2])))[:, None]
+        generated = jnp.where(offset < count[..., None], jnp.take_along_axis(new, offset, axis=-1, mode="clip"), 0)
+        return Context(
+            tokens=jnp.where(offset < 0, prompt, generated),
+            length=self.lengths[:, None] + count,
+            num_generated=count,
+            remaining=self.budgets[:, None] - count,
+            eos_token_ids=eos_token_ids,
+            source=self.source,
+            source_mask=self.source_mask,
+        )
+
+
+class Rules(PyTree):
+    """The prompts, and what ends a hypothesis."""
+
+    prompts: Prompts
+    eos_token_ids: Int[Array, " ends"]
+    stop_when: Callable[[Context], Array] | None
+
+    def context(self, hypotheses: Hypotheses) -> Context:
+        return self.prompts.context(hypotheses.tokens, hypotheses.lengths, self.eos_token_ids)
+
+    def stops(self, hypotheses: Hypotheses) -> Bool[Array, "batch n"]:
+        """Which hypotheses end with their newest token."""
+        stops = (newest(hypotheses.tokens, hypotheses.lengths)[..., None] == self.eos_token_ids).any(axis=-1)
+        if self.stop_when is None:
+            return stops
+        verdict = jnp.asarray(self.stop_when(self.context(hypotheses)))
+        if verdict.dtype != bool or verdict.shape != stops.shape:
+            raise ValueError(
+                f"stop_when must return booleans shaped like context.length, {stops.shape}; "
+                f"got {verdict.dtype} of shape {verdict.shape}"
+            )
+        return stops | verdict
+
+    def next_state(self, transform: Transform, state: Any, live: Hypotheses) -> Any:
+        """A transform's state for hypotheses that were just extended, from that of their parents."""
+        context = self.context(live).replace(state=take_hypotheses(state, parents_of(live)))
+        return transform.update(newest(live.tokens, live.lengths), newest(live.token_scores, live.lengths), context)

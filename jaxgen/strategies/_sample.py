@@ -1,0 +1,53 @@
+"""Ancestral sampling."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxgen._arguments import whole_number
+from jaxgen._logits import logprob_of
+from jaxgen._pytree import static
+from jaxgen.strategies._base import Strategy
+from jaxgen.strategies._frontier import Frontier
+from jaxgen.strategies._hypotheses import Hypotheses
+
+
+class Sample(Strategy):
+    """Draws each token from the transformed distribution.
+
+    Attributes:
+        num_return_sequences: Independent samples per prompt. They share one pass over the prompt and its cache.
+    """
+
+    num_return_sequences: int = static(default=1)
+
+    def __post_init__(self) -> None:
+        vars(self)["num_return_sequences"] = whole_number("num_return_sequences", self.num_return_sequences, 1)
+
+    @property
+    def width(self) -> int:
+        return self.num_return_sequences
+
+    @property
+    def samples(self) -> bool:
+        return True
+
+    def step(self, state: Any, frontier: Frontier) -> tuple[Any, Hypotheses]:
+        tokens = jax.vmap(jax.vmap(_draw))(frontier.keys, frontier.logits)
+        return state, frontier.extend(tokens, logprob_of(frontier.logits, tokens))
+
+
+def _draw(key: Array, logits: Float[Array, " vocab"]) -> Int[Array, ""]:
+    """Draws a block of the vocabulary and then a token in it, which takes about 2 sqrt(V) random numbers.
+
+    `jax.random.categorical` takes V: 20 ms against 1 ms for 16 x 50257 on a CPU.
+    """
+    size = 1 << math.ceil(math.log2(len(logits)) / 2)
+    blocks = jnp.pad(logits, (0, -len(logits) % size), constant_values=-jnp.inf).reshape(-1, size)
+    noise = jax.random.gumbel(key, (len(blocks) + size,), jnp.float32)
+    masses = jnp.exp(blocks - jnp.maximum(logits.max(), jnp.finfo(logits.dtype).min)).sum(axis=-1)
+    block = jnp.argmax(jnp.log(masses) + noise[size:])
+    return block * size + jnp.argmax(blocks[block] - blocks[block].max() + noise[:size])

@@ -1,0 +1,35 @@
+"""The block of the models that came from fairseq and its relatives, which all name its tensors alike."""
+
+from jaxgen.models._attention import CrossAttention, SelfAttention
+from jaxgen.models._layers import FeedForward, Linear, Norm
+from jaxgen.models._transformer import Block
+
+EPSILON = 1e-5
+
+
+def block(
+    at: str,
+    width: int,
+    heads: int,
+    inner: int,
+    activation: str,
+    *,
+    norm_first: bool = False,
+    cross: bool = False,
+    bias: bool = True,
+    affine: bool = True,
+) -> Block:
+    def norm(name: str) -> Norm:
+        return Norm(f"{at}.{name}_layer_norm", width, EPSILON, affine=affine)
+
+    def linear(layer: str, *names: str) -> Linear:
+        parts = [(f"{at}.{layer}.{name}_proj", width) for name in names]
+        return Linear(parts, width, bias=bias, groups=heads if len(parts) > 1 else 1)
+
+    attention = SelfAttention(linear("self_attn", "q", "k", "v"), linear("self_attn", "out"), width // heads)
+    feed_forward = FeedForward([f"{at}.fc1"], f"{at}.fc2", width, inner, activation, bias=bias)
+    cross_attention = None
+    if cross:
+        query, kv, out = linear("encoder_attn", "q"), linear("encoder_attn", "k", "v"), linear("encoder_attn", "out")
+        cross_attention = norm("encoder_attn"), CrossAttention(query, kv, out, width // heads)
+    return Block((norm("self_attn"), attention), (norm("final"), feed_forward), cross_attention, norm_first=norm_first)

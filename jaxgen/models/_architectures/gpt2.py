@@ -1,0 +1,55 @@
+"""GPT-2: learned positions, norms first, and projections stored transposed."""
+
+from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head
+from jaxgen.models._attention import SelfAttention
+from jaxgen.models._layers import Embedding, FeedForward, Linear, Norm
+from jaxgen.models._positions import LearnedPositions
+from jaxgen.models._transformer import Block, Stack, Transformer
+
+
+def _build(config: Config, optional: frozenset[str]) -> Transformer:
+    width, heads, epsilon = config["n_embd"], config["n_head"], config["layer_norm_epsilon"]
+
+    def block(index: int) -> Block:
+        at = f"transformer.h.{index}"
+        scale = (width // heads) ** -0.5 if config["scale_attn_weights"] else 1.0
+        attention = SelfAttention(
+            Linear([(f"{at}.attn.c_attn", width)] * 3, width, bias=True, groups=heads, transposed=True),
+            Linear([(f"{at}.attn.c_proj", width)], width, bias=True, transposed=True),
+            width // heads,
+            scale=scale / (index + 1) if config["scale_attn_by_inverse_layer_idx"] else scale,
+        )
+        inner, activation = config["n_inner"] or 4 * width, config["activation_function"]
+        mlp = FeedForward([f"{at}.mlp.c_fc"], f"{at}.mlp.c_proj", width, inner, activation, bias=True, transposed=True)
+        return Block((Norm(f"{at}.ln_1", width, epsilon), attention), (Norm(f"{at}.ln_2", width, epsilon), mlp))
+
+    decoder = Stack(
+        [block(index) for index in range(config["n_layer"])],
+        positions=LearnedPositions("transformer.wpe", config["n_positions"], width),
+        output_norm=Norm("transformer.ln_f", width, epsilon),
+    )
+    return Transformer(
+        Embedding("transformer.wte", config["vocab_size"], width),
+        decoder,
+        head=output_head(config, optional, config["vocab_size"], width),
+        max_positions=config["n_positions"],
+    )
+
+
+ARCHITECTURE = Architecture(
+    _build,
+    defaults={
+        "activation_function": "gelu_new",
+        "eos_token_id": 50256,
+        "layer_norm_epsilon": 1e-5,
+        "n_inner": None,
+        "n_positions": 1024,
+        "scale_attn_by_inverse_layer_idx": False,
+        "scale_attn_weights": True,
+        "tie_word_embeddings": True,
+        "vocab_size": 50257,
+    },
+    prefix="transformer.",
+    tied=lambda config: ("transformer.wte.weight", HEAD),
+    ignored=r"\.attn\.(masked_)?bias",
+)

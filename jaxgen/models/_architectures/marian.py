@@ -1,0 +1,42 @@
+"""Marian: BART with sinusoidal positions and no norm on the embeddings, and perhaps a vocabulary for each side."""
+
+import dataclasses
+
+from jaxgen.models._architectures import bart
+from jaxgen.models._architectures.architecture import HEAD, Config
+from jaxgen.models._positions import SinusoidalPositions
+from jaxgen.models._transformer import Transformer
+
+
+def _build(config: Config, optional: frozenset[str]) -> Transformer:
+    positions = SinusoidalPositions(config["max_position_embeddings"], config["d_model"])
+    if config["share_encoder_decoder_embeddings"]:
+        embedding, vocab = "model.shared", config["vocab_size"]
+        own = {side: bart.own_vocab(config, optional, side) for side in ("encoder", "decoder")}
+    else:
+        embedding, vocab = "model.decoder.embed_tokens", config["decoder_vocab_size"] or config["vocab_size"]
+        own = {"encoder": config["vocab_size"], "decoder": None}
+    encoder, decoder = (bart.stack(config, side, size, positions=positions) for side, size in own.items())
+    return bart.join(config, optional, embedding, vocab, encoder, decoder)
+
+
+def _tied(config: Config) -> tuple[str, ...]:
+    shared = config["share_encoder_decoder_embeddings"]
+    return bart.ARCHITECTURE.tied(config) if shared else ("model.decoder.embed_tokens.weight", HEAD)
+
+
+_DEFAULTS = {
+    "decoder_start_token_id": 58100,
+    "decoder_vocab_size": None,
+    "eos_token_id": 0,
+    "pad_token_id": 58100,
+    "share_encoder_decoder_embeddings": True,
+}
+
+ARCHITECTURE = dataclasses.replace(
+    bart.ARCHITECTURE,
+    build=_build,
+    defaults={**bart.ARCHITECTURE.defaults, **_DEFAULTS},
+    tied=_tied,
+    ignored=r"embed_positions\.weight",
+)

@@ -1,0 +1,71 @@
+"""A plain function as a model."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxgen._arguments import token_ids, whole_number
+from jaxgen._model import Cache, Model
+from jaxgen._pytree import PyTree, static
+
+
+def from_function(
+    fn: Callable[[Any, Array], Array],
+    params: Any,
+    *,
+    eos_token_id: int | Iterable[int] = (),
+    pad_token_id: int | None = None,
+    max_positions: int | None = None,
+) -> Model:
+    """Wraps a causal function as a model with no cache: each step runs it on whole sequences.
+
+    Args:
+        fn: `fn(params, tokens[rows, length]) -> logits[rows, length, vocab]`. Each row starts at index 0 and has
+            filler after its end, so `fn` needs no mask. It is compiled by identity, as `jax.jit` does.
+        params: A pytree of arrays. New values do not recompile, and `decode.score` is differentiable in them.
+        eos_token_id: The default end id or ids.
+        pad_token_id: The default filler past a row's end.
+        max_positions: The greatest `length` that `fn` accepts.
+    """
+    if not callable(fn):
+        raise TypeError(f"fn must be a function (params, tokens) -> logits, got {fn!r}")
+    if max_positions is not None:
+        max_positions = whole_number("max_positions", max_positions, 1)
+    probe = (3, min(2, max_positions or 2))
+    shape = getattr(logits := jax.eval_shape(fn, params, jax.ShapeDtypeStruct(probe, jnp.int32)), "shape", None)
+    if shape is None or shape[:-1] != probe:
+        raise ValueError(f"fn must return logits[rows, length, vocab]; for tokens of shape {probe} it gave {logits}")
+    return _FunctionModel(params, fn, shape[-1], token_ids("eos_token_id", eos_token_id), pad_token_id, max_positions)
+
+
+class _Sequences(Cache):
+    tokens: Int[Array, "batch n slots"]
+
+    def fork(self, width: int, slots: int, reorders: bool) -> Self:
+        return type(self)(jnp.pad(self.tokens, ((0, 0), (0, 0), (0, slots))).repeat(width, axis=1))
+
+
+class _FunctionModel(PyTree, Model):
+    params: Any
+    fn: Callable[[Any, Array], Array] = static()
+    vocab_size: int = static()
+    eos_token_id: tuple[int, ...] = static()
+    pad_token_id: int | None = static()
+    max_positions: int | None = static()
+
+    def init_cache(self, batch: int, slots: int, encoded: Any = None) -> _Sequences:
+        return _Sequences(jnp.zeros((batch, 1, slots), jnp.int32))
+
+    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: _Sequences) -> tuple[Array, _Sequences]:
+        batch, width, slots = cache.tokens.shape
+        write = jax.vmap(jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop")))
+        sequences = write(cache.tokens, jnp.where(mask, positions, slots), tokens)
+        logits = self.fn(self.params, sequences.reshape(batch * width, slots)[:, : self.max_positions])
+        logits = logits.reshape(batch, width, -1, self.vocab_size)
+        return jnp.take_along_axis(logits, positions[..., None], axis=2, mode="clip"), _Sequences(sequences)
+
+    def logits(self, hidden: Array) -> Array:
+        return hidden

@@ -1,0 +1,83 @@
+"""`save_model`."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+import safetensors.numpy
+
+from jaxgen._json import read_json
+from jaxgen._model import Model
+from jaxgen.models._blueprint import architecture_of, blueprint
+from jaxgen.models._transformer import Transformer
+
+_WEIGHTS = "model.safetensors"
+
+
+def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
+    """Writes a model from `load_model`, with its current weights, as a checkpoint that transformers reads too.
+
+    The folder gets `model.safetensors`, `config.json` and `generation_config.json`. All three are written aside and
+    then moved in, so a failed write leaves an earlier checkpoint whole. Other files, such as a tokenizer's, are kept.
+
+    Raises:
+        TypeError: The model did not come from `load_model`.
+        ValueError: A weight no longer has the shape that the config gives it.
+    """
+    if not isinstance(model, Transformer):
+        raise TypeError(f"save_model needs a model from load_model, got {type(model).__name__}")
+    config = json.loads(model.origin.config)
+    tensors = _tensors(model, config)
+    config.pop("torch_dtype", None)
+    config["dtype"] = model.embedding.weight.get_value().dtype.name
+
+    folder = Path(folder).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
+        aside = Path(temporary)
+        safetensors.numpy.save_file(tensors, aside / _WEIGHTS, metadata={"format": "pt"})
+        for name, content in (("config.json", config), ("generation_config.json", model.generation_config)):
+            (aside / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+        (aside / _WEIGHTS).chmod((aside / "config.json").stat().st_mode)
+        written = sorted(aside.iterdir(), reverse=True)
+        for path in written:
+            with path.open("rb+") as file:
+                os.fsync(file.fileno())
+        for path in written:
+            os.replace(path, folder / path.name)
+    _remove_shards(folder)
+
+
+def _tensors(model: Transformer, config: dict[str, Any]) -> dict[str, np.ndarray]:
+    layout = jax.tree.leaves(blueprint(config, optional=model.origin.optional_tensors))
+    if len(weights := jax.tree.leaves(model)) != len(layout):
+        raise ValueError(f"the model has {len(weights)} weights, and its config describes {len(layout)}")
+    tensors: dict[str, np.ndarray] = {}
+    for stored, weight in zip(layout, weights, strict=True):
+        if weight.shape != stored.shape:
+            raise ValueError(f"{', '.join(stored.tensors)} has shape {weight.shape}; the config implies {stored.shape}")
+        array = np.asarray(weight)
+        tensors |= {name: np.empty(shape, array.dtype) for name, shape in stored.tensors.items()}
+        for run in stored.runs():
+            rows = tensors[run.name].T if stored.transposed else tensors[run.name]
+            rows[run.source : run.source + run.count] = array[run.target : run.target + run.count]
+
+    architecture, complete = architecture_of(config)
+    if not complete["tie_word_embeddings"]:
+        embedding, *copies = architecture.tied(complete)
+        tensors = dict.fromkeys(copies, tensors[embedding]) | tensors
+    return tensors
+
+
+def _remove_shards(folder: Path) -> None:
+    """An earlier checkpoint's index would take precedence over the new file."""
+    if (index := folder / f"{_WEIGHTS}.index.json").is_file():
+        shards = set(read_json(index).get("weight_map", {}).values()) - {_WEIGHTS}
+        index.unlink()
+        for path in folder.glob("*.safetensors"):
+            if path.name in shards:
+                path.unlink()

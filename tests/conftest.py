@@ -1,0 +1,56 @@
+import os
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+# Parity with PyTorch needs true float32 products, which are not the default on GPU and TPU.
+jax.config.update("jax_default_matmul_precision", "highest")
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+def _start_backend_with_quick_compiles():
+    """The tests compile hundreds of tiny programs, which takes a third as long without machine-code optimisation.
+
+    Programs that tests start in a process of their own get the compiler as users have it, and so does every test under
+    `JAXGEN_TEST_OPTIMIZED=1`.
+    """
+    flags = ["--xla_backend_optimization_level=0", "--xla_cpu_parallel_codegen_split_count=1"]
+    if jax.__version_info__ < (0, 11):
+        flags.append("--xla_cpu_use_fusion_emitters=false")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XLA_FLAGS", " ".join([*flags, os.environ.get("XLA_FLAGS", "")]))
+        jax.jit(lambda: 0)()
+
+
+if not os.environ.get("JAXGEN_TEST_OPTIMIZED"):
+    _start_backend_with_quick_compiles()
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_programs():
+    """Each compiled program holds memory mappings, and a process may only have so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def compilations():
+    """A list that gains the function's name each time XLA is asked for a program."""
+    names = []
+
+    def listen(event, duration, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

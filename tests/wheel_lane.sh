@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Runs the tests that need no PyTorch against the built wheel, outside the checkout, on a newer Python and the newest JAX.
+# Usage: wheel_lane.sh WHEEL_FOLDER WORKERS. Set NEW_PYTHON to choose the interpreter.
+set -euo pipefail
+root=$(cd "$(dirname "$0")/.." && pwd)
+wheel=$(ls -t "$1"/jaxgen-*.whl | head -n 1)
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+python=
+for candidate in ${NEW_PYTHON:-} python3 python3.{14,13,12} "${PYENV_ROOT:-$HOME/.pyenv}"/versions/3.1[2-9]*/bin/python; do
+  if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; then
+    python=$candidate
+    break
+  fi
+done
+if [ -z "$python" ]; then
+  echo "The wheel's tests need Python 3.12 or later: install one, or set NEW_PYTHON to its path." >&2
+  exit 1
+fi
+
+"$python" -m venv "$work/venv"
+"$work/venv/bin/python" -m pip install --quiet "$wheel" hypothesis pytest pytest-xdist scipy
+cp -r "$root/tests" "$root/pyproject.toml" "$work"
+cd "$work"
+venv/bin/python -c 'import jax, jaxgen, sys; print(sys.version, "| jax", jax.__version__, "|", jaxgen.__file__)'
+venv/bin/pytest -n "$2" --dist loadfile --ignore-glob '*_parity.py' tests/{config,decode,models,strategies,transforms}

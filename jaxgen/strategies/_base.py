@@ -19,12 +19,13 @@ class Strategy(PyTree):
     with one row per prompt. A prompt is done when none of its live hypotheses is running.
 
     Attributes:
-        reorders: Whether `step` extends hypotheses from other slots, so that caches must follow parents.
+        reorders: Whether `step` may move a hypothesis to another slot, so that caches must follow parents. True is
+            always correct; false is faster for a strategy that never does.
         sums_logits: Whether transformed values are added up as they are. If so, transforms are given
             log-probabilities, as in transformers' beam search; otherwise they are given raw logits.
     """
 
-    reorders: ClassVar[bool] = False
+    reorders: ClassVar[bool] = True
     sums_logits: ClassVar[bool] = False
 
     @property

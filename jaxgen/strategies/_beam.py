@@ -2,12 +2,11 @@
 
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxgen._pytree import PyTree, static, take_hypotheses
-from jaxgen.strategies._beam_rules import BeamRules, continuations, finishing, shortlist, whole_prompts
+from jaxgen.strategies._beam_rules import BeamRules, continuations, finishing, gumbel_noise, shortlist, whole_prompts
 from jaxgen.strategies._frontier import Frontier, usable
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._pool import Pool
@@ -88,7 +87,6 @@ class Beam(BeamRules):
 
 def _drawn(frontier: Frontier, merit: Float[Array, "batch width vocab"]) -> tuple[Array, Array]:
     """A shortlist drawn without replacement, by the Gumbel top-k trick, and then put in order of merit."""
-    noise = jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, merit.shape[-1:], jnp.float32)))(frontier.keys)
-    _, indices = shortlist(frontier, merit + noise)
+    _, indices = shortlist(frontier, merit + gumbel_noise(frontier))
     merits = take_hypotheses(merit.reshape(len(merit), -1), indices)
     return take_hypotheses((merits, indices), jnp.argsort(-merits, axis=1, stable=True))

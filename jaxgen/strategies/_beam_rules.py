@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -19,7 +20,6 @@ from jaxgen.transforms._settings import Setting
 class BeamRules(Strategy):
     """Expects the fields `num_beams`, `num_return_sequences`, `length_penalty` and `early_stopping` of a subclass."""
 
-    reorders: ClassVar[bool] = True
     sums_logits: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -54,8 +54,7 @@ class BeamRules(Strategy):
     def _survivors(self, frontier: Frontier, candidates: Hypotheses, pool: Pool) -> Hypotheses:
         """The first candidates that did not stop, as the next live beams; ended, if they cannot improve the pool."""
         viable = candidates.running | (candidates.finish_reason == FinishReason.LENGTH)
-        order = jnp.argsort(~viable, axis=1, stable=True)[:, : pool.ranks.shape[1]]
-        live = candidates.take(order).keep(take_hypotheses(viable, order))
+        live = first_marked(candidates, viable, pool.ranks.shape[1])
         length = live.lengths.max(axis=1, keepdims=True)
         early_stopping = vars(self)["early_stopping"]
         if early_stopping == "never":
@@ -65,11 +64,17 @@ class BeamRules(Strategy):
         return live.end(pool.full[:, None] & (hopeless | (early_stopping is True)), FinishReason.LENGTH)
 
 
-def shortlist(frontier: Frontier, merit: Float[Array, "batch width vocab"]) -> tuple[Array, Array]:
+def shortlist(frontier: Frontier, merit: Float[Array, "batch width vocab"], spare: int = 0) -> tuple[Array, Array]:
     """The best continuations' merits and flat indices: enough that `width` go on even if every end id is among them."""
     batch, width, vocab = merit.shape
-    count = width * min(max(2, 1 + len(frontier._rules.eos_token_ids)), vocab)
-    return largest(merit.reshape(batch, -1), count)
+    count = width * max(2, 1 + len(frontier._rules.eos_token_ids)) + spare
+    return largest(merit.reshape(batch, -1), min(count, width * vocab))
+
+
+def gumbel_noise(frontier: Frontier) -> Float[Array, "batch n vocab"]:
+    """Added to log-probabilities, it makes the k largest a sample without replacement."""
+    shape = frontier.logits.shape[-1:]
+    return jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, shape, jnp.float32)))(frontier.keys)
 
 
 def continuations(frontier: Frontier, merits: Array, indices: Array, first_slot: int = 0) -> Hypotheses:
@@ -79,6 +84,12 @@ def continuations(frontier: Frontier, merits: Array, indices: Array, first_slot:
     token_scores = frontier.logits[jnp.arange(batch)[:, None], parents, tokens]
     allowed = (merits > -jnp.inf) & take_hypotheses(frontier.live.running, parents)
     return frontier.extend(tokens, jnp.where(allowed, token_scores, -jnp.inf), parents).keep(allowed)
+
+
+def first_marked(candidates: Hypotheses, mask: Bool[Array, "batch k"], count: int) -> Hypotheses:
+    """The first `count` marked candidates, in order; empty slots where there are too few."""
+    order = jnp.argsort(~mask, axis=1, stable=True)[:, :count]
+    return candidates.take(order).keep(take_hypotheses(mask, order))
 
 
 def finishing(candidates: Hypotheses, width: int) -> Bool[Array, "batch k"]:

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool
 
 from jaxgen._arguments import whole_number
 from jaxgen._pytree import static
-from jaxgen.strategies._beam_rules import BeamRules, continuations, finishing, shortlist, whole_prompts
+from jaxgen.strategies._beam_rules import BeamRules, continuations, finishing, first_marked, shortlist, whole_prompts
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest
 from jaxgen.strategies._pool import Pool
@@ -24,7 +24,8 @@ class DiverseBeam(BeamRules):
 
     At each step the groups choose in turn. A candidate's merit is its total less `diversity_penalty` for each live beam
     of an earlier group that has just taken the same token. As in the paper, the penalty steers that one choice and is
-    not part of any total. Results are ranked across groups, and a sequence that two groups find is returned once.
+    not part of any total. Results are ranked across groups, and are distinct: a group passes over a finished sequence
+    that an earlier group holds, and takes its next candidate.
 
     Attributes:
         num_beams: The number of live beams in all groups together.
@@ -70,9 +71,10 @@ class DiverseBeam(BeamRules):
         beams: list[Hypotheses] = []
         for group, pool in zip(self._groups, state, strict=True):
             merit = totals[:, group] - penalty * taken[:, None]
-            candidates = continuations(frontier, *shortlist(frontier, merit), group.start)
-            finished = finishing(candidates, group.stop - group.start) & _unseen(candidates, pools)
-            pool = self._admit(pool, candidates, finished)
+            candidates = continuations(frontier, *shortlist(frontier, merit, spare=group.start), group.start)
+            if pools:
+                candidates = first_marked(candidates, _unseen(candidates, pools), candidates.lengths.shape[1])
+            pool = self._admit(pool, candidates, finishing(candidates, group.stop - group.start))
             live = self._survivors(frontier, candidates, pool)
             tokens = newest(live.tokens, live.lengths)
             taken = taken.at[jnp.arange(len(taken))[:, None], tokens].add(jnp.where(live.lengths > 0, 1.0, 0.0))

@@ -49,15 +49,21 @@ class Frontier(PyTree):
     ) -> Hypotheses:
         """Appends each token to its parent, by default the hypothesis in the same slot.
 
-        A result ends with `STOP` or `LENGTH` as the run's rules say. Where the score is not finite nothing is appended
-        and it ends with `ERROR`. A parent that has ended is returned unchanged.
+        A result ends with `STOP` or `LENGTH` as the run's rules say. Where the score is not finite or the token is
+        outside the vocabulary, nothing is appended and it ends with `ERROR`. A parent that has ended stays as it is.
         """
+        expected = self.live.lengths.shape if parents is None else (len(self.logits), *parents.shape[-1:])
+        if not tokens.shape == token_scores.shape == expected:
+            raise ValueError(
+                f"extend takes one token and one score per parent, {expected}; "
+                f"got {tokens.shape} and {token_scores.shape}"
+            )
         if parents is None:
             old, parents = self.live, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         else:
             old = self.live.take(parents)
         raw = jax.vmap(lambda logits, parent, token: logits[parent, token])(self._raw, parents, tokens)
-        grows = old.running & jnp.isfinite(token_scores)
+        grows = old.running & jnp.isfinite(token_scores) & (tokens >= 0) & (tokens < self.logits.shape[-1])
         here = grows[..., None] & (jnp.arange(old.tokens.shape[-1]) == old.lengths[..., None])
 
         def append(values: Array, value: Array) -> Array:

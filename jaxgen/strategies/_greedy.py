@@ -1,6 +1,6 @@
 """Greedy search."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -14,6 +14,8 @@ from jaxgen.strategies._hypotheses import Hypotheses
 
 class Greedy(Strategy):
     """Takes the likeliest token at each step; of several that tie, the one with the lowest id."""
+
+    reorders: ClassVar[bool] = False
 
     def step(self, state: Any, frontier: Frontier) -> tuple[Any, Hypotheses]:
         tokens = frontier.logits.argmax(axis=-1)

@@ -1,7 +1,7 @@
 """Ancestral sampling."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +23,8 @@ class Sample(Strategy):
     """
 
     num_return_sequences: int = static(default=1)
+
+    reorders: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         vars(self)["num_return_sequences"] = whole_number("num_return_sequences", self.num_return_sequences, 1)

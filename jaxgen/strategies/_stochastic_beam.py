@@ -1,8 +1,5 @@
 """Stochastic beam search."""
 
-from typing import ClassVar
-
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
@@ -10,7 +7,7 @@ from jaxgen._arguments import whole_number
 from jaxgen._logits import largest, log_softmax
 from jaxgen._pytree import PyTree, static, take_hypotheses, where_rows
 from jaxgen.strategies._base import Strategy
-from jaxgen.strategies._beam_rules import continuations, whole_prompts
+from jaxgen.strategies._beam_rules import continuations, gumbel_noise, whole_prompts
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._pool import Pool
@@ -36,8 +33,6 @@ class StochasticBeam(Strategy):
 
     num_beams: int = static()
 
-    reorders: ClassVar[bool] = True
-
     def __post_init__(self) -> None:
         vars(self)["num_beams"] = whole_number("num_beams", self.num_beams, 1)
 
@@ -56,9 +51,9 @@ class StochasticBeam(Strategy):
     def step(self, state: _State, frontier: Frontier) -> tuple[_State, Hypotheses]:
         frontier = frontier.replace(logits=log_softmax(frontier.logits))
         batch, width, vocab = frontier.logits.shape
-        noise = jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, (vocab,), jnp.float32)))(frontier.keys)
+        gumbels = frontier.live.totals[..., None] + frontier.logits + gumbel_noise(frontier)
         # Conditioning keeps the order among siblings, so only each beam's best children need it.
-        children, tokens = largest(frontier.live.totals[..., None] + frontier.logits + noise, min(width, vocab))
+        children, tokens = largest(gumbels, min(width, vocab))
         merits, order = largest(_given_maximum(children, state.perturbed[..., None]).reshape(batch, -1), width)
         indices = take_hypotheses((jnp.arange(width)[:, None] * vocab + tokens).reshape(batch, -1), order)
         candidates = continuations(frontier, merits, indices)

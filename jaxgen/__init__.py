@@ -1,20 +1,21 @@
 """Functional decoding for JAX.
 
-`jaxgen.decode` generates and scores, `jaxgen.transforms` shapes the distribution, and `jaxgen.load_model` reads a
-checkpoint.
+`jaxgen.decode` generates and scores, `jaxgen.transforms` shapes the distribution, `jaxgen.load_model` reads a
+checkpoint, and `jaxgen.Pipeline` goes from text to text.
 """
 
 import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from jaxgen import decode, models, transforms
+    from jaxgen import constraints, decode, models, testing, text, transforms
     from jaxgen.models import load_model, save_model
+    from jaxgen.text import Pipeline
 
-__all__ = ["decode", "load_model", "models", "save_model", "transforms"]
+__all__ = ["Pipeline", "constraints", "decode", "load_model", "models", "save_model", "testing", "text", "transforms"]
 
-# Names load on first use, so that `import jaxgen.decode` pulls in neither Flax nor transformers.
-_HOMES = {"load_model": "models", "save_model": "models"}
+# Names load on first use, so that `jaxgen --help` needs no JAX, and `jaxgen.decode` neither Flax nor transformers.
+_HOMES = {"Pipeline": "text", "load_model": "models", "save_model": "models"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,7 @@
+"""Text in, text out: `Pipeline`, and what it returns."""
+
+from jaxgen.text._pipeline import Pipeline
+from jaxgen.text._prompts import PromptError
+from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
+
+__all__ = ["GeneratedText", "Pipeline", "PipelineOutput", "PromptError", "ScoredText", "TextChunk"]

@@ -1,0 +1,163 @@
+"""Runs a few prompts together: as a stream of text, or to the end."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxgen import decode
+from jaxgen.strategies._hypotheses import unstarted
+from jaxgen.text._call import Call, Job
+from jaxgen.text._results import GeneratedText, TextChunk
+from jaxgen.text._transcript import Transcript
+from jaxgen.transforms import Context
+
+
+def generate(call: Call, jobs: Sequence[Job], rows: int) -> list[list[GeneratedText]]:
+    """The results of each job."""
+    if watches_for_stops(call):
+        with _Watched(call, jobs, rows) as watched:
+            while watched.advance():
+                pass
+            generation = watched.generation()
+    else:
+        generation = jax.device_get(decode.generate(call.model, **_arguments(call, jobs)))
+    return [results(call, job, generation, row) for row, job in enumerate(jobs)]
+
+
+def watches_for_stops(call: Call) -> bool:
+    """Whether the host must read each token. Beams are only cut afterwards, so that their scores stay the search's."""
+    return bool(call.stops) and not call.strategy.reorders
+
+
+def results(call: Call, job: Job, generation: decode.Generation, row: int) -> list[GeneratedText]:
+    """One row of a `Generation` of NumPy arrays, as text."""
+    texts = []
+    for n, length in enumerate(generation.lengths[row].tolist()):
+        transcript = call.transcript(job)
+        _complete(transcript, generation, row, n)
+        kept = len(transcript.tokens)
+        token_scores = generation.token_scores[row, n, :kept].tolist()
+        keeps_score = kept == length or call.strategy.reorders
+        texts.append(
+            GeneratedText(
+                text=job.lead + "".join(transcript.texts),
+                score=float(generation.scores[row, n]) if keeps_score else math.fsum(token_scores),
+                finish_reason=_finish_reason(transcript, generation, row, n),
+                tokens=transcript.tokens,
+                token_texts=transcript.texts,
+                logprobs=transcript.logprobs,
+                token_scores=token_scores,
+                logits=None if generation.logits is None else np.array(generation.logits[row, n, :kept]),
+            )
+        )
+    return texts
+
+
+def stream(call: Call, jobs: Sequence[Job], rows: int) -> Iterator[TextChunk]:
+    """The text of every result of the jobs, as it becomes final."""
+    with _Watched(call, jobs, rows) as watched:
+        outlets = {
+            (row, n): _Outlet(transcript, job.index, n)
+            for row, job in enumerate(jobs)
+            for n, transcript in enumerate(watched.transcripts[row])
+        }
+        yield from (TextChunk(jobs[row].lead, jobs[row].index, n, [], [], []) for row, n in outlets if jobs[row].lead)
+        while watched.advance():
+            for outlet in outlets.values():
+                yield from outlet.drain("stop" if outlet.transcript.stopped else None)
+        generation = watched.generation()
+    for (row, n), outlet in outlets.items():
+        _complete(outlet.transcript, generation, row, n)
+        yield from outlet.drain(_finish_reason(outlet.transcript, generation, row, n))
+
+
+class _Watched:
+    """A stream whose final tokens go into transcripts, and whose hypotheses end when those meet a stop string."""
+
+    def __init__(self, call: Call, jobs: Sequence[Job], rows: int) -> None:
+        strategy = call.strategy
+        # Otherwise only the start that all of a prompt's results share is known before the end.
+        self._slots_are_results = not strategy.reorders and type(strategy).results is decode.Strategy.results
+        count = strategy.width if self._slots_are_results else _result_count(strategy)
+        self.transcripts = [[call.transcript(job) for _ in range(count)] for job in jobs]
+        # A short last batch is filled with rows that have ended, so that it needs no compilation of its own.
+        self._ended = np.repeat(np.arange(rows)[:, None] >= len(jobs), strategy.width, axis=1)
+        self._steps = decode.stream(call.model, **_arguments(call, [*jobs, *jobs[:1] * (rows - len(jobs))]))
+        if self._ended.any():
+            self._steps.finish(self._ended)
+
+    def advance(self) -> bool:
+        """Takes a step, if there is one left."""
+        if (step := next(self._steps, None)) is None:
+            return False
+        ended = self._ended.copy()
+        for row, transcripts in enumerate(self.transcripts):
+            for n, transcript in enumerate(transcripts):
+                if not self._slots_are_results:
+                    known = len(transcript.tokens)
+                    transcript.extend(step.committed[row][known:], step.committed_logprobs[row][known:])
+                elif step.mask[row, n]:
+                    transcript.extend([step.tokens[row, n]], [step.logprobs[row, n]])
+                    if step.finished[row, n]:
+                        transcript.close()
+            stopped = [transcript.stopped for transcript in transcripts]
+            ended[row] = stopped if self._slots_are_results else all(stopped)
+        if (ended != self._ended).any():
+            self._ended = ended
+            self._steps.finish(ended)
+        return True
+
+    def generation(self) -> decode.Generation:
+        return jax.device_get(self._steps.result())
+
+    def __enter__(self) -> "_Watched":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._steps.close()
+
+
+class _Outlet:
+    """Hands out each part of a transcript once."""
+
+    def __init__(self, transcript: Transcript, prompt_index: int, sequence_index: int) -> None:
+        self.transcript, self._place = transcript, (prompt_index, sequence_index)
+        self._sent, self._read, self._closed = 0, 0, False
+
+    def drain(self, finish_reason: Any) -> Iterator[TextChunk]:
+        """The next chunk, if there is new text or this is the end."""
+        source = self.transcript
+        has_text, self._read = any(source.texts[self._read :]), len(source.texts)
+        if not self._closed and (has_text or finish_reason):
+            new, self._sent, self._closed = slice(self._sent, self._read), self._read, bool(finish_reason)
+            texts = source.texts[new]
+            yield TextChunk(
+                "".join(texts), *self._place, source.tokens[new], texts, source.logprobs[new], finish_reason
+            )
+
+
+def _arguments(call: Call, jobs: Sequence[Job]) -> dict[str, Any]:
+    keys = [call.seeds.key(job.index) for job in jobs] if call.strategy.samples else None
+    return {"input_ids": [job.ids for job in jobs], "key": keys, **call.lengths, **call.arguments}
+
+
+def _complete(transcript: Transcript, generation: decode.Generation, row: int, n: int) -> None:
+    rest = row, n, slice(len(transcript.tokens), generation.lengths[row, n])
+    transcript.extend(generation.tokens[rest].tolist(), generation.logprobs[rest].tolist())
+    transcript.close()
+
+
+def _finish_reason(transcript: Transcript, generation: decode.Generation, row: int, n: int) -> Any:
+    return "stop" if transcript.stopped else decode.FinishReason(int(generation.finish_reason[row, n])).name.lower()
+
+
+def _result_count(strategy: decode.Strategy) -> int:
+    def scores() -> jax.Array:
+        context = Context.from_tokens(jnp.zeros((1, strategy.width, 1), jnp.int32))
+        return strategy.results(*strategy.init(unstarted(1, strategy.width, 1), context))[1]
+
+    return jax.eval_shape(scores).shape[1]

@@ -1,0 +1,182 @@
+"""What a pipeline returns."""
+
+import dataclasses
+import datetime
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from jaxgen.text._html import shaded
+
+Span = tuple[int, int]
+
+
+class _Result:
+    def to_dict(self) -> dict[str, Any]:
+        """The fields as values that JSON can hold. A number that is not finite becomes `None`."""
+        return _plain(vars(self))
+
+
+@dataclasses.dataclass(frozen=True)
+class GeneratedText(_Result):
+    """One result. In a notebook it shows its tokens, shaded by probability.
+
+    Attributes:
+        text: The new text, up to any stop string; with `include_prompt`, after the prompt.
+        score: The sum of `token_scores`; for beams, the score that the search ranked it by.
+        finished: Whether it ended by itself, with an end token or a stop string.
+        finish_reason: `"stop"`, `"length"`, or `"error"` if no token was allowed or the logits held NaN.
+        tokens: The new ids, up to and including the one that ended the text.
+        token_texts: Each token's part of `text`. It is empty for an end token and inside a stop string. A character
+            that spans tokens belongs to the last of them.
+        spans: Each token's `(start, end)` in `text`.
+        logprobs: The model's own log-probability of each token.
+        token_scores: Each token's score after transforms.
+        total_logprob: The sum of `logprobs`.
+        perplexity: `exp(-total_logprob / len(tokens))`; 1 with no tokens.
+        logits: `[tokens, vocab]`, if the config sets `output_logits` (raw) or `output_scores` (processed).
+    """
+
+    text: str
+    score: float
+    finished: bool = dataclasses.field(init=False)
+    finish_reason: Literal["stop", "length", "error"]
+    tokens: list[int]
+    token_texts: list[str]
+    spans: list[Span] = dataclasses.field(init=False)
+    logprobs: list[float]
+    token_scores: list[float]
+    total_logprob: float = dataclasses.field(init=False)
+    perplexity: float = dataclasses.field(init=False)
+    logits: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+
+    def __post_init__(self) -> None:
+        vars(self).update(_derived(self), finished=self.finish_reason == "stop")
+
+    def truncate(self, min_probability: float) -> "GeneratedText":
+        """Cuts the result before the first token whose probability is under `min_probability`.
+
+        A result that was cut has the `finish_reason` `"length"`, and its `score` is the sum of the `token_scores` left.
+        """
+        if not 0 <= min_probability <= 1:
+            raise ValueError(f"min_probability must be a probability, from 0 to 1; got {min_probability!r}")
+        kept = next((at for at, logprob in enumerate(self.logprobs) if math.exp(logprob) < min_probability), None)
+        if kept is None:
+            return self
+        return GeneratedText(
+            text=self.text[: self.spans[kept][0]],
+            score=math.fsum(self.token_scores[:kept]),
+            finish_reason="length",
+            tokens=self.tokens[:kept],
+            token_texts=self.token_texts[:kept],
+            logprobs=self.logprobs[:kept],
+            token_scores=self.token_scores[:kept],
+            logits=None if self.logits is None else self.logits[:kept],
+        )
+
+    def _repr_html_(self) -> str:
+        return shaded(_lead(self), self.token_texts, self.logprobs)
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoredText(_Result):
+    """A given text and its scores. In a notebook it shows its tokens, shaded by probability.
+
+    Attributes:
+        text: What was scored, as its tokens spell it. A text with no prompt begins with a token that has no score.
+        tokens: The ids that were scored.
+        token_texts: Each one's part of `text`.
+        spans: Each one's `(start, end)` in `text`.
+        logprobs: The model's log-probability of each.
+        total_logprob: Their sum.
+        perplexity: `exp(-total_logprob / len(tokens))`.
+        is_greedy: Whether every token is the model's likeliest.
+    """
+
+    text: str
+    tokens: list[int]
+    token_texts: list[str]
+    spans: list[Span] = dataclasses.field(init=False)
+    logprobs: list[float]
+    total_logprob: float = dataclasses.field(init=False)
+    perplexity: float = dataclasses.field(init=False)
+    is_greedy: bool
+
+    def __post_init__(self) -> None:
+        vars(self).update(_derived(self))
+
+    def _repr_html_(self) -> str:
+        return shaded(_lead(self), self.token_texts, self.logprobs)
+
+
+@dataclasses.dataclass(frozen=True)
+class TextChunk(_Result):
+    """The next part of one result of a stream. A result's chunks, joined, give its text and its tokens.
+
+    Attributes:
+        text: The new text. Only a result's last chunk may have none.
+        prompt_index: Which prompt it is for.
+        sequence_index: Which of that prompt's results it belongs to.
+        tokens: The ids that make the text; none for the prompt under `include_prompt`.
+        token_texts: Each one's part of `text`.
+        logprobs: The model's own log-probability of each.
+        finish_reason: As in `GeneratedText` in a result's last chunk, and `None` before it.
+    """
+
+    text: str
+    prompt_index: int
+    sequence_index: int
+    tokens: list[int]
+    token_texts: list[str]
+    logprobs: list[float]
+    finish_reason: Literal["stop", "length", "error"] | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class PipelineOutput(_Result):
+    """The results of one call.
+
+    Attributes:
+        created: When the call ended, in UTC.
+        prompts: The prompts, in the caller's order.
+        generations: For each prompt its results; under beam search, best first.
+    """
+
+    created: datetime.datetime
+    prompts: list[Any]
+    generations: list[list[GeneratedText]]
+
+
+def _lead(result: GeneratedText | ScoredText) -> str:
+    """The start of the text, which no scored token spells."""
+    return result.text.removesuffix("".join(result.token_texts))
+
+
+def _derived(result: GeneratedText | ScoredText) -> dict[str, Any]:
+    edges = itertools.accumulate(map(len, result.token_texts), initial=len(_lead(result)))
+    total = math.fsum(result.logprobs)
+    with np.errstate(over="ignore"):
+        perplexity = float(np.exp(-total / max(len(result.tokens), 1)))
+    return {"spans": list(itertools.pairwise(edges)), "total_logprob": total, "perplexity": perplexity}
+
+
+def _plain(value: Any) -> Any:
+    match value:
+        case _Result():
+            return value.to_dict()
+        case float():
+            return value if math.isfinite(value) else None
+        case str():
+            return value
+        case np.ndarray():
+            return np.where(np.isfinite(value), value, np.array(None)).tolist()
+        case datetime.datetime():
+            return value.isoformat()
+        case Mapping():
+            return {name: _plain(item) for name, item in value.items()}
+        case Sequence():
+            return list(map(_plain, value))
+    return value

@@ -1,0 +1,43 @@
+"""Turns the arguments that are given as text into transforms."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from jaxgen import transforms as tx
+from jaxgen.text._tokenizer import Tokenizer
+
+
+def strings(name: str, value: Any) -> list[str]:
+    """One string or several, none of them empty."""
+    values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(item, str) for item in values):
+        raise TypeError(f"{name} must be a string or a list of strings, got {value!r}")
+    if "" in values:
+        raise ValueError(f"{name} holds an empty string, which would match everywhere")
+    return values
+
+
+def ban(tokenizer: Tokenizer, bad_words: Any) -> list[tx.Transform]:
+    """Bans each word as the tokenizer spells it, both after a space and with none."""
+    spellings: dict[tuple[int, ...], None] = {}
+    for word in [] if bad_words is None else strings("bad_words", bad_words):
+        for text in (word, f" {word}") if word == word.lstrip() else (word,):
+            if not (ids := tokenizer.encode(text)):
+                raise ValueError(f"bad_words holds {word!r}, for which the tokenizer has no tokens")
+            spellings[tuple(ids)] = None
+    return [tx.bad_words(spellings)] if spellings else []
+
+
+def constrain(tokenizer: Tokenizer, choices: Any, regex: Any, json_schema: Any) -> list[tx.Transform]:
+    """The one constraint that is asked for, if any."""
+    asked = {"choices": choices, "regex": regex, "json_schema": json_schema}
+    given = [name for name, value in asked.items() if value is not None]
+    if len(given) > 1:
+        raise ValueError(f"pass one of choices, regex and json_schema; got {' and '.join(given)}")
+    if not given:
+        return []
+
+    from jaxgen import constraints
+
+    build: Any = {"choices": constraints.choice, "regex": constraints.regex, "json_schema": constraints.json_schema}
+    return [build[name](tokenizer.wrapped, asked[name]) for name in given]

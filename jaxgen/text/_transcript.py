@@ -1,0 +1,60 @@
+"""The text of one result as it grows. Streams and plain calls both use it, which is why they agree."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+from jaxgen.text._detokenize import Detokenizer
+from jaxgen.text._stop import StopScanner
+
+
+class Transcript:
+    """Takes tokens until one completes a stop string.
+
+    Attributes:
+        tokens: Those taken so far, the one that completes a stop string included.
+        logprobs: The model's log-probability of each.
+        texts: The text of the first few, which is final and holds no part of a stop string. In the end, of all.
+        stopped: Whether a stop string has ended the text.
+    """
+
+    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], special: Mapping[int, str]) -> None:
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.texts: list[str] = []
+        self.stopped = False
+        self._detokenizer, self._scanner, self._stops, self._special = detokenizer, StopScanner(stops), stops, special
+        self._scanned = self._characters = 0
+
+    def extend(self, tokens: Iterable[int], logprobs: Iterable[float]) -> None:
+        """Adds tokens. Those that come after a stop string are dropped."""
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if self.stopped:
+                return
+            self.tokens.append(int(token))
+            self.logprobs.append(float(logprob))
+            self._detokenizer.push(self.tokens[-1])
+            # A special token is usually left out of the text, so no scan of the text would find it.
+            if self._special.get(self.tokens[-1]) in self._stops:
+                self.close()
+                self.stopped = True
+            self._scan()
+
+    def close(self) -> None:
+        """Lets go of the text that was held back, since no token follows."""
+        self._detokenizer.close()
+        self._scan()
+        if not self.stopped:
+            self.texts += self._detokenizer.pieces[len(self.texts) :]
+
+    def _scan(self) -> None:
+        pieces = self._detokenizer.pieces
+        while not self.stopped and self._scanned < self._detokenizer.settled:
+            self.stopped = self._scanner.finds_stop(pieces[self._scanned])
+            self._scanned += 1
+            if self.stopped:
+                del self.tokens[self._scanned :], self.logprobs[self._scanned :]
+        while len(self.texts) < self._scanned:
+            piece, room = pieces[len(self.texts)], self._scanner.safe - self._characters
+            if len(piece) > room and not self.stopped:
+                return
+            self.texts.append(piece[:room])
+            self._characters += len(self.texts[-1])

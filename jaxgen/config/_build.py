@@ -1,12 +1,12 @@
 """Turns the fields of a generation config into a strategy and a chain, as transformers does."""
 
-import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
 from jaxgen import transforms as tx
 from jaxgen._arguments import whole_number
+from jaxgen._warn import warn
 from jaxgen.config._fields import DEFAULTS
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._beam import Beam
@@ -15,6 +15,9 @@ from jaxgen.strategies._greedy import Greedy, GreedyCopies
 from jaxgen.strategies._sample import Sample
 
 _Fields = Mapping[str, Any]
+
+_OFF = {"top_k": [0], "epsilon_cutoff": [0, 1], "eta_cutoff": [0, 1]}
+"""The values that turn a rule off in transformers, where that is not just the default."""
 
 
 def build_strategy(fields: _Fields) -> Strategy:
@@ -31,10 +34,9 @@ def build_strategy(fields: _Fields) -> Strategy:
     if fields["do_sample"]:
         return Sample(results)
     if results > 1:
-        message = (
+        warn(
             f"num_return_sequences={results} with greedy search gives copies of one result; set do_sample or num_beams"
         )
-        warnings.warn(message, stacklevel=2)
         return GreedyCopies(results)
     return Greedy()
 
@@ -55,8 +57,8 @@ def warn_of_unused(given: _Fields, strategy: Strategy, chosen_by_config: bool) -
         unused += ["num_beam_groups", "diversity_penalty"]
         unused += [] if isinstance(strategy, Beam) else ["length_penalty", "early_stopping"]
     if ignored := [f"{name}={given[name]!r}" for name in unused if given.get(name, DEFAULTS[name]) != DEFAULTS[name]]:
-        message = f"{type(strategy).__name__} ignores {', '.join(ignored)}; check do_sample and num_beams"
-        warnings.warn(message, stacklevel=2)
+        advice = "check do_sample and num_beams" if chosen_by_config else "it does not sample"
+        warn(f"{type(strategy).__name__} ignores {', '.join(ignored)}; {advice}")
 
 
 def _penalties(fields: _Fields) -> dict[str, Callable[[Any], tx.Transform]]:
@@ -97,8 +99,7 @@ def _truncations(keep: int) -> dict[str, Callable[[Any], tx.Transform]]:
 def _members(fields: _Fields, makers: Mapping[str, Callable[[Any], tx.Transform]]) -> list[tx.Transform]:
     members = []
     for name, make in makers.items():
-        # Every default turns its rule off, but for top_k's.
-        if fields[name] != (0 if name == "top_k" else DEFAULTS[name]):
+        if fields[name] not in _OFF.get(name, [DEFAULTS[name]]):
             try:
                 members.append(make(fields[name]))
             except (TypeError, ValueError) as error:

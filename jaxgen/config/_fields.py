@@ -1,5 +1,6 @@
 """Every field of transformers' `GenerationConfig`, and what becomes of it."""
 
+import json
 import math
 import numbers
 from collections.abc import Callable, Mapping
@@ -17,9 +18,11 @@ def _number(value: Any) -> float:
 
 
 def _whole(value: Any) -> int:
-    if isinstance(value := _plain(value), bool) or not isinstance(value, numbers.Real) or not float(value).is_integer():
+    if isinstance(value := _plain(value), float) and value.is_integer():
+        return int(value)
+    if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError("a whole number")
-    return int(float(value)) if isinstance(value, float) else value  # type: ignore[return-value]
+    return value
 
 
 def _flag(value: Any) -> bool:
@@ -29,7 +32,7 @@ def _flag(value: Any) -> bool:
 
 
 def _early_stopping(value: Any) -> bool | str:
-    if not isinstance(value, bool) and value != "never":
+    if not isinstance(value := _plain(value), bool) and value != "never":
         raise TypeError('true, false or "never"')
     return value
 
@@ -55,8 +58,13 @@ def _id_list(value: Any) -> list[int]:
 
 
 def _biases(value: Any) -> list[list[Any]]:
-    pairs = value.items() if isinstance(value, Mapping) else _list(value)
+    pairs = [(_key(ids), bias) for ids, bias in value.items()] if isinstance(value, Mapping) else _list(value)
     return [[_id_list(ids), _number(bias)] for ids, bias in pairs]
+
+
+def _key(ids: Any) -> Any:
+    """`save_pretrained` writes the key `(4,)` as `"(4,)"`."""
+    return json.loads(f"[{ids.strip('()[], ')}]") if isinstance(ids, str) else ids
 
 
 def _decay(value: Any) -> tuple[int, float]:
@@ -140,12 +148,9 @@ IGNORED = frozenset(
         "transformers_version",
         "use_cache",
         "use_mtp",
-        "_commit_hash",
-        "_from_model_config",
-        "_original_object_hash",
     }
 )
-"""Fields that change how transformers computes, and not what."""
+"""Fields that change how transformers computes, and not what. A name that starts with `_` is ignored too."""
 
 REFUSED: dict[str, Callable[[Any], bool]] = {
     "assistant_ensemble_weight": lambda value: True,
@@ -168,3 +173,5 @@ REFUSED: dict[str, Callable[[Any], bool]] = {
 KNOWN = SUPPORTED.keys() | IGNORED | REFUSED.keys()
 DEFAULTS = {name: default for name, (_, default) in SUPPORTED.items()}
 LENGTHS = ("max_new_tokens", "max_length")
+RIVALS = (LENGTHS, ("min_new_tokens", "min_length"))
+"""Pairs of fields that say one thing in two ways, so that a config which sets either one replaces both."""

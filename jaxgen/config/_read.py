@@ -2,27 +2,24 @@
 
 import difflib
 import os
-import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 from jaxgen._json import read_json
-from jaxgen.config._fields import IGNORED, KNOWN, LENGTHS, REFUSED, SUPPORTED
+from jaxgen._warn import warn
+from jaxgen.config._fields import IGNORED, KNOWN, REFUSED, RIVALS, SUPPORTED
 
 
-def read_config(config: Any, *, of_checkpoint: bool = False) -> dict[str, Any]:
+def read_config(config: Any, *, of_checkpoint: bool = False, excused: Collection[str] = ()) -> dict[str, Any]:
     """The fields that are set and that matter, parsed. Reading the result again gives the same result.
 
     An unknown field is an error, since it is likely a typo. In a checkpoint's config, which the caller did not write
-    and which may hold fields for other engines, it is a warning.
+    and which may hold fields for other engines, it is a warning. One that is `excused` is left out.
     """
     origin = "the checkpoint's generation config" if of_checkpoint else "the generation config"
     if isinstance(config, str | os.PathLike):
-        path = Path(config).expanduser()
-        path = path / "generation_config.json" if path.is_dir() else path
-        if not path.is_file():
-            raise ValueError(f"generation_config must be a JSON file or a folder that holds one; there is no {path}")
+        path = _config_file(config)
         config, origin = read_json(path), str(path)
     elif not isinstance(config, Mapping):
         if isinstance(config, type) or not hasattr(config, "to_dict"):
@@ -31,13 +28,14 @@ def read_config(config: Any, *, of_checkpoint: bool = False) -> dict[str, Any]:
 
     fields = {}
     for name, value in config.items():
+        if name in IGNORED or str(name).startswith("_") or (name in excused and name not in KNOWN):
+            continue
         if name not in KNOWN and not of_checkpoint:
-            nearest = "".join(f"; did you mean {match!r}?" for match in difflib.get_close_matches(str(name), KNOWN, 1))
-            raise ValueError(f"{origin} has the unknown field {name!r}{nearest}")
-        if value is None or name in IGNORED:
+            raise ValueError(f"{origin} has the unknown field {name!r}{_suggestion(name)}")
+        if value is None:
             continue
         if name not in KNOWN:
-            warnings.warn(f"{origin} has the unknown field {name!r}, which is ignored", stacklevel=2)
+            warn(f"{origin} has the unknown field {name!r}, which is ignored{_suggestion(name)}")
             continue
         try:
             fields[name] = SUPPORTED[name][0](value) if name in SUPPORTED else value
@@ -46,13 +44,35 @@ def read_config(config: Any, *, of_checkpoint: bool = False) -> dict[str, Any]:
     return fields
 
 
+def _config_file(given: str | os.PathLike[str]) -> Path:
+    path = Path(given).expanduser()
+    path = path / "generation_config.json" if os.path.isdir(path) else path
+    if not os.path.exists(path):
+        raise ValueError(f"generation_config must be a JSON file or a folder that holds one; there is no {path}")
+    return path
+
+
+def _suggestion(name: Any) -> str:
+    matches = difflib.get_close_matches(str(name).lower(), KNOWN, 1)
+    return f"; did you mean {matches[0]!r}?" if matches else ""
+
+
 def overlay(top: Mapping[str, Any], bottom: Mapping[str, Any]) -> dict[str, Any]:
-    """Each field from `top` if it is set there. Either length replaces both."""
-    replaced = LENGTHS if top.keys() & LENGTHS else ()
-    return {**{name: value for name, value in bottom.items() if name not in replaced}, **top}
+    """Each field from `top` if it is set there. Either maximum length replaces both, and so does either minimum."""
+    return {**showing_through(top, bottom), **top}
 
 
-def refuse_unsupported(fields: Mapping[str, Any]) -> None:
+def showing_through(top: Mapping[str, Any], bottom: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `bottom` that `top` does not replace."""
+    replaced = set(top).union(*(pair for pair in RIVALS if top.keys() & pair))
+    return {name: value for name, value in bottom.items() if name not in replaced}
+
+
+def refuse_unsupported(fields: Mapping[str, Any], origin: str = "the generation config") -> None:
+    """Raises for a feature that jaxgen lacks. `False` turns any of them off, since `None` only leaves a field unset."""
     for name, is_on in REFUSED.items():
-        if name in fields and is_on(fields[name]):
-            raise ValueError(f"the generation config sets {name}={fields[name]!r}, which jaxgen does not support")
+        if (value := fields.get(name, False)) is not False and is_on(value):
+            raise ValueError(
+                f"{origin} sets {name}={value!r}, which jaxgen does not support; "
+                f"to go on without it, set {name} to false in your config"
+            )

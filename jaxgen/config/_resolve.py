@@ -7,7 +7,7 @@ from jaxgen._arguments import check_in_vocabulary, token_ids, whole_number
 from jaxgen._model import Model
 from jaxgen.config._build import build_chain, build_strategy, warn_of_unused
 from jaxgen.config._fields import DEFAULTS
-from jaxgen.config._read import overlay, read_config, refuse_unsupported
+from jaxgen.config._read import read_config, refuse_unsupported, showing_through
 from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._base import Transform, as_transform
 
@@ -43,11 +43,14 @@ def resolve(
     given: dict[str, Any] = {}
     fields = dict(DEFAULTS)
     if generation_config is not None:
-        given = read_config(generation_config)
-        fields |= overlay(given, read_config(model.generation_config, of_checkpoint=True))
-        refuse_unsupported(fields)
+        # The caller's config may be a copy of the checkpoint's, with that one's fields for other engines.
+        given = read_config(generation_config, excused=model.generation_config)
+        inherited = read_config(showing_through(given, model.generation_config), of_checkpoint=True)
+        refuse_unsupported(given)
+        refuse_unsupported(inherited, "the checkpoint's generation config")
+        fields |= inherited | given
         if fields["stop_strings"]:
-            raise ValueError("stop_strings needs a tokenizer: use jaxgen.Pipeline, or pass stop_when")
+            raise ValueError("stop_strings needs a tokenizer: use jaxgen.Pipeline, or set it to [] and pass stop_when")
 
     if max_new_tokens is None and max_length is None:
         max_new_tokens = fields["max_new_tokens"]

@@ -1,7 +1,6 @@
 """Bans and biases for given tokens and sequences of tokens."""
 
 import math
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,14 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._arguments import check_in_vocabulary, token_ids
+from jaxgen._arguments import check_in_vocabulary, is_traced, token_ids
 from jaxgen._buckets import power_of_two
 from jaxgen._pytree import static
 from jaxgen.transforms._base import Logits, Setup, Transform
 from jaxgen.transforms._builtin import Historic, at_tokens, token_back
 from jaxgen.transforms._context import Context
-from jaxgen.transforms._settings import Setting
-from jaxgen.transforms._token_sets import TokenSet, pad_rows
+from jaxgen.transforms._settings import check_rows
+from jaxgen.transforms._token_sets import TokenSet, is_collection, pad_rows
 
 
 def suppress_tokens(suppress_tokens: Any) -> Transform:
@@ -64,29 +63,51 @@ def sequence_bias(sequence_bias: Mapping[tuple[int, ...], Any] | Iterable[Sequen
     Takes `{(id, ...): bias}` or `[[[id, ...], bias], ...]`. A bias is a number, `-inf`, or one of those per prompt.
     """
     biases = {}
-    for pair in sequence_bias.items() if isinstance(sequence_bias, Mapping) else sequence_bias:
+    pairs = sequence_bias.items() if isinstance(sequence_bias, Mapping) else _listed("sequence_bias", sequence_bias)
+    for pair in pairs:
         if not isinstance(pair, Sequence) or len(pair) != 2:
             raise TypeError(f"sequence_bias must hold pairs of a sequence of ids and a bias, got {pair!r}")
-        bias = np.asarray(pair[1])
-        if bias.dtype.kind not in "if" or bias.ndim > 1 or not np.all(bias < math.inf):
-            raise ValueError(f"a bias in sequence_bias must be a number, -inf, or one per prompt, got {pair[1]!r}")
-        biases[_sequence("sequence_bias", pair[0])] = bias
+        biases[_sequence("sequence_bias", pair[0])] = _bias(pair[1])
     return SequenceBias.of("sequence_bias", biases, spares_ends=False)
 
 
-def bad_words(bad_words_ids: Iterable[Sequence[int]]) -> Transform:
+def bad_words(bad_words_ids: Iterable[Any]) -> Transform:
     """Bans the last token of a sequence of ids wherever the history ends with the rest of it.
 
-    As in transformers, a word that is just an end id is not banned; use `min_new_tokens` or `suppress_tokens`.
+    Takes `[[id, ...], ...]`, or one such list per prompt. As in transformers, a word that is just an end id is not
+    banned; use `min_new_tokens` or `suppress_tokens`.
     """
-    banned = {_sequence("bad_words_ids", word): np.asarray(-math.inf) for word in bad_words_ids}
-    return SequenceBias.of("bad_words_ids", banned, spares_ends=True)
+    name = "bad_words_ids"
+    words = _listed(name, bad_words_ids)
+    if not any(is_collection(word) and any(map(is_collection, word)) for word in words):
+        return SequenceBias.of(name, {_sequence(name, word): -math.inf for word in words}, spares_ends=True)
+    biases: dict[tuple[int, ...], Any] = {}
+    for prompt, own_words in enumerate(words):
+        for word in _listed(name, own_words):
+            biases.setdefault(_sequence(name, word), np.zeros(len(words)))[prompt] = -math.inf
+    return SequenceBias.of(name, biases, spares_ends=True)
+
+
+def _listed(name: str, value: Any) -> list[Any]:
+    if not is_collection(value):
+        raise TypeError(f"{name} must be a list, got {value!r}")
+    return list(value)
 
 
 def _sequence(name: str, ids: Any) -> tuple[int, ...]:
-    if isinstance(ids, numbers.Number | str) or not len(ids):
+    if is_traced(ids):
+        raise TypeError(f"the ids in {name} must be known on the host: build the transform outside jax.jit")
+    if not is_collection(ids) or not (sequence := token_ids(name, ids)):
         raise ValueError(f"each sequence in {name} must be a list of one or more ids, got {ids!r}")
-    return token_ids(name, ids)
+    return sequence
+
+
+def _bias(value: Any) -> Any:
+    bias = jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    is_number = jnp.issubdtype(bias.dtype, jnp.integer) or jnp.issubdtype(bias.dtype, jnp.floating)
+    if not is_number or bias.ndim > 1 or not (is_traced(bias) or np.all(bias < math.inf)):
+        raise ValueError(f"a bias in sequence_bias must be a number, -inf, or one per prompt, got {value!r}")
+    return bias
 
 
 class SequenceBias(Historic):
@@ -96,14 +117,18 @@ class SequenceBias(Historic):
     spares_ends: bool = static()
 
     @classmethod
-    def of(cls, name: str, biases: dict[tuple[int, ...], np.ndarray], spares_ends: bool) -> "SequenceBias":
+    def of(cls, name: str, biases: dict[tuple[int, ...], Any], spares_ends: bool) -> "SequenceBias":
+        if len(shapes := {np.shape(bias) for bias in biases.values()} - {()}) > 1:
+            raise ValueError(f"the per-prompt biases of {name} differ in length: {sorted(shapes)}")
+        rows = next(iter(shapes), ())
         spare = power_of_two(len(biases), 8) - len(biases)
-        if len({bias.shape for bias in biases.values()} - {()}) > 1:
-            raise ValueError(f"the per-prompt biases of {name} differ in length")
-        values: Any = np.stack(np.broadcast_arrays(*biases.values(), *[0.0] * spare), axis=-1).astype(np.float32)
-        return cls(pad_rows([ids[::-1] for ids in biases] + [()] * spare), values, name, spares_ends)
+        xp: Any = jnp if is_traced(list(biases.values())) else np
+        values = xp.stack([xp.broadcast_to(bias, rows) for bias in [*biases.values(), *[0.0] * spare]], axis=-1)
+        backwards = pad_rows([ids[::-1] for ids in biases] + [()] * spare)
+        return cls(backwards, values.astype(np.float32), name, spares_ends)
 
     def apply(self, logits: Logits, context: Context) -> Logits:
+        self.check(Setup(logits.shape[-1], (), len(logits)))
         last, before = self.backwards[:, 0], self.backwards[:, 1:]
         history = token_back(context, jnp.arange(1, self.backwards.shape[1]))
         matches: Bool[Array, "batch n sequences"] = ((before < 0) | (before == history[:, :, None])).all(axis=-1)
@@ -114,4 +139,4 @@ class SequenceBias(Historic):
 
     def check(self, setup: Setup) -> None:
         check_in_vocabulary(self.name, self.backwards, setup.vocab_size)
-        Setting(np.empty(self.biases.shape[:-1]), self.name).check(setup.batch_size)
+        check_rows(self.name, self.biases.shape[:-1], setup.batch_size)

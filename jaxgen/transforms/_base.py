@@ -1,6 +1,7 @@
 """The transform protocol, plain functions as transforms, and `chain`."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -104,7 +105,13 @@ def chain(*transforms: TransformLike) -> Transform:
 def as_transform(name: str, transform: "TransformLike | None") -> Transform:
     if transform is None:
         return _Chain(())
-    return transform if isinstance(transform, Transform) else _Function(traceable(name, transform))
+    if isinstance(transform, Transform):
+        return transform
+    if isinstance(transform, list | tuple):
+        raise TypeError(f"{name} must be one transform, got a {type(transform).__name__}: use chain(*transforms)")
+    if inspect.isfunction(transform) and transform.__module__.startswith("jaxgen."):
+        raise TypeError(f"{name} must be a transform, got the function that makes one: call {transform.__name__}(...)")
+    return _Function(traceable(name, transform))
 
 
 def apply(transform: Transform, logits: Logits, context: Context | None) -> Logits:
@@ -113,6 +120,8 @@ def apply(transform: Transform, logits: Logits, context: Context | None) -> Logi
     if getattr(result, "shape", None) != logits.shape:
         got = getattr(result, "shape", type(result).__name__)
         raise ValueError(f"the transform {_name(transform)} must return logits of shape {logits.shape}, got {got}")
+    if result.dtype == bool:
+        raise TypeError(f"the transform {_name(transform)} returned a mask; return jnp.where(mask, logits, -jnp.inf)")
     return result.astype(logits.dtype)
 
 

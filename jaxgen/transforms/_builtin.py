@@ -25,13 +25,14 @@ class Historic(Builtin):
         raise NotImplementedError
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
-        if context is None:
+        if not isinstance(context, Context):
             raise TypeError(
-                f"{type(self).__name__} reads the history: pass a context, such as Context.from_tokens(ids)"
+                f"{type(self).__name__} reads the history: call it as (logits, context), "
+                f"with a context such as Context.from_tokens(ids); got {type(context).__name__}"
             )
         batch, *middle, vocab = logits.shape if logits.ndim > 1 else (1, *logits.shape)
         rows = (batch, math.prod(middle))
-        if context.length.size not in (1, batch, math.prod(rows)):
+        if context.length.size != 1 and context.length.shape not in ((batch,), (batch, 1), logits.shape[:-1]):
             raise ValueError(f"a context of shape {context.length.shape} does not fit logits of shape {logits.shape}")
 
         def lined_up(field: Array, *tail: int) -> Array:
@@ -44,7 +45,8 @@ class Historic(Builtin):
             num_generated=lined_up(context.num_generated),
             remaining=lined_up(context.remaining),
         )
-        return self.apply(jnp.asarray(logits).reshape(*rows, vocab), context).reshape(logits.shape)
+        logits = jnp.asarray(logits)
+        return self.apply(logits.reshape(*rows, vocab), context).reshape(logits.shape).astype(logits.dtype)
 
 
 def at_tokens(logits: Float[Array, "batch n vocab"], tokens: Int[Array, "#batch #n k"], chosen: Any) -> Any:

@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxgen._pytree import PyTree
+from jaxgen._pytree import PyTree, expand_to
 
 UNLIMITED = 2**30
 """The budget where there is none. It leaves room for arithmetic in int32."""
@@ -70,19 +70,23 @@ class Context(PyTree):
         """Builds a context outside a loop, from `[..., length]` ids whose leading axes are those of the logits.
 
         `mask` and `source_mask` mark real tokens; padding may be on either side. By default all of `tokens` is prompt.
+        `num_generated` and `remaining` are one number, one per prompt, or one per row.
         """
-        tokens, length = _without_padding(tokens, mask)
+        tokens, length = _without_padding("tokens", tokens, mask)
         if source is not None:
-            source, source_length = _without_padding(jnp.atleast_2d(jnp.asarray(source)), source_mask)
+            source, source_length = _without_padding("source", jnp.atleast_2d(jnp.asarray(source)), source_mask)
             source_mask = first(source_length, source.shape[-1])
         generated, left = (
-            jnp.broadcast_to(jnp.asarray(x, jnp.int32), length.shape) for x in (num_generated, remaining)
+            jnp.broadcast_to(expand_to(jnp.asarray(count, jnp.int32), length.ndim), length.shape)
+            for count in (num_generated, remaining)
         )
         ends = jnp.asarray(eos_token_ids, jnp.int32).reshape(-1)
         return cls(tokens, length, generated, left, ends, source, source_mask)
 
 
-def _without_padding(tokens: Any, mask: Any) -> tuple[Array, Array]:
-    tokens = jnp.asarray(tokens, jnp.int32)
+def _without_padding(name: str, tokens: Any, mask: Any) -> tuple[Array, Array]:
+    tokens = jnp.asarray(tokens)
+    if not tokens.ndim or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise TypeError(f"{name} must be rows of one or more integer ids, got {tokens.dtype} of shape {tokens.shape}")
     mask = jnp.broadcast_to(jnp.asarray(True if mask is None else mask, bool), tokens.shape)
-    return close_gaps(tokens, mask), mask.sum(axis=-1, dtype=jnp.int32)
+    return close_gaps(tokens.astype(jnp.int32), mask), mask.sum(axis=-1, dtype=jnp.int32)

@@ -1,12 +1,12 @@
 """Rules about where a sequence starts and ends."""
 
-import warnings
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
 from jaxgen._arguments import check_in_vocabulary
+from jaxgen._warn import warn
 from jaxgen.transforms._base import Logits, Setup, Transform
 from jaxgen.transforms._builtin import Historic, is_among
 from jaxgen.transforms._context import Context
@@ -54,14 +54,14 @@ class ForceFirst(Historic):
     token: Setting
 
     def apply(self, logits: Logits, context: Context) -> Logits:
+        check_in_vocabulary(self.token.name, self.token.value, logits.shape[-1])
         return _force(logits, jnp.arange(logits.shape[-1]) == self.token.against(logits), context.length == 1)
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
         check_in_vocabulary(self.token.name, self.token.value, setup.vocab_size)
         if setup.prompt_lengths is not None and setup.prompt_lengths.min() > 1:
-            message = "force_first (forced_bos_token_id) has no effect: it acts only after a prompt of one token"
-            warnings.warn(message, stacklevel=2)
+            warn("force_first (forced_bos_token_id) has no effect: it acts only after a prompt of one token")
 
 
 def force_last(eos_token_id: Any) -> Transform:
@@ -83,7 +83,9 @@ class ForceLast(Historic):
 
 
 def _force(logits: Logits, allowed: Bool[Array, "..."], now: Bool[Array, "batch n"]) -> Logits:
-    return jnp.where(now[..., None], jnp.where(allowed, 0.0, -jnp.inf), logits)
+    # NaN stays, so that a model that has failed still ends its row with `ERROR`.
+    certain = jnp.where(jnp.isnan(logits), logits, 0.0)
+    return jnp.where(now[..., None], jnp.where(allowed, certain, -jnp.inf), logits)
 
 
 def exponential_length_decay(exponential_decay_length_penalty: tuple[PerPrompt, PerPrompt]) -> Transform:

@@ -46,7 +46,10 @@ class SourceRepetitionPenalty(Historic):
 def _scale(logits: Logits, tokens: Int[Array, "batch #n k"], mask: Bool[Array, "batch #n k"], penalty: Array) -> Logits:
     entries = at_tokens(logits, tokens, mask)
     seen = entries.get(mode="fill", fill_value=0)
-    return entries.set(jnp.where(seen < 0, seen * penalty, seen / penalty).astype(logits.dtype), mode="drop")
+    # A ban is kept out of the product, where it would make the penalty's gradient NaN.
+    finite = jnp.where(jnp.isinf(seen), 0, seen)
+    scaled = jnp.where(jnp.isinf(seen), seen, jnp.where(seen < 0, finite * penalty, finite / penalty))
+    return entries.set(scaled.astype(logits.dtype), mode="drop")
 
 
 def presence_penalty(penalty: PerPrompt) -> Transform:

@@ -33,20 +33,25 @@ class Setting(PyTree):
         return cls(_checked(name, value, np.int32, 0, np.iinfo(np.int32).max, False), name)
 
     def against(self, array: Any) -> Any:
-        """The value, shaped to broadcast along the leading axis of `array`."""
-        if self.value.ndim:
-            self.check(array.shape[0])
+        """The value, shaped to broadcast along the leading axis of `array`, which is logits or `[batch, n]`."""
+        check_rows(self.name, self.value.shape, prompts_in(array))
         return expand_to(self.value, array.ndim)
 
     def check(self, batch_size: int | None) -> None:
-        if self.value.ndim and batch_size is None:
-            raise ValueError(
-                f"{self.name} has one value per prompt, but here prompts move between rows: pass one number"
-            )
-        if self.value.ndim and len(self.value) != batch_size:
-            raise ValueError(
-                f"{self.name} has {len(self.value)} values for {batch_size} prompts: pass one, or one each"
-            )
+        check_rows(self.name, self.value.shape, batch_size)
+
+
+def prompts_in(array: Any) -> int:
+    """The size of the leading axis. A lone row of logits has none, and belongs to one prompt."""
+    return array.shape[0] if array.ndim > 1 else 1
+
+
+def check_rows(name: str, rows: tuple[int, ...], batch_size: int | None) -> None:
+    """Raises unless a setting is shared (`rows` is empty) or has one value for each prompt."""
+    if rows and batch_size is None:
+        raise ValueError(f"{name} has one value per prompt, but here prompts move between rows: pass one for all")
+    if rows and rows[0] != batch_size:
+        raise ValueError(f"{name} has {rows[0]} values for {batch_size} prompts: pass one, or one each")
 
 
 def check_settings(owner: Any, batch_size: int | None) -> None:
@@ -63,11 +68,14 @@ def _checked(name: str, value: Any, dtype: Any, low: float, high: float, above: 
         raise TypeError(f"{name} must be {'an int' if whole else 'a number'} or one per prompt, got {value!r}")
     if array.ndim > 1:
         raise ValueError(f"{name} must be a scalar or have one value per prompt, got shape {array.shape}")
-    if not is_traced(array) and not np.all(
-        np.isfinite(array) & (array > low if above else array >= low) & (array <= high)
-    ):
-        limits = [f"{'above' if above else 'at least'} {low}"] * (low > -math.inf) + [f"at most {high}"] * (
-            high < math.inf
-        )
-        raise ValueError(f"{name} must be {' and '.join(limits if whole else ['finite', *limits])}, got {value!r}")
-    return array.astype(dtype)
+    if is_traced(array):
+        return array.astype(dtype)
+    with np.errstate(over="ignore"):
+        # A real number is checked as the float32 that it will be, in which 1e-50 is 0 and 1e50 is infinite.
+        held = array if whole else array.astype(dtype)
+    if not np.all(np.isfinite(held) & (held > low if above else held >= low) & (held <= high)):
+        limits = [] if whole else ["finite"]
+        limits += [f"{'above' if above else 'at least'} {low}"] if low > -math.inf else []
+        limits += [f"at most {high}"] if high < math.inf else []
+        raise ValueError(f"{name} must be {' and '.join(limits)}, got {value!r}")
+    return held.astype(dtype)

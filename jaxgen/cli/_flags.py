@@ -1,0 +1,164 @@
+"""The commands and their flags."""
+
+import argparse
+import contextlib
+import difflib
+import functools
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from jaxgen.config._fields import DEFAULTS, SUPPORTED
+
+_HELP = {
+    "max_new_tokens": "the most tokens to add (default: the checkpoint's, else 256 within the model's context)",
+    "max_length": "the most tokens, the prompt's included",
+    "min_new_tokens": "ban the end token until this many are made",
+    "do_sample": "draw each token instead of taking the likeliest",
+    "num_beams": "search with this many beams",
+    "num_return_sequences": "results per prompt",
+    "length_penalty": "a beam's score is its total over its length to this power",
+    "early_stopping": "when beam search ends: true, false or never",
+    "temperature": "divide the logits by this when sampling",
+    "top_k": "sample among this many tokens; 0 for all (default: 50)",
+    "top_p": "sample among the likeliest tokens that add up to this probability",
+    "min_p": "sample among the tokens at least this likely, relative to the likeliest",
+    "repetition_penalty": "above 1, discourage tokens that have occurred",
+    "no_repeat_ngram_size": "never repeat this many tokens in a row",
+    "output_scores": "add the processed logits to --json",
+    "output_logits": "add the raw logits to --json",
+    "prompt_lookup_num_tokens": "guess this many tokens ahead by copying from the prompt",
+}
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
+
+CONFIG_FLAGS = [name for name in SUPPORTED if name != "stop_strings"]
+
+
+class UsageError(Exception):
+    """The arguments cannot be understood."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(message)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def parse(argv: Sequence[str]) -> argparse.Namespace:
+    top = _Parser(prog="jaxgen", description="Generate and score text with a transformers checkpoint, in JAX.")
+    commands = top.add_subparsers(title="commands", metavar="{generate,score}", required=True)
+    for name, summary, add_flags in (
+        ("generate", "Continue or answer prompts.", _generate_flags),
+        ("score", "Give the log-probability and perplexity of texts.", _score_flags),
+    ):
+        usage = f"jaxgen {name} MODEL [{'PROMPT' if name == 'generate' else 'TEXT'}] [flags]"
+        command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
+        command.set_defaults(command=name)
+        add_flags(command)
+    if not argv or argv[0] not in commands.choices:
+        return top.parse_args(argv[:1])
+
+    # Only the intermixed parser finds an optional argument after a flag, and it cannot work through a subcommand.
+    command = commands.choices[argv[0]]
+    args, extra = command.parse_known_args(argv[1:]) if "--" in argv else command.parse_known_intermixed_args(argv[1:])
+    if extra:
+        raise UsageError(_unexpected(extra, re.findall(r"--[\w-]+", command.format_help())))
+    return args
+
+
+def _unexpected(extra: list[str], flags: list[str]) -> str:
+    if (flag := next((word for word in extra if word.startswith("-")), None)) is None:
+        return f"unexpected argument {extra[0]!r}; put a text that has spaces in quotes"
+    nearest = difflib.get_close_matches(flag.partition("=")[0], flags, 1)
+    return f"unknown flag {flag}" + "".join(f"; did you mean {match}?" for match in nearest)
+
+
+def _shared_flags(command: argparse.ArgumentParser, noun: str) -> None:
+    add = command.add_argument
+    add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
+    add("text", metavar=noun.upper(), nargs="?", help=f"one {noun}; without it, --input or standard input is read")
+
+    add = command.add_argument_group("input and output").add_argument
+    add("--input", metavar="FILE", help=f"one {noun} per line, as text or JSON Lines; - is standard input")
+    add("--input-format", choices=("text", "jsonl"), help="default: by the file's extension, else by its first line")
+    add("--chat", action="store_true", help="send each prompt as a user's message, through the chat template")
+    add("--json", action="store_true", help="write one line of JSON for each result, as it finishes")
+    add("--show-scores", action="store_true", help="show each token's probability; on a terminal, in colour")
+    progress = "show a progress bar on standard error (default: on a terminal, for several lines)"
+    add("--progress", action=argparse.BooleanOptionalAction, help=progress)
+
+    add = command.add_argument_group("model").add_argument
+    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: float32")
+    add("--quantize", choices=("int8",), help="store the weights in 8 bits")
+    add("--revision", metavar="NAME", help="a branch, tag or commit on the Hub")
+    add("--batch-size", metavar="N", type=_at_least(1), help=f"the most {noun}s that run at once (default: 16)")
+
+
+def _generate_flags(command: argparse.ArgumentParser) -> None:
+    _shared_flags(command, "prompt")
+    add = command.add_argument_group("generation").add_argument
+    add("--config", metavar="FILE", help="a generation config in JSON, or a folder that has one; flags override it")
+    add("--seed", metavar="N", type=int, help="makes sampling repeatable")
+    stop = r"end a result at this string, in which \n, \r, \t and \\ are escapes; may be repeated"
+    add("--stop", "--stop-strings", metavar="TEXT", type=_unescaped, action="append", help=stop)
+    add("--bad-words", metavar="WORD", nargs="+", action="extend", help="ban these words")
+    add("--include-prompt", action="store_true", help="start each text with its prompt")
+    add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="leave them out of the text (the default)")
+    add("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, to guess tokens ahead")
+    add("--num-assistant-tokens", metavar="N", type=_at_least(1), help="how many tokens the draft model guesses")
+
+    add = command.add_argument_group("constraints").add_mutually_exclusive_group().add_argument
+    add("--choices", metavar="TEXT", nargs="+", action="extend", help="the text must be one of these")
+    add("--regex", metavar="PATTERN", help="the text must match this")
+    add("--json-schema", metavar="SCHEMA", help="the text must be JSON that fits this schema: a file, or JSON itself")
+
+    about = "As in transformers' GenerationConfig. Write a list as JSON, or as ids with commas between them."
+    add = command.add_argument_group("generation config", about).add_argument
+    for name in CONFIG_FLAGS:
+        value: dict[str, Any] = {"type": functools.partial(_field, name), "metavar": "X"}
+        if name == "early_stopping":
+            value |= {"nargs": "?", "const": True}
+        elif isinstance(DEFAULTS[name], bool):
+            value = {"action": argparse.BooleanOptionalAction}
+        add(flag_of(name), help=_HELP.get(name), **value)
+
+
+def _score_flags(command: argparse.ArgumentParser) -> None:
+    _shared_flags(command, "text")
+    add = command.add_argument_group("scoring").add_argument
+    add("--prompt", metavar="TEXT", help="score each text as a continuation of this prompt, or as the output for it")
+    add("--window", metavar="N", type=_at_least(2), help="tokens seen at once in a long text (default: the context)")
+    add("--stride", metavar="N", type=_at_least(1), help="how far the window moves each time (default: half of it)")
+
+
+def _field(name: str, text: str) -> Any:
+    """A config field's value, read as a config file's would be."""
+    readers: list[Callable[[str], Any]] = [int, float, lambda t: json.loads(t.lower()), lambda t: json.loads(f"[{t}]")]
+    value: Any = text
+    for read in readers:
+        with contextlib.suppress(ValueError):
+            value = read(text)
+            break
+    try:
+        return SUPPORTED[name][0](value)
+    except TypeError as allowed:
+        raise argparse.ArgumentTypeError(f"must be {allowed}, got {text!r}") from None
+
+
+def _at_least(minimum: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not text.isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"must be a whole number of at least {minimum}, got {text!r}")
+        return int(text)
+
+    return read
+
+
+def _unescaped(text: str) -> str:
+    if not text:
+        raise argparse.ArgumentTypeError("must not be empty")
+    return re.sub(r"\\([nrt\\])", lambda match: _ESCAPES[match[1]], text)

@@ -1,0 +1,97 @@
+"""`jaxgen generate`."""
+
+import argparse
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxgen._json import read_json
+from jaxgen.cli._flags import CONFIG_FLAGS, UsageError
+from jaxgen.cli._input import Entry, naming_lines, read_entries
+from jaxgen.cli._loading import given, load_draft, load_pipeline
+from jaxgen.cli._output import complain, shown, with_scores, write, write_json
+from jaxgen.config._read import read_config
+
+if TYPE_CHECKING:
+    from jaxgen.text import GeneratedText, TextChunk
+
+    Completed = tuple[int, list[GeneratedText]]
+
+_PASSED_ON = ("seed", "stop", "bad_words", "choices", "regex", "include_prompt", "skip_special_tokens", "batch_size")
+
+
+def generate(args: argparse.Namespace) -> None:
+    if args.num_assistant_tokens is not None and args.draft_model is None:
+        raise UsageError("--num-assistant-tokens needs --draft-model")
+    config = {} if args.config is None else read_config(args.config)
+    arguments = {"generation_config": config, **given(args, *CONFIG_FLAGS, *_PASSED_ON)}
+    if args.json_schema is not None:
+        arguments["json_schema"] = _schema(args.json_schema)
+    entries = read_entries(args)
+
+    pipe = load_pipeline(args)
+    if args.draft_model is not None:
+        arguments["draft"] = load_draft(args)
+    prompts = [(entry.as_chat() if args.chat else entry).prompt for entry in entries]
+    counts = (source.get("num_return_sequences") for source in (arguments, config, pipe.model.generation_config))
+    streams = len(entries) == 1 and next(filter(None, counts), 1) == 1 and not args.json
+    progress = len(entries) > 1 and sys.stderr.isatty() if args.progress is None else args.progress
+
+    with naming_lines(entries):
+        if streams:
+            _write_stream(entries[0], pipe.stream(prompts, progress=progress, **arguments), args.show_scores)
+            return
+        completed = pipe.as_completed(prompts, progress=progress, **arguments)
+        if args.json:
+            _write_records(entries, completed)
+        else:
+            _write_lines(entries, _in_order(completed), args.show_scores)
+
+
+def _schema(value: str) -> Any:
+    if value.lstrip().startswith("{"):
+        return value
+    if not (path := Path(value).expanduser()).is_file():
+        raise ValueError(f"--json-schema must be a JSON object or a file that holds one; there is no file {value}")
+    return read_json(path)
+
+
+def _write_stream(entry: Entry, chunks: Iterable["TextChunk"], show_scores: bool) -> None:
+    for chunk in chunks:
+        write(with_scores(chunk.text, chunk.token_texts, chunk.logprobs) if show_scores else shown(chunk.text))
+    write("\n")
+    _warn_if_failed(entry, [chunk.finish_reason])
+
+
+def _write_records(entries: Sequence[Entry], completed: Iterable["Completed"]) -> None:
+    for index, results in completed:
+        for n, result in enumerate(results):
+            write_json({"prompt_index": index, "sequence_index": n, **entries[index].labels(), **result.to_dict()})
+
+
+def _write_lines(entries: Sequence[Entry], completed: Iterable["Completed"], show_scores: bool) -> None:
+    """One line for each result. Where a prompt has several, each comes after its rank and its score."""
+    for index, results in completed:
+        for rank, result in enumerate(results, 1):
+            label = f"{rank}. ({result.score:.3f}) " if len(results) > 1 else ""
+            if show_scores:
+                text = with_scores(result.text, result.token_texts, result.logprobs, one_line=True)
+            else:
+                text = shown(result.text, one_line=True)
+            write(f"{label}{text}\n")
+        _warn_if_failed(entries[index], [result.finish_reason for result in results])
+
+
+def _in_order(completed: Iterable["Completed"]) -> Iterator["Completed"]:
+    waiting, due = {}, 0
+    for index, results in completed:
+        waiting[index] = results
+        while due in waiting:
+            yield due, waiting.pop(due)
+            due += 1
+
+
+def _warn_if_failed(entry: Entry, finish_reasons: list[Any]) -> None:
+    if "error" in finish_reasons:
+        complain("warning", f"{entry.place}: a result ended early, as no token was allowed or the logits held NaN")

@@ -1,0 +1,129 @@
+"""Reads the lines to work on from an argument, a file or standard input, as people save them."""
+
+import argparse
+import contextlib
+import dataclasses
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from jaxgen.cli._flags import UsageError, flag_of
+from jaxgen.config._fields import SUPPORTED
+
+_FORMATS = {".txt": "text", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
+_LINE_END = re.compile(r"\r*\n|\r")
+_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_PROMPT_KEYS = ("prompt", "messages", "text")
+_SETTINGS = {*SUPPORTED, "seed", "stop", "bad_words", "regex", "json_schema"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Entry:
+    """One prompt or text.
+
+    Attributes:
+        place: Where it was found, for errors.
+        prompt: A string or a list of chat messages.
+        continuation: What to score after it.
+        metadata: The other keys of its JSON object.
+    """
+
+    place: str
+    prompt: Any
+    continuation: str | None = None
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    def as_chat(self) -> "Entry":
+        if not isinstance(self.prompt, str):
+            return self
+        return dataclasses.replace(self, prompt=[{"role": "user", "content": self.prompt}])
+
+    def labels(self) -> dict[str, Any]:
+        """What a line of JSON output repeats of its input."""
+        return {"prompt": self.prompt, **({"metadata": self.metadata} if self.metadata else {})}
+
+
+def read_entries(args: argparse.Namespace) -> list[Entry]:
+    noun = "prompt" if args.command == "generate" else "text"
+    if args.text not in (None, "-"):
+        if args.input is not None:
+            raise UsageError(f"pass a {noun} or --input, not both")
+        return [Entry(f"the {noun}", args.text)]
+
+    if args.input in (None, "-"):
+        if "-" not in (args.input, args.text) and (sys.stdin is None or sys.stdin.isatty()):
+            raise UsageError(f"there is no {noun}: pass one as an argument, with --input, or on standard input")
+        name, content = "standard input", sys.stdin.buffer.read()
+    else:
+        name, content = args.input, _read_file(args.input)
+    lines = list(_lines(name, content))
+    if not lines:
+        raise ValueError(f"{name} holds no {noun}")
+    by_content = "jsonl" if _LIKE_JSON.match(lines[0][1]) else "text"
+    if (args.input_format or _FORMATS.get(Path(name).suffix.lower(), by_content)) == "text":
+        return [Entry(place, line) for place, line in lines]
+    return [_json_entry(place, line, scoring=args.command == "score") for place, line in lines]
+
+
+@contextlib.contextmanager
+def naming_lines(entries: Sequence[Entry]) -> Iterator[None]:
+    """Makes an error about a prompt name its line instead of its index."""
+    from jaxgen.text import PromptError
+
+    try:
+        yield
+    except PromptError as error:
+        raise ValueError(f"{entries[error.index].place}: {error.reason}") from error
+
+
+def _read_file(name: str) -> bytes:
+    try:
+        return Path(name).expanduser().read_bytes()
+    except OSError as error:
+        raise ValueError(f"--input {name} cannot be read: {error.strerror}") from None
+
+
+def _lines(name: str, content: bytes) -> Iterator[tuple[str, str]]:
+    """The place and text of each line that is not blank."""
+    try:
+        text = content.decode(json.detect_encoding(content))
+    except UnicodeDecodeError as error:
+        number = len(_LINE_END.findall(error.object[: error.start].decode(error.encoding, "replace"))) + 1
+        problem = f"the byte {error.object[error.start]:#x} is not {error.encoding.upper()}"
+        raise ValueError(f"{name}, line {number}: {problem}; save the file as UTF-8") from None
+    for number, line in enumerate(_LINE_END.split(text), 1):
+        if "\0" in line:
+            raise ValueError(f"{name}, line {number}: it holds a zero byte, so it is not text; save the file as UTF-8")
+        # Files that were joined have a byte-order mark at the start of each part.
+        if (line := line.lstrip("\ufeff")).strip():
+            yield f"{name}, line {number}", line
+
+
+def _json_entry(place: str, line: str, scoring: bool) -> Entry:
+    try:
+        record = json.loads(line)
+    except json.JSONDecodeError as error:
+        advice = "each line must be one JSON value, or pass --input-format text"
+        raise ValueError(f"{place}: not valid JSON ({error.msg}, column {error.colno}); {advice}") from None
+    record = record if isinstance(record, dict) else {"prompt": record}
+
+    keys = [key for key in _PROMPT_KEYS if key in record]
+    if len(keys) != 1:
+        found = ", ".join(map(json.dumps, record)) or "no key"
+        raise ValueError(f'{place}: it needs exactly one of "prompt", "messages" and "text", and has {found}')
+    prompt = record.pop(keys[0])
+    is_chat = isinstance(prompt, list) and prompt and all(isinstance(one, dict) and "role" in one for one in prompt)
+    if not (isinstance(prompt, str) or is_chat):
+        got = json.dumps(prompt, ensure_ascii=False)[:60]
+        raise ValueError(f"{place}: {keys[0]} must be a string or a list of chat messages, got {got}")
+
+    if scoring:
+        if not isinstance(record.get("continuation", ""), str):
+            raise ValueError(f"{place}: continuation must be a string, got {json.dumps(record['continuation'])[:60]}")
+        return Entry(place, prompt, record.pop("continuation", None), record)
+    if setting := next((key for key in record if key in _SETTINGS), None):
+        raise ValueError(f"{place}: {setting} cannot be set for one line; pass {flag_of(setting)} for all of them")
+    return Entry(place, prompt, None, record)

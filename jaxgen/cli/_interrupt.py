@@ -1,0 +1,48 @@
+"""Makes Ctrl-C end the process at once."""
+
+import contextlib
+import os
+import signal
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+
+from jaxgen.cli._output import WRITING
+
+INTERRUPTED = 130
+_PATIENCE = 1.0  # Seconds to wait for a write to end. It may never, if the reader has stopped reading.
+
+
+@contextlib.contextmanager
+def exit_on_interrupt() -> Iterator[None]:
+    """Exits from a thread of its own, between two writes.
+
+    `KeyboardInterrupt` would wait for XLA to finish compiling or to leave its loop, which can take minutes, and is
+    lost when it is raised inside one of JAX's garbage-collection callbacks.
+    """
+    on_main_thread = threading.current_thread() is threading.main_thread()
+    if not on_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+        yield
+        return
+    receiver, sender = socket.socketpair()
+    sender.setblocking(False)
+    threading.Thread(target=_watch, args=(receiver,), daemon=True).start()
+    wakeup = signal.set_wakeup_fd(sender.fileno())
+    signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.set_wakeup_fd(wakeup)
+        sender.close()
+
+
+def _watch(receiver: socket.socket) -> None:
+    with receiver:
+        while signals := receiver.recv(1):
+            if signals[0] == signal.SIGINT:
+                WRITING.acquire(timeout=_PATIENCE)
+                if sys.stderr.isatty():
+                    os.write(sys.stderr.fileno(), b"\n")
+                os._exit(INTERRUPTED)

@@ -1,0 +1,52 @@
+"""Runs a command, and turns whatever goes wrong into one line and an exit status."""
+
+import os
+import re
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from jaxgen.cli._flags import UsageError, flag_of, parse
+from jaxgen.cli._generate import generate
+from jaxgen.cli._interrupt import INTERRUPTED, exit_on_interrupt
+from jaxgen.cli._output import complain
+from jaxgen.cli._score import score
+
+_FAILED, _MISUSED, _PIPE_CLOSED = 1, 2, 141
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs `jaxgen` with the given arguments, by default the process's, and returns the exit status."""
+    given: dict[str, Any] = {}
+    try:
+        with exit_on_interrupt(), warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+            args = parse(sys.argv[1:] if argv is None else argv)
+            given = vars(args)
+            {"generate": generate, "score": score}[args.command](args)
+    except UsageError as error:
+        complain("error", str(error))
+        return _MISUSED
+    except KeyboardInterrupt:
+        return INTERRUPTED
+    except BrokenPipeError:
+        # Python flushes standard output as it exits, and would report the closed pipe then.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _PIPE_CLOSED
+    except Exception as error:
+        if os.environ.get("JAXGEN_TRACEBACK"):
+            raise
+        complain("error", _described(error, given))
+        return _FAILED
+    return 0
+
+
+def _described(error: Exception, given: dict[str, Any]) -> str:
+    """The error's message. The library names a setting as Python does, so the flag that set it is added."""
+    if not isinstance(error, ValueError | TypeError | OSError | ImportError):
+        return f"{type(error).__name__}: {error} (set JAXGEN_TRACEBACK=1 for the traceback)"
+    message = str(error)
+    named = [name for name in re.findall(r"\w+", message) if "_" in name and given.get(name) is not None]
+    flags = [flag for flag in map(flag_of, dict.fromkeys(named)) if flag not in message]
+    return f"{message} ({', '.join(flags)})" if flags else message

@@ -6,8 +6,12 @@ WORKERS ?= 2
 
 .PHONY: demo test lint test-slow test-wheel benchmark
 
-demo: $(VENV)/.text
-	$(BIN)/python examples/demo.py
+DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
+
+demo: $(VENV)/.installed
+	$(BIN)/jaxgen generate $(DEMO_MODEL) "Why is the sky blue? Answer in one sentence." --chat --max-new-tokens 48 --show-scores
+	$(BIN)/jaxgen generate $(DEMO_MODEL) "The best way to learn a language is" --num-beams 4 --num-return-sequences 4 --max-new-tokens 12
+	$(BIN)/jaxgen score $(DEMO_MODEL) "The capital of France is Paris." --show-scores
 
 test: lint
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile
@@ -30,6 +34,10 @@ benchmark: $(VENV)/.benchmark
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
 
 # One stamp for each extra of pyproject.toml.
 $(VENV)/.%: pyproject.toml | $(BIN)/python

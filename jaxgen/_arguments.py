@@ -9,8 +9,12 @@ import numpy as np
 
 
 def is_traced(*trees: Any) -> bool:
-    """Whether any value is unknown, because the caller is inside `jit`, `vmap` or `grad`."""
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+    """Whether any value is unknown here: the caller is inside `jit`, `vmap` or `grad`, or other hosts hold some."""
+    return any(
+        isinstance(leaf, jax.core.Tracer) or not (leaf.is_fully_addressable or leaf.is_fully_replicated)
+        for leaf in jax.tree.leaves(trees)
+        if isinstance(leaf, jax.Array)
+    )
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:

@@ -31,6 +31,6 @@ def logprob_of(logits: Float[Array, "*rows vocab"], tokens: Int[Array, "*rows"])
 def largest(logits: Float[Array, "*rows vocab"], k: int) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
     """The k largest entries of each row, in descending order, and their indices."""
     # Without the barrier, a slice of the result hides the top-k from XLA's CPU compiler, which then sorts the whole
-    # vocabulary: 177 ms against 2 ms for 16 x 50257.
-    values, indices = jax.lax.optimization_barrier(jax.lax.top_k(logits, k))
-    return values, indices
+    # vocabulary: 177 ms against 2 ms for 16 x 50257. One barrier around both results crashes its partitioner.
+    values, indices = jax.lax.top_k(logits, k)
+    return jax.lax.optimization_barrier(values), jax.lax.optimization_barrier(indices)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._pytree import PyTree, take_hypotheses
+from jaxgen._pytree import PyTree, place_rows, take_hypotheses
 
 
 class Cache(PyTree):
@@ -31,6 +31,14 @@ class Cache(PyTree):
     def follow(self, parents: Int[Array, "batch n"]) -> Self:
         """Gives each hypothesis the memory of its parent, a hypothesis of the same prompt."""
         return take_hypotheses(self, parents)
+
+    def rewind(self, lengths: Int[Array, " batch"]) -> Self:
+        """Forgets all but the first `lengths` tokens of each prompt's hypotheses. Only a draft needs it."""
+        raise TypeError(f"a draft needs a cache that can drop its last tokens, and {type(self).__name__} has no rewind")
+
+    def place(self, row: Int[Array, ""], other: Self) -> Self:
+        """Overwrites the rows from `row` on with `other`, whose slots may be fewer. Only `generate_many` needs it."""
+        return place_rows(self, row, other)
 
 
 class Model:

@@ -78,3 +78,14 @@ def where_rows(condition: Bool[Array, "..."], chosen: T, other: T) -> T:
 def take_hypotheses(tree: T, indices: Int[Array, "batch k"]) -> T:
     """Gathers along the second axis of leaves shaped `[batch, n, ...]`."""
     return jax.tree.map(lambda leaf: jax.vmap(lambda rows, wanted: rows[wanted])(leaf, indices), tree)
+
+
+def place_rows(tree: T, row: Int[Array, ""], other: T) -> T:
+    """Overwrites the rows from `row` on with those of `other`, padded with zeros where its other axes are shorter."""
+
+    def place(leaf: Array, rows: Array) -> Array:
+        if rows.shape[1:] != leaf.shape[1:]:
+            rows = jnp.pad(rows, [(0, 0), *((0, a - b) for a, b in zip(leaf.shape[1:], rows.shape[1:], strict=True))])
+        return jax.lax.dynamic_update_slice_in_dim(leaf, rows, row, axis=0)
+
+    return jax.tree.map(place, tree, other)

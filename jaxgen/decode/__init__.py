@@ -1,7 +1,9 @@
 """Generating, streaming and scoring, for any model that implements `Model`."""
 
 from jaxgen._model import Cache, Model
+from jaxgen.decode._drafts import DraftModel, PromptLookup
 from jaxgen.decode._generate import State, finalize, generate, init, step
+from jaxgen.decode._generate_many import generate_many
 from jaxgen.decode._results import Generation, Scores, Step, StepInfo
 from jaxgen.decode._score import score
 from jaxgen.decode._stream import Stream, stream
@@ -18,12 +20,14 @@ __all__ = [
     "Beam",
     "Cache",
     "DiverseBeam",
+    "DraftModel",
     "FinishReason",
     "Frontier",
     "Generation",
     "Greedy",
     "Hypotheses",
     "Model",
+    "PromptLookup",
     "Sample",
     "Scores",
     "State",
@@ -34,6 +38,7 @@ __all__ = [
     "Stream",
     "finalize",
     "generate",
+    "generate_many",
     "init",
     "score",
     "step",

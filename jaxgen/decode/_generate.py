@@ -9,15 +9,16 @@ from jaxtyping import Array, Bool
 from jaxgen._model import Model
 from jaxgen._pytree import PyTree, static
 from jaxgen.decode import _loop
-from jaxgen.decode._request import Plan, Request, prepare
+from jaxgen.decode._inputs import checked_model
+from jaxgen.decode._plan import Draft, Plan
+from jaxgen.decode._request import Request, prepare
 from jaxgen.decode._results import Generation, StepInfo, trim
 from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._base import TransformLike
 from jaxgen.transforms._context import Context
 
-start = jax.jit(_loop.start)
-finish = jax.jit(_loop.finish)
-_advance = jax.jit(_loop.advance)
+_start = jax.jit(_loop.start)
+_step = jax.jit(_loop.step)
 
 
 def generate(
@@ -30,6 +31,7 @@ def generate(
     strategy: Strategy | None = None,
     transform: "TransformLike | None" = None,
     stop_when: Callable[[Context], Array] | None = None,
+    draft: Draft | None = None,
     eos_token_id: int | Iterable[int] | None = None,
     pad_token_id: int | None = None,
     key: Array | None = None,
@@ -54,6 +56,7 @@ def generate(
         transform: A transform, a chain, or a function `(logits, context) -> logits`.
         stop_when: A function `context -> bool[batch, n]`, called once the new token is in the context. Where it is
             true the hypothesis ends with `STOP`. Beam search calls it on its candidates, so `n` can exceed the width.
+        draft: A `PromptLookup` or a `DraftModel`, for speculative decoding. It changes the speed, not the result.
         eos_token_id: An id or several; by default the model's. `()` never stops early.
         pad_token_id: What fills `tokens` past a row's end. By default the model's, else the first end id, else 0.
         key: For strategies that sample: one random key, or one per prompt. From one, row b gets `fold_in(key, b)`.
@@ -68,7 +71,7 @@ def generate(
         ValueError: An argument has a bad value. Raised before anything compiles.
         TypeError: An argument has a bad type.
     """
-    plan, request, steps = prepare(**locals())
+    model, plan, request, steps = prepare(**locals())
     return trim(_run(model, plan, request), steps)
 
 
@@ -76,7 +79,7 @@ def generate(
 def _run(model: Model, plan: Plan, request: Request) -> Generation:
     carry = jax.lax.while_loop(
         lambda carry: carry.search.active.any(),
-        lambda carry: _loop.advance(model, plan, carry)[0],
+        lambda carry: _loop.advance(model, plan, carry),
         _loop.start(model, plan, request),
     )
     return _loop.finish(plan, carry.search)
@@ -92,13 +95,13 @@ class State(PyTree):
     @property
     def done(self) -> Bool[Array, ""]:
         """Whether every prompt is done."""
-        return ~self._carry.search.active.any()
+        return ~_loop.shown_search(self._plan, self._carry).active.any()
 
 
 def init(model: Model, input_ids: Any, **arguments: Any) -> State:
     """Reads the prompts, and returns the state before the first token. Takes the arguments of `generate`."""
-    plan, request, steps = prepare(model, input_ids, **arguments)
-    return State(plan, start(model, plan, request), steps)
+    model, plan, request, steps = prepare(model, input_ids, **arguments)
+    return State(plan, _start(model, plan, request), steps)
 
 
 def step(model: Model, state: State) -> tuple[State, StepInfo]:
@@ -106,10 +109,15 @@ def step(model: Model, state: State) -> tuple[State, StepInfo]:
 
     Shapes stay the same and the old state stays usable. Once `state.done`, a step changes no result.
     """
-    carry, info = _advance(model, state._plan, state._carry)
+    carry, info = _step(checked_model(model), state._plan, state._carry)
     return state.replace(_carry=carry), info
 
 
 def finalize(state: State) -> Generation:
     """Returns the results so far. Hypotheses that are still running end with `LENGTH`."""
-    return trim(finish(state._plan, state._carry.search), state._steps)
+    return trim(finish_shown(state._plan, state._carry), state._steps)
+
+
+@jax.jit
+def finish_shown(plan: Plan, carry: _loop.Carry) -> Generation:
+    return _loop.finish(plan, _loop.shown_search(plan, carry))

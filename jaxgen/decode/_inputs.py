@@ -1,6 +1,5 @@
 """A model's input: checked on the host, then read into the cache on the device."""
 
-import warnings
 from typing import Any
 
 import jax
@@ -9,8 +8,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxgen._arguments import check_in_vocabulary, is_traced, whole_number
+from jaxgen._mesh import with_automatic_axes
 from jaxgen._model import Cache, Model
 from jaxgen._pytree import PyTree
+from jaxgen._warn import warn
 from jaxgen.decode._tokens import Tokens
 from jaxgen.strategies._prompts import Prompts
 from jaxgen.transforms._context import UNLIMITED, first
@@ -25,7 +26,7 @@ class Inputs(PyTree):
     source: Tokens | None = None
 
 
-def check_model(model: Any) -> None:
+def checked_model(model: Any) -> Model:
     if not isinstance(model, Model):
         raise TypeError(
             f"model must be a decode.Model, got {type(model).__name__}; "
@@ -33,6 +34,7 @@ def check_model(model: Any) -> None:
         )
     if jax.tree_util.all_leaves([model]):
         raise TypeError(f"{type(model).__name__} must be a pytree, such as an nnx.Module or a registered dataclass")
+    return with_automatic_axes(model)
 
 
 def read_inputs(model: Model, input_ids: Any, attention_mask: Any, decoder_input_ids: Any, start: int | None) -> Inputs:
@@ -67,10 +69,10 @@ def check_positions(model: Model, needed: Any, what: str) -> None:
         raise ValueError(f"in row {row}, {what} would take {most} positions, and the model has {model.max_positions}")
     if model.trained_positions is not None and most > model.trained_positions:
         message = f"{what} may take {most} positions, past the {model.trained_positions} that the model was trained on"
-        warnings.warn(message, stacklevel=2)
+        warn(message)
 
 
-def prefill(model: Model, inputs: Inputs) -> tuple[Prompts, Cache]:
+def prefill(model: Model, inputs: Inputs, *, read: bool = True) -> tuple[Prompts, Cache]:
     """Reads all of each prompt but its last token, which is the input of the first step. No logits are computed."""
     tokens, lengths, valid = inputs.prompt.packed(model.vocab_size)
     limit = UNLIMITED if model.max_positions is None else model.max_positions
@@ -83,13 +85,13 @@ def prefill(model: Model, inputs: Inputs) -> tuple[Prompts, Cache]:
             source=source, source_mask=mask, valid=prompts.valid & valid & (count > 0) & (count <= limit)
         )
         encoded = model.encode(source, mask)
-    return prompts, read_prompts(model, prompts, encoded)
+    batch, width = tokens.shape
+    cache = model.init_cache(batch, 0 if width == 1 else width, encoded)
+    return prompts, _read_in_chunks(model, prompts, cache) if read and width > 1 else cache
 
 
-def read_prompts(model: Model, prompts: Prompts, encoded: Any) -> Cache:
+def _read_in_chunks(model: Model, prompts: Prompts, cache: Cache) -> Cache:
     batch, width = prompts.tokens.shape
-    if width == 1:
-        return model.init_cache(batch, 0, encoded)
     chunks = -(-width // _PREFILL_CHUNK)
     size = -(-width // chunks)
     tokens = jnp.pad(prompts.tokens, ((0, 0), (0, chunks * size - width)))[:, None]
@@ -99,7 +101,6 @@ def read_prompts(model: Model, prompts: Prompts, encoded: Any) -> Cache:
         count = prompts.lengths[:, None] - 1 - start
         return feed(model, chunk, jnp.full(batch, start), first(count, size), cache)[1], None
 
-    cache = model.init_cache(batch, width, encoded)
     return read(cache, 0)[0] if chunks == 1 else jax.lax.scan(read, cache, jnp.arange(chunks) * size)[0]
 
 

@@ -1,39 +1,24 @@
 """The one step function, and what comes before the first step and after the last."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
-from jaxgen._logits import log_normalizer
+from jaxgen._mesh import DATA, mesh_of, place, replicated
 from jaxgen._model import Cache, Model
 from jaxgen._pytree import PyTree, where_rows
-from jaxgen.decode._inputs import feed, last_prompt_token, logits_of, prefill
+from jaxgen.decode._inputs import feed, logits_of, prefill
 from jaxgen.decode._memory import require_memory, size_of
-from jaxgen.decode._request import Plan, Request, describe
-from jaxgen.decode._results import Generation, StepInfo, perplexity
-from jaxgen.strategies._frontier import Frontier, usable
-from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest, unstarted
-from jaxgen.strategies._prompts import Prompts, Rules
-from jaxgen.transforms._base import apply, initial_state
+from jaxgen.decode._plan import Plan
+from jaxgen.decode._request import Request, describe
+from jaxgen.decode._results import Generation, StepInfo
+from jaxgen.decode._search import Search, begin, choose, rank, token_after
+from jaxgen.strategies._hypotheses import RUNNING, FinishReason, Hypotheses, parents_of
 from jaxgen.transforms._context import first
-
-
-class Search(PyTree):
-    """The progress of each prompt. Every leaf has one row per prompt."""
-
-    prompts: Prompts
-    live: Hypotheses
-    steps: Int[Array, " batch"]
-    strategy_state: Any
-    transform_state: Any
-    records: dict[str, Array]  # [batch, n, slots, ...], by the live slot that saw them; they never follow parents.
-
-    @property
-    def active(self) -> Bool[Array, " batch"]:
-        return self.live.running.any(axis=1)
 
 
 class Carry(PyTree):
@@ -41,78 +26,99 @@ class Carry(PyTree):
 
     search: Search
     cache: Cache
+    draft_state: Any
+    shown: Int[Array, " batch"]  # The positions that `step` has handed out. With a draft, the search runs ahead of it.
 
 
-def start(model: Model, plan: Plan, request: Request) -> Carry:
-    """Reads the prompts."""
-    model, plan = without_gradient((model, plan))
-    prompts, cache = prefill(model, request.inputs)
+def start(model: Model, plan: Plan, request: Request, *, read: bool = True) -> Carry:
+    """Reads the prompts. Without `read`, it only makes room for them."""
+    model, plan = _without_gradient((model, plan))
+    prompts, cache = prefill(model, request.inputs, read=read)
     batch, width = len(prompts.lengths), plan.strategy.width
     max_length = jnp.minimum(request.max_length, model.max_positions or request.max_length)
     budgets = jnp.clip(max_length - prompts.lengths, 0, request.max_new_tokens)
     prompts = prompts.replace(budgets=budgets, keys=_keys_per_prompt(request.key, batch))
+    search, shown = place(mesh_of(model), (begin(plan, prompts, request.slots, model.vocab_size), 0 * budgets), DATA)
 
-    live = unstarted(batch, width, request.slots)
-    context = _rules(plan, prompts).context(live)
-    strategy_state, live = plan.strategy.init(live, context)
-    logits = jax.ShapeDtypeStruct((batch, width, request.slots, model.vocab_size), jnp.float32)
-    search = Search(
-        prompts=prompts,
-        live=live.end(~prompts.valid[:, None], FinishReason.ERROR),
-        steps=jnp.zeros(batch, jnp.int32),
-        strategy_state=strategy_state,
-        transform_state=initial_state(plan.transform, context),
-        records=jax.tree.map(jnp.zeros_like, jax.eval_shape(plan.recording.entries, logits, logits)),
-    )
-    search = stop(plan, search, (budgets == 0)[:, None], FinishReason.LENGTH)
-    carry = Carry(search, cache.fork(width, request.slots, plan.strategy.reorders))
-    require_memory(size_of(carry) + size_of(logits) // request.slots, describe(batch, width, request.slots))
+    slots = request.slots + (0 if plan.draft is None else vars(plan.draft)["num_tokens"])
+    draft_state = None if plan.draft is None else plan.draft.start(request.inputs, width, slots)
+    carry = Carry(search, cache.fork(width, slots, plan.strategy.reorders), draft_state, shown)
+    require_memory(size_of(carry) + 4 * batch * width * model.vocab_size, describe(batch, width, request.slots))
     return carry
 
 
-def advance(model: Model, plan: Plan, carry: Carry) -> tuple[Carry, StepInfo]:
-    """Feeds each hypothesis its newest token, and chooses the next."""
-    model, plan = without_gradient((model, plan))
+def advance(model: Model, plan: Plan, carry: Carry) -> Carry:
+    """Adds a token to each running hypothesis; with a draft, one more for each guess that holds."""
+    model, plan = _without_gradient((model, plan))
+    if plan.draft is None:
+        carry = _extend(model, plan, None, carry)
+    else:
+        guesses, worthwhile, draft_state = plan.draft.propose(plan, carry.search, carry.draft_state)
+        carry = carry.replace(draft_state=draft_state)
+        if worthwhile is None:
+            carry = _extend(model, plan, guesses, carry)
+        else:
+            carry = _when(worthwhile, functools.partial(_extend, model, plan, guesses), carry)
+            carry = _when(~worthwhile, functools.partial(_extend, model, plan, None), carry)
+    return carry.replace(search=place(mesh_of(model), carry.search, DATA))
+
+
+def _extend(model: Model, plan: Plan, guesses: Int[Array, "batch n guesses"] | None, carry: Carry) -> Carry:
+    """Runs the model once, on the newest token and the guesses after it."""
     search = carry.search
-    tokens, position = newest_token(search)
-    hidden, cache = feed(model, tokens[..., None], position, search.live.running[..., None], carry.cache)
-    after = choose(plan, search, logits_of(model, hidden[:, :, 0]), search.active)
-    info = step_info(plan, after.live, search.steps)
-    return Carry(after, cache.follow(info.parents) if plan.strategy.reorders else cache), info
-
-
-def newest_token(search: Search) -> tuple[Int[Array, "batch n"], Int[Array, " batch"]]:
-    """The token that the cache does not hold yet, and its position."""
-    live = search.live
-    tokens = jnp.where(live.lengths > 0, newest(live.tokens, live.lengths), last_prompt_token(search.prompts))
-    return tokens, search.prompts.lengths - 1 + search.steps
-
-
-def choose(plan: Plan, search: Search, raw: Float[Array, "batch n vocab"], active: Bool[Array, " batch"]) -> Search:
-    """Transforms the logits and lets the strategy pick, for the active prompts."""
-    rules, strategy = _rules(plan, search.prompts), plan.strategy
-    normalizer = log_normalizer(raw)
-    context = rules.context(search.live).replace(state=search.transform_state)
-    processed = apply(plan.transform, raw - normalizer if strategy.sums_logits else raw, context)
-    frontier = Frontier(search.live, usable(processed, search.live.running), raw, normalizer[..., 0], rules)
-    strategy_state, live = strategy.step(search.strategy_state, frontier)
-    if live.lengths.shape != search.live.lengths.shape:
-        expected, got = search.live.lengths.shape, live.lengths.shape
-        raise ValueError(
-            f"{type(strategy).__name__}.step must return [batch, width] = {expected} hypotheses, got {got}"
+    newest, position = token_after(search, search.steps)
+    tokens = newest[..., None] if guesses is None else jnp.concatenate([newest[..., None], guesses], axis=-1)
+    room = jnp.where(search.live.running, (search.prompts.budgets - search.steps)[:, None], 0)
+    hidden, cache = feed(model, tokens, position, first(room, tokens.shape[-1]), carry.cache)
+    logits = logits_of(model, hidden)
+    if guesses is None:
+        search = choose(plan, search, logits[:, :, 0], search.active)
+        return carry.replace(
+            search=search, cache=cache.follow(parents_of(search.live)) if plan.strategy.reorders else cache
         )
 
-    new = live, strategy_state, rules.next_state(plan.transform, search.transform_state, live)
-    old = search.live, search.strategy_state, search.transform_state
-    live, strategy_state, transform_state = where_rows(active, new, old)
-    slot = jnp.where(active, search.steps, live.tokens.shape[-1])
-    write = jax.vmap(lambda record, entry, slot: record.at[:, slot].set(entry, mode="drop"))
-    entries = plan.recording.entries(raw, processed)
-    records = {name: write(record, entries[name], slot) for name, record in search.records.items()}
-    return Search(search.prompts, live, search.steps + active, strategy_state, transform_state, records)
+    # Each token is chosen exactly as without a draft. A guess that equals it only means that the next logits are ready.
+    def verify(loop: tuple[Array, Search, Array]) -> tuple[Array, Search, Array]:
+        index, search, ready = loop
+        search = choose(plan, search, logits[:, :, index], ready)
+        held = (token_after(search, search.steps)[0] == guesses[:, :, index]) | ~search.live.running
+        return index + 1, search, ready & search.active & held.all(axis=1) & (index < guesses.shape[-1])
+
+    _, search, _ = jax.lax.while_loop(lambda loop: loop[2].any(), verify, (jnp.int32(0), search, search.active))
+    return carry.replace(search=search, cache=cache.rewind(token_after(search, search.steps)[1]))
 
 
-def step_info(plan: Plan, live: Hypotheses, index: Int[Array, " batch"]) -> StepInfo:
+def step(model: Model, plan: Plan, carry: Carry) -> tuple[Carry, StepInfo]:
+    """Hands out the next token position, and advances if some prompt has not reached it."""
+    index, search = carry.shown, carry.search
+    if plan.draft is None:
+        carry = advance(model, plan, carry)
+    else:
+        carry = _when((search.active & (search.steps <= index)).any(), functools.partial(advance, model, plan), carry)
+    carry = carry.replace(shown=jnp.minimum(index + 1, carry.search.steps))
+    return carry, replicated(_info(plan, shown_search(plan, carry).live, index))
+
+
+def shown_search(plan: Plan, carry: Carry) -> Search:
+    """The search as far as `step` has handed it out."""
+    if plan.draft is None:
+        return carry.search
+    live, count = carry.search.live, carry.shown[:, None]
+    kept = first(count, live.tokens.shape[-1])
+    cut = {name: jnp.where(kept, getattr(live, name), 0) for name in ("tokens", "logprobs", "token_scores")}
+    earlier = live.replace(
+        **cut, lengths=count, totals=cut["token_scores"].sum(axis=-1), finish_reason=jnp.int32(RUNNING)
+    )
+    failed = (live.finish_reason == FinishReason.ERROR) & carry.search.prompts.valid[:, None]
+    return carry.search.replace(live=where_rows(live.lengths + failed > count, earlier, live))
+
+
+def finish(plan: Plan, search: Search) -> Generation:
+    """Ranks the results. What is still running ends with `LENGTH`."""
+    return _without_gradient(replicated(rank(plan, search)))
+
+
+def _info(plan: Plan, live: Hypotheses, index: Int[Array, " batch"]) -> StepInfo:
     """What the live hypotheses hold at one position."""
     index = index[:, None]
     mask = live.lengths > index
@@ -131,43 +137,14 @@ def step_info(plan: Plan, live: Hypotheses, index: Int[Array, " batch"]) -> Step
     )
 
 
-def stop(plan: Plan, search: Search, mask: Any, reason: FinishReason) -> Search:
-    """Ends the marked hypotheses from outside."""
-    mask = jnp.broadcast_to(mask, search.live.lengths.shape)
-    strategy_state, live = plan.strategy.stop(search.strategy_state, search.live, mask, reason)
-    return search.replace(strategy_state=strategy_state, live=live)
+def _when(condition: Bool[Array, ""], change: Callable[[Carry], Carry], carry: Carry) -> Carry:
+    """A loop of at most one turn. XLA updates a loop's cache in place, where it copies that of a `cond`."""
+    return jax.lax.while_loop(lambda loop: loop[0], lambda loop: (False, change(loop[1])), (condition, carry))[1]
 
 
-def finish(plan: Plan, search: Search) -> Generation:
-    """Ranks the results. What is still running ends with `LENGTH`."""
-    plan = without_gradient(plan)
-    search = stop(plan, search, True, FinishReason.LENGTH)
-    results, scores = plan.strategy.results(search.strategy_state, search.live)
-    mask = first(results.lengths, results.tokens.shape[-1])
-    along_path = jax.vmap(lambda record, path: record[path, jnp.arange(path.shape[-1])])
-    records = {name: along_path(record, results._path) for name, record in search.records.items()}
-    total = results.logprobs.sum(axis=-1)
-    return Generation(
-        tokens=jnp.where(mask, results.tokens, plan.pad_token_id),
-        lengths=results.lengths,
-        mask=mask,
-        logprobs=results.logprobs,
-        token_scores=results.token_scores,
-        scores=scores,
-        total_logprob=total,
-        perplexity=perplexity(total, results.lengths),
-        finish_reason=results.finish_reason,
-        **where_rows(mask, records, jax.tree.map(jnp.zeros_like, records)),
-    )
-
-
-def without_gradient(tree: Any) -> Any:
+def _without_gradient(tree: Any) -> Any:
     """A `while_loop` has no reverse derivative, so a run inside a loss must not depend on what is differentiated."""
     return jax.lax.stop_gradient(tree)
-
-
-def _rules(plan: Plan, prompts: Prompts) -> Rules:
-    return Rules(prompts, plan.eos_token_ids, plan.stop_when)
 
 
 def _keys_per_prompt(key: Array | None, batch: int) -> Array | None:

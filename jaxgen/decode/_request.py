@@ -1,6 +1,5 @@
 """Checks the arguments of a run on the host, and turns them into the pytree that the compiled loop takes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,23 +12,14 @@ from jaxgen._buckets import bucket
 from jaxgen._model import Model
 from jaxgen._pytree import PyTree, static
 from jaxgen.config._resolve import Settings, resolve
-from jaxgen.decode._inputs import Inputs, check_model, check_positions, read_inputs
+from jaxgen.decode._drafts import PromptLookup
+from jaxgen.decode._inputs import Inputs, check_positions, checked_model, read_inputs
 from jaxgen.decode._memory import require_memory
+from jaxgen.decode._plan import Draft, Plan
 from jaxgen.decode._records import Recording
 from jaxgen.strategies._base import Strategy
-from jaxgen.transforms._base import Setup, Transform, traceable
-from jaxgen.transforms._context import UNLIMITED, Context
-
-
-class Plan(PyTree):
-    """How to decode: everything about a run that is the same for every prompt."""
-
-    strategy: Strategy
-    transform: Transform
-    stop_when: Callable[[Context], Array] | None
-    eos_token_ids: Int[Array, " ends"]
-    pad_token_id: Int[Array, ""]
-    recording: Recording
+from jaxgen.transforms._base import Setup, traceable
+from jaxgen.transforms._context import UNLIMITED
 
 
 class Request(PyTree):
@@ -50,13 +40,14 @@ def prepare(
     decoder_input_ids: Any = None,
     key: Any = None,
     **options: Any,
-) -> tuple[Plan, Request, int]:
-    """Returns the plan, the request, and the length of the results' token axis."""
+) -> tuple[Model, Plan, Request, int]:
+    """Returns what the loop takes, and the length of the results' token axis."""
+    model = checked_model(model)
     plan, settings = make_plan(model, **options)
     inputs = read_inputs(model, input_ids, attention_mask, decoder_input_ids, settings.decoder_start_token_id)
     request, steps = make_request(model, plan, inputs, settings.max_new_tokens, settings.max_length, key)
     check_plan(model, plan, settings, request, len(inputs.prompt.ids))
-    return plan, request, steps
+    return model, plan, request, steps
 
 
 def make_plan(
@@ -67,6 +58,7 @@ def make_plan(
     strategy: Any = None,
     transform: Any = None,
     stop_when: Any = None,
+    draft: Any = None,
     eos_token_id: Any = None,
     pad_token_id: Any = None,
     top_logprobs: Any = None,
@@ -76,7 +68,6 @@ def make_plan(
 ) -> tuple[Plan, Settings]:
     if unknown:
         raise TypeError(f"unexpected argument {', '.join(unknown)}; the arguments are those of decode.generate")
-    check_model(model)
     settings = resolve(
         model,
         generation_config,
@@ -92,6 +83,7 @@ def make_plan(
         strategy=settings.strategy,
         transform=settings.transform,
         stop_when=None if stop_when is None else traceable("stop_when", stop_when),
+        draft=_checked_draft(model, draft, settings),
         eos_token_ids=_int32(settings.eos_token_ids),
         pad_token_id=_int32(settings.pad_token_id),
         recording=Recording.of(top_logprobs, settings.return_logits, model.vocab_size),
@@ -123,7 +115,7 @@ def make_request(
     if model.max_positions is None:
         check_positions(model, np.minimum(least + most_new, most_total), "the prompt and its new tokens")
 
-    key = _checked_key(key, batch, plan.strategy)
+    key = checked_key(key, batch, plan.strategy)
     return Request(inputs, _int32(most_new), _int32(most_total), key, bucket(steps)), steps
 
 
@@ -147,7 +139,23 @@ def _int32(value: Any) -> Any:
     return np.asarray(value, np.int32)
 
 
-def _checked_key(key: Any, batch: int, strategy: Strategy) -> Any:
+def _checked_draft(model: Model, draft: Any, settings: Settings) -> Draft | None:
+    if draft is None and settings.prompt_lookup_num_tokens:
+        draft = PromptLookup(settings.prompt_lookup_num_tokens, settings.max_matching_ngram_size or 3)
+    if draft is None:
+        return None
+    if not isinstance(draft, Draft):
+        raise TypeError(f"draft must be a decode.PromptLookup or a decode.DraftModel, got {type(draft).__name__}")
+    if settings.strategy.reorders:
+        name = type(settings.strategy).__name__
+        raise ValueError(
+            f"a draft (or prompt_lookup_num_tokens) works with greedy search and sampling, not with {name}"
+        )
+    draft.check(model)
+    return draft
+
+
+def checked_key(key: Any, batch: int | None, strategy: Strategy) -> Any:
     if key is None:
         if strategy.samples:
             raise ValueError(f"{type(strategy).__name__} draws random numbers: pass key=jax.random.key(seed)")
@@ -159,5 +167,6 @@ def _checked_key(key: Any, batch: int, strategy: Strategy) -> Any:
     if not (hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
         raise TypeError(f"key must be a JAX random key, such as jax.random.key(0); got {key!r}")
     if key.shape not in ((), (batch,)):
-        raise ValueError(f"key must be one key, or {batch} for {batch} prompts; got shape {key.shape}")
+        each = "" if batch is None else f", or {batch} for {batch} prompts"
+        raise ValueError(f"key must be one key{each}; got shape {key.shape}")
     return key

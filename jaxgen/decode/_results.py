@@ -136,7 +136,11 @@ def trim(result: Result, steps: int) -> Result:
         if field.ndim <= axis or field.shape[axis] == steps:
             return field
         index = (slice(None),) * axis + (slice(steps),)
-        if isinstance(field, jax.core.Tracer) or not field.is_fully_addressable or field.nbytes > 2**26:
+        if (
+            isinstance(field, jax.core.Tracer)
+            or not getattr(field, "is_fully_addressable", False)
+            or field.nbytes > 2**26
+        ):
             return field[index]
         # Slicing on the device would compile a small program for every length.
         return jax.device_put(np.asarray(field)[index], field.sharding if field.committed else None)

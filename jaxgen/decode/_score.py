@@ -1,7 +1,6 @@
 """Teacher-forced scoring."""
 
 import functools
-import math
 from typing import Any, Literal
 
 import jax
@@ -11,12 +10,13 @@ from jaxtyping import Array, Float, Int
 
 from jaxgen._arguments import token_ids
 from jaxgen._logits import logprob_of, pick
+from jaxgen._mesh import replicated
 from jaxgen._model import Model
 from jaxgen._pytree import expand_to, where_rows
 from jaxgen.decode._inputs import (
     Inputs,
-    check_model,
     check_positions,
+    checked_model,
     feed,
     last_prompt_token,
     logits_of,
@@ -65,7 +65,7 @@ def score(
         ValueError: An argument has a bad value. Under the caller's `jit`, a row with a bad value scores NaN instead.
         TypeError: An argument has a bad type.
     """
-    check_model(model)
+    model = checked_model(model)
     inputs = read_inputs(model, input_ids, attention_mask, decoder_input_ids, model.decoder_start_token_id)
     recording = Recording.of(top_logprobs, return_logits, model.vocab_size)
     batch, lengths = len(inputs.prompt.ids), inputs.prompt.known_lengths
@@ -79,7 +79,8 @@ def score(
     else:
         scored = _read_targets(targets, target_mask, batch, model.vocab_size)
         if (counts := scored.known_lengths) is not None:
-            needed = counts + (1 if lengths is None else expand_to(lengths, counts.ndim))
+            # A target's last token is only predicted, so it takes no position.
+            needed = counts + (0 if lengths is None else expand_to(lengths, counts.ndim) - 1)
             check_positions(model, needed, "the prompt and its target")
     size = scored.ids.size * recording.bytes_per_position(model.vocab_size)
     require_memory(size, f"return_logits or top_logprobs for {scored.ids.size:,} positions")
@@ -116,7 +117,7 @@ def _score(
     prompts, cache = prefill(model, inputs)
     valid &= prompts.valid[:, None]
     if model.max_positions is not None:
-        valid &= prompts.lengths[:, None] + lengths <= model.max_positions
+        valid &= prompts.lengths[:, None] + lengths - 1 <= model.max_positions
     before = jnp.roll(tokens, 1, axis=-1).at[..., 0].set(last_prompt_token(prompts))
     hidden, _ = feed(model, before, prompts.lengths - 1, first(lengths, slots), cache.fork(width, slots, False))
     fields = _per_token(model, hidden, tokens, prompts, transform, ends, recording)
@@ -132,7 +133,7 @@ def _score(
     scores = Scores(
         **fields, mask=candidates.mask, total_logprob=total, perplexity=perplexity(total, lengths), is_greedy=is_greedy
     )
-    return scores if targets.ids.ndim == 3 else jax.tree.map(lambda field: field[:, 0], scores)
+    return replicated(scores if targets.ids.ndim == 3 else jax.tree.map(lambda field: field[:, 0], scores))
 
 
 def _per_token(
@@ -174,6 +175,6 @@ def _per_token(
         }
 
     by_position = jnp.arange(slots), jnp.moveaxis(hidden, 2, 0), jnp.moveaxis(tokens, 2, 0)
-    chunks = jax.tree.map(lambda array: array.reshape(math.ceil(slots / size), size, *array.shape[1:]), by_position)
+    chunks = jax.tree.map(lambda array: array.reshape(slots // size, size, *array.shape[1:]), by_position)
     _, fields = jax.lax.scan(chunk, None if transform is None else initial_state(transform, context(0)), chunks)
     return jax.tree.map(lambda field: jnp.moveaxis(field.reshape(slots, *field.shape[2:]), 0, 2), fields)

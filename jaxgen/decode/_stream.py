@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxgen._mesh import replicated
 from jaxgen._model import Model
-from jaxgen._pytree import Flattened, PyTree
+from jaxgen._pytree import Flattened, PyTree, where_rows
 from jaxgen.decode import _loop
-from jaxgen.decode._generate import finish, start
-from jaxgen.decode._request import Plan, prepare
+from jaxgen.decode._generate import finish_shown
+from jaxgen.decode._plan import Plan
+from jaxgen.decode._request import Request, prepare
 from jaxgen.decode._results import Generation, Step, StepInfo, trim
+from jaxgen.decode._search import Search, stop
 from jaxgen.strategies._hypotheses import FinishReason
 from jaxgen.transforms._context import first
 
@@ -24,18 +27,21 @@ def stream(model: Model, input_ids: Any, **arguments: Any) -> "Stream":
 
     The arguments are checked and the prompts are read at once. After that, work is done only when a step is asked for.
     """
-    plan, request, steps = prepare(model, input_ids, **arguments)
-    return Stream(model, plan, start(model, plan, request), steps)
+    model, plan, request, steps = prepare(model, input_ids, **arguments)
+    return Stream(model, plan, request, steps)
 
 
 class Stream(Iterator[Step]):
     """An iterator of `Step`, made by `stream`. As a context manager it closes itself."""
 
-    def __init__(self, model: Model, plan: Plan, carry: _loop.Carry, steps: int) -> None:
-        if isinstance(carry.search.steps, jax.core.Tracer):
-            raise TypeError("stream runs from Python; inside jit, use generate, or init, step and finalize")
+    def __init__(self, model: Model, plan: Plan, request: Request, steps: int) -> None:
         self._model: Flattened | None = Flattened.of(model)
-        self._plan, self._carry, self._steps = jax.device_put(plan), carry, steps
+        self._plan, self._steps = Flattened.of(plan), steps
+        # Tracing finds a transform of the wrong shape now, and not at the first step.
+        _advance.trace(self._model, self._plan, _start.eval_shape(self._model, self._plan, request))
+        self._carry = carry = _start(self._model, self._plan, request)
+        if isinstance(carry.shown, jax.core.Tracer):
+            raise TypeError("stream runs from Python; inside jit, use generate, or init, step and finalize")
         self._index, self._done = 0, steps == 0
         batch = len(carry.search.steps)
         self._committed = [(np.zeros(0, np.int32), np.zeros(0, np.float32))] * batch
@@ -73,18 +79,18 @@ class Stream(Iterator[Step]):
                 f"mask must be booleans shaped like a step's tokens, {shape}; got {mask.dtype} {mask.shape}"
             )
         if not self._done:
-            search, active = _stop(self._plan, self._carry.search, mask.astype(bool))
+            search, active = _stop(self._plan, self._carry.replace(cache=None, draft_state=None), mask.astype(bool))
             self._carry, self._done = self._carry.replace(search=search), not active
 
     def close(self) -> None:
         """Stops the work and frees the cache. `result` then gives what was made so far."""
-        self._model, self._carry, self._done = None, self._carry.replace(cache=None), True
+        self._model, self._carry, self._done = None, self._carry.replace(cache=None, draft_state=None), True
 
     def result(self) -> Generation:
         """Runs the steps that are left, and returns what `generate` returns."""
         for _ in self:
             pass
-        return trim(finish(self._plan, self._carry.search), self._steps)
+        return trim(finish_shown(self._plan.rebuild(), self._carry), self._steps)
 
     def __enter__(self) -> Self:
         return self
@@ -103,26 +109,35 @@ class _Report(PyTree):
     committed_lengths: Int[Array, " batch"]
 
 
+@jax.jit
+def _start(model: Flattened, plan: Flattened, request: Request) -> _loop.Carry:
+    return _loop.start(model.rebuild(), plan.rebuild(), request)
+
+
 # The carry is private to the stream, so the cache can be updated in place.
 @functools.partial(jax.jit, donate_argnames="carry")
-def _advance(model: Flattened, plan: Plan, carry: _loop.Carry) -> tuple[_loop.Carry, _Report]:
-    carry, info = _loop.advance(model.rebuild(), plan, carry)
-    live = carry.search.live
-    sequences = jnp.where(first(live.lengths, live.tokens.shape[-1]), live.tokens, plan.pad_token_id)
-    return carry, _Report(info, sequences, *_committed(plan, carry.search))
+def _advance(model: Flattened, flat_plan: Flattened, carry: _loop.Carry) -> tuple[_loop.Carry, _Report]:
+    plan = flat_plan.rebuild()
+    carry, info = _loop.step(model.rebuild(), plan, carry)
+    shown = _loop.shown_search(plan, carry)
+    sequences = jnp.where(first(shown.live.lengths, shown.live.tokens.shape[-1]), shown.live.tokens, plan.pad_token_id)
+    return carry, replicated(_Report(info, sequences, *_committed(plan, shown)))
 
 
-@functools.partial(jax.jit, donate_argnames="search")
-def _stop(plan: Plan, search: _loop.Search, mask: Array) -> tuple[_loop.Search, Array]:
-    search = _loop.stop(plan, search, mask, FinishReason.STOP)
-    return search, search.active.any()
+@jax.jit
+def _stop(flat_plan: Flattened, carry: _loop.Carry, mask: Array) -> tuple[Search, Array]:
+    """Ends hypotheses where the consumer saw them, and drops what a draft has added to them since."""
+    plan = flat_plan.rebuild()
+    live = where_rows(mask, _loop.shown_search(plan, carry).live, carry.search.live)
+    search = stop(plan, carry.search.replace(live=live), mask, FinishReason.STOP)
+    return search, replicated(_loop.shown_search(plan, carry.replace(search=search)).active.any())
 
 
-def _committed(plan: Plan, search: _loop.Search) -> tuple[Array, Array, Array]:
+def _committed(plan: Plan, search: Search) -> tuple[Array, Array, Array]:
     """The common start of the running hypotheses and of the ended ones that may still be returned."""
     results, scores = plan.strategy.results(search.strategy_state, search.live)
     contenders = search.live.join(results)
-    counted = jnp.concatenate([search.live.running, scores > -jnp.inf], axis=1)
+    counted = jnp.concatenate([search.live.running, (scores > -jnp.inf) | (results.lengths > 0)], axis=1)
     one = contenders.take(counted.argmax(axis=1, keepdims=True))
     agrees = (contenders.tokens == one.tokens) & first(contenders.lengths, one.tokens.shape[-1])
     shared = (agrees | ~counted[..., None]).all(axis=1) & counted.any(axis=1, keepdims=True)

@@ -41,6 +41,8 @@ class SelfAttention(nnx.Module):
         self.key_norm: Any = head_norms and head_norms[1]
         self.head_size, self.scale = head_size, head_size**-0.5 if scale is None else scale
         self.rotary, self.window = rotary, window
+        qkv.split_outputs(self.kv_heads)
+        out.split_inputs()
 
     @property
     def kv_heads(self) -> int:
@@ -74,6 +76,9 @@ class CrossAttention(nnx.Module):
     def __init__(self, query: Linear, kv: Linear, out: Linear, head_size: int, *, scale: float | None = None) -> None:
         self.query, self.kv, self.out = query, kv, out
         self.head_size, self.scale = head_size, head_size**-0.5 if scale is None else scale
+        for linear in (query, kv):
+            linear.split_outputs(query.weight.get_value().shape[0] // head_size)
+        out.split_inputs()
 
     def remember(self, encoded: Float[Array, "batch 1 length width"], mask: Bool[Array, "batch 1 length"]) -> Segment:
         keys, values = (_heads(part, self.head_size) for part in self.kv.parts(encoded))

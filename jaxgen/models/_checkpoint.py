@@ -53,14 +53,17 @@ class Checkpoint:
         ]:
             raise ValueError(f"the checkpoint holds {_some(extra)}, for which config.json leaves no place")
 
-    def blocks(self, weight: Stored, rows: range) -> Iterator[tuple[int, np.ndarray]]:
-        """Reads some rows of a weight, a few megabytes at a time, as `(first row, block)`."""
+    def blocks(self, weight: Stored, rows: range, columns: range | None = None) -> Iterator[tuple[int, np.ndarray]]:
+        """Reads a slice of a weight, a few megabytes at a time, as `(first row, block)`."""
         step = max(1, _NUMBERS_PER_READ // (weight.columns or 1))
+        across = slice(None) if columns is None else slice(columns.start, columns.stop)
         for run in weight.runs():
             key, stop = self._source(run.name), min(run.target + run.count, rows.stop)
             for start in range(max(run.target, rows.start), stop, step):
                 part = slice(start - run.target + run.source, min(start + step, stop) - run.target + run.source)
-                block = self._files[key].read(key, (slice(None), part) if weight.transposed else (part,))
+                block = self._files[key].read(
+                    key, (across, part) if weight.transposed else (part, across)[: len(weight.shape)]
+                )
                 yield start, block.T if weight.transposed else block
 
     def _key(self, name: str) -> str:

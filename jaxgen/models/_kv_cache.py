@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._mesh import DATA, MODEL, mesh_of, pad_rows, place
 from jaxgen._model import Cache
 from jaxgen._pytree import PyTree, static, take_hypotheses
 from jaxgen.models._attend import Pattern, Segment, attend
@@ -84,15 +85,23 @@ class KVCache(Cache):
 
         masked = reorders and 1 < width <= _WIDEST_MASKED_BEAM
         ancestors = jnp.zeros((len(self._length), width, slots), jnp.int32) if masked else None
-        return type(self)(tuple(map(forked, self._layers)), self._length, ancestors)
+        return type(self)(tuple(map(forked, self._layers)), self._length, ancestors)._placed(mesh_of(self))
+
+    def rewind(self, lengths: Int[Array, " batch"]) -> Self:
+        return self  # Later slots are hidden from earlier positions, and overwritten before they are reached.
 
     def follow(self, parents: Int[Array, "batch n"]) -> Self:
+        parents = pad_rows(parents, len(self._length))
         if self._ancestors is not None:
             return self.replace(_ancestors=take_hypotheses(self._ancestors, parents))
         if parents.shape[1] == 1:
             return self
         move = functools.partial(jax.vmap(lambda parents, owned: owned[:, parents]), parents)
         return self.replace(_layers=tuple(x.replace(keys=move(x.keys), values=move(x.values)) for x in self._layers))
+
+    def _placed(self, mesh: Any) -> Self:
+        """Splits prompts over the mesh's data axis, and heads over its model axis."""
+        return jax.tree.map(lambda leaf: place(mesh, leaf, DATA, MODEL if leaf.ndim == 5 else None), self)
 
     def _only(self, layer: int) -> Self:
         """The view of one layer. It has the same structure for each, so a block is traced once."""
@@ -125,7 +134,7 @@ class KVCache(Cache):
         if self._ancestors is None:
             return cache
         written = (slots[..., None] == jnp.arange(capacity)).any(axis=2)
-        return cache.replace(_ancestors=jnp.where(written, jnp.arange(mask.shape[1])[:, None], self._ancestors))
+        return cache.replace(_ancestors=jnp.where(written, jnp.arange(mask.shape[1], dtype=jnp.int32)[:, None], self._ancestors))
 
     def _read(self, queries: Array, positions: Array, mask: Array, pattern: Pattern) -> Array:
         """Attends over the shortest of a few spans that holds every filled slot, so a large budget costs nothing."""

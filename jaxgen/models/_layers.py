@@ -1,16 +1,17 @@
 """The layers that hold weights. Activations between them are float32, whatever the weights' dtype."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from jaxgen.models._matmul import project
+from jaxgen.models._matmul import look_up, project
 from jaxgen.models._stored import Stored
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -28,6 +29,10 @@ def parameter(stored: Stored | None) -> Any:
     return None if stored is None else nnx.Param(stored)
 
 
+def _restated(param: Any, **changes: Any) -> Any:
+    return None if param is None else parameter(dataclasses.replace(param.get_value(), **changes))
+
+
 class Linear(nnx.Module):
     """An affine map, or several of one input fused into one product.
 
@@ -42,9 +47,20 @@ class Linear(nnx.Module):
     def __init__(
         self, parts: Sequence[tuple[str, int]], inputs: int, *, bias: bool, groups: int = 1, transposed: bool = False
     ) -> None:
-        self.weight = parameter(Stored(tuple((f"{name}.weight", n) for name, n in parts), inputs, groups, transposed))
+        weights = tuple((f"{name}.weight", outputs) for name, outputs in parts)
+        self.weight = parameter(Stored(weights, inputs, groups, transposed, is_projection=True))
         self.bias = parameter(Stored(tuple((f"{name}.bias", n) for name, n in parts), None, groups) if bias else None)
         self.sizes = tuple(outputs // groups for _, outputs in parts)
+
+    def split_outputs(self, pieces: int) -> Self:
+        """In a blueprint: lets a mesh split the outputs, between so many equal pieces."""
+        self.weight, self.bias = (_restated(x, split=(0, pieces)) for x in (self.weight, self.bias))
+        return self
+
+    def split_inputs(self) -> Self:
+        """In a blueprint: lets a mesh split the inputs, so that devices sum their parts of the result."""
+        self.weight = _restated(self.weight, split=(1, self.weight.get_value().shape[1]))
+        return self
 
     @property
     def dtype(self) -> Any:
@@ -69,7 +85,12 @@ class Embedding(nnx.Module):
         self.weight = parameter(Stored.tensor(f"{name}.weight", rows, width))
 
     def __call__(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
-        return jnp.take(self.weight.get_value(), ids, axis=0, mode="clip").astype(jnp.float32)
+        return look_up(self.weight.get_value(), ids)
+
+    def as_vocabulary(self) -> Self:
+        """In a blueprint: marks the table as one of tokens, which a mesh may split and which is worth quantising."""
+        self.weight = _restated(self.weight, split=(0, self.weight.get_value().shape[0]), is_projection=True)
+        return self
 
     def attend(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         return project(x, self.weight.get_value())
@@ -111,6 +132,8 @@ class FeedForward(nnx.Module):
         self.up = Linear([(name, inner) for name in up], width, bias=bias, groups=groups, transposed=transposed)
         self.down = Linear([(down, width)], inner, bias=bias, transposed=transposed)
         self.activation = activation
+        self.up.split_outputs(groups if len(up) > 1 else inner)
+        self.down.split_inputs()
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         gate, *up = self.up.parts(x)

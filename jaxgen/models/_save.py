@@ -13,6 +13,7 @@ import safetensors.numpy
 from jaxgen._json import read_json
 from jaxgen._model import Model
 from jaxgen.models._blueprint import architecture_of, blueprint
+from jaxgen.models._quantized import Quantized
 from jaxgen.models._transformer import Transformer
 
 _WEIGHTS = "model.safetensors"
@@ -30,6 +31,10 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
     """
     if not isinstance(model, Transformer):
         raise TypeError(f"save_model needs a model from load_model, got {type(model).__name__}")
+    if isinstance(model.embedding.weight.get_value(), Quantized):
+        raise TypeError(
+            "an int8 model cannot be saved as an ordinary checkpoint; save the float model that it came from"
+        )
     config = json.loads(model.origin.config)
     tensors = _tensors(model, config)
     config.pop("torch_dtype", None)

@@ -29,12 +29,16 @@ class Stored:
         groups: Each part is cut into this many pieces, and the pieces are interleaved. A fused projection can then be
             split across devices along its rows, with every device holding some of each part.
         transposed: Whether the checkpoint has the rows on its second axis.
+        split: The axis that a mesh may split, and the number of pieces that must each stay on one device.
+        is_projection: Whether activations are multiplied by it, which makes it worth quantising.
     """
 
     parts: tuple[tuple[str, int], ...]
     columns: int | None = None
     groups: int = 1
     transposed: bool = False
+    split: tuple[int, int] | None = None
+    is_projection: bool = False
 
     @classmethod
     def tensor(cls, name: str, rows: int, columns: int | None = None) -> Self:

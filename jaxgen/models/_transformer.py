@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._mesh import DATA, mesh_of, pad_rows, place, rows_for
 from jaxgen._model import Model
 from jaxgen.models._attend import Segment
 from jaxgen.models._attention import CrossAttention, SelfAttention
@@ -84,7 +85,14 @@ class Stack(nnx.Module):
         x = _maybe(self.input_norm, x if self.positions is None else x + self.positions(positions))
         bias = None if self.relative_bias is None else self.relative_bias()
         for index, block in enumerate(self.blocks):
-            x, view = _run_block(block, x, positions, mask, None if cache is None else cache._only(index), bias)
+            x, view = _run_block(
+                block,
+                place(mesh_of(shared), x, DATA),
+                positions,
+                mask,
+                None if cache is None else cache._only(index),
+                bias,
+            )
             cache = None if cache is None else cache._with(index, view)
         return _maybe(self.project_out, _maybe(self.output_norm, x)), cache
 
@@ -122,6 +130,9 @@ class Transformer(nnx.Module, Model):
         self.embedding, self.decoder, self.encoder, self.head = embedding, decoder, encoder, head
         self.output_scale, self.output_bias = output_scale, parameter(output_bias)
         self.max_positions, self.trained_positions = max_positions, trained_positions
+        for table in (embedding, head, decoder.embedding, encoder and encoder.embedding):
+            if table is not None:
+                table.as_vocabulary()
         self.vocab_size = embedding.weight.get_value().shape[0]
         if encoder is not None and encoder.embedding is not None:
             self.source_vocab_size = encoder.embedding.weight.get_value().shape[0]
@@ -131,10 +142,15 @@ class Transformer(nnx.Module, Model):
         """The checkpoint's own generation settings, as a new dict."""
         return json.loads(self.origin.generation_config)
 
+    @property
+    def _mesh(self) -> Any:
+        return mesh_of(self.embedding)
+
     def encode(self, source: Int[Array, "batch length"], mask: Bool[Array, "batch length"]) -> list[Segment]:
         if self.encoder is None:
             raise TypeError("this model is a decoder, and has no encoder")
         positions = jnp.arange(source.shape[1])[None, None]
+        source, mask = pad_rows((source, mask), rows_for(self._mesh, len(source)))
         encoded, _ = self.encoder(self.embedding, source[:, None], positions, mask[:, None], None)
         return [block.cross_attention.remember(encoded, mask[:, None]) for block in self.decoder.blocks]
 
@@ -142,16 +158,18 @@ class Transformer(nnx.Module, Model):
         attention = self.decoder.blocks[0].attention
         cache = KVCache.empty(
             layers=len(self.decoder.blocks),
-            batch=batch,
+            batch=rows_for(self._mesh, batch),
             slots=slots,
             heads=attention.kv_heads,
             head_size=attention.head_size,
             dtype=attention.qkv.dtype,
         )
-        return cache if encoded is None else cache._with_sources(encoded)
+        return (cache if encoded is None else cache._with_sources(encoded))._placed(self._mesh)
 
     def __call__(self, tokens: Array, positions: Array, mask: Array, cache: KVCache) -> tuple[Array, KVCache]:
-        return self.decoder(self.embedding, tokens, positions, mask, cache)
+        # On a mesh, the cache may have more rows than there are prompts.
+        hidden, cache = self.decoder(self.embedding, *pad_rows((tokens, positions, mask), len(cache._length)), cache)
+        return hidden[: len(tokens)], cache._placed(self._mesh)
 
     def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
         logits = (self.embedding if self.head is None else self.head).attend(hidden * self.output_scale)

@@ -36,8 +36,9 @@ class Temperature(Builtin):
             lambda: jnp.argmax(logits, axis=-1, keepdims=True).astype(jnp.int32),
             lambda: jnp.zeros((*logits.shape[:-1], 1), jnp.int32),
         )
-        banned = frozen & (jnp.arange(logits.shape[-1]) != best)
-        return jnp.where(banned, -jnp.inf, logits / jnp.where(frozen, 1, divisor))
+        banned = jnp.isneginf(logits) | (frozen & (jnp.arange(logits.shape[-1]) != best))
+        # Infinities stay out of the division, whose derivative they would make NaN.
+        return jnp.where(banned, -jnp.inf, jnp.where(banned, 0, logits) / jnp.where(frozen, 1, divisor))
 
 
 def top_k(top_k: PerPrompt, min_tokens_to_keep: int = 1) -> Transform:

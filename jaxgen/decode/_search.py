@@ -1,0 +1,116 @@
+"""The half of a step that knows no model: from logits to the next hypotheses."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgen._logits import log_normalizer
+from jaxgen._pytree import PyTree, where_rows
+from jaxgen.decode._inputs import last_prompt_token
+from jaxgen.decode._plan import Plan
+from jaxgen.decode._results import Generation, perplexity
+from jaxgen.strategies._frontier import Frontier, usable
+from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest, unstarted
+from jaxgen.strategies._prompts import Prompts, Rules
+from jaxgen.transforms._base import apply, initial_state
+from jaxgen.transforms._context import first
+
+
+class Search(PyTree):
+    """The progress of each prompt. Every leaf has one row per prompt."""
+
+    prompts: Prompts
+    live: Hypotheses
+    steps: Int[Array, " batch"]
+    strategy_state: Any
+    transform_state: Any
+    records: dict[str, Array]  # [batch, n, slots, ...], by the live slot that saw them; they never follow parents.
+
+    @property
+    def active(self) -> Bool[Array, " batch"]:
+        return self.live.running.any(axis=1)
+
+
+def begin(plan: Plan, prompts: Prompts, slots: int, vocab_size: int) -> Search:
+    """The search before its first token."""
+    batch, width = len(prompts.lengths), plan.strategy.width
+    live = unstarted(batch, width, slots)
+    context = rules_of(plan, prompts).context(live)
+    strategy_state, live = plan.strategy.init(live, context)
+    logits = jax.ShapeDtypeStruct((batch, width, slots, vocab_size), jnp.float32)
+    search = Search(
+        prompts=prompts,
+        live=live.end(~prompts.valid[:, None], FinishReason.ERROR),
+        steps=jnp.zeros(batch, jnp.int32),
+        strategy_state=strategy_state,
+        transform_state=initial_state(plan.transform, context),
+        records=jax.tree.map(jnp.zeros_like, jax.eval_shape(plan.recording.entries, logits, logits)),
+    )
+    return stop(plan, search, (prompts.budgets == 0)[:, None], FinishReason.LENGTH)
+
+
+def token_after(search: Search, steps: Int[Array, " batch"]) -> tuple[Int[Array, "batch n"], Int[Array, " batch"]]:
+    """Each hypothesis's last token after so many steps, which is the next step's input, and its position."""
+    count = jnp.broadcast_to(steps[:, None], search.live.lengths.shape)
+    tokens = jnp.where(count > 0, newest(search.live.tokens, count), last_prompt_token(search.prompts))
+    return tokens, search.prompts.lengths - 1 + steps
+
+
+def choose(plan: Plan, search: Search, raw: Float[Array, "batch n vocab"], active: Bool[Array, " batch"]) -> Search:
+    """Transforms the logits and lets the strategy pick, for the active prompts."""
+    rules, strategy = rules_of(plan, search.prompts), plan.strategy
+    raw = jnp.where(jnp.isposinf(raw), jnp.finfo(jnp.float32).max, raw)  # Half precision can overflow.
+    normalizer = log_normalizer(raw)
+    context = rules.context(search.live).replace(state=search.transform_state)
+    processed = apply(plan.transform, raw - normalizer if strategy.sums_logits else raw, context)
+    frontier = Frontier(search.live, usable(processed, search.live.running), raw, normalizer[..., 0], rules)
+    strategy_state, live = strategy.step(search.strategy_state, frontier)
+    if live.lengths.shape != search.live.lengths.shape:
+        expected, got = search.live.lengths.shape, live.lengths.shape
+        raise ValueError(
+            f"{type(strategy).__name__}.step must return [batch, width] = {expected} hypotheses, got {got}"
+        )
+
+    new = live, strategy_state, rules.next_state(plan.transform, search.transform_state, live)
+    old = search.live, search.strategy_state, search.transform_state
+    live, strategy_state, transform_state = where_rows(active, new, old)
+    slot = jnp.where(active, search.steps, live.tokens.shape[-1])
+    write = jax.vmap(lambda record, entry, slot: record.at[:, slot].set(entry, mode="drop"))
+    entries = plan.recording.entries(raw, processed)
+    records = {name: write(record, entries[name], slot) for name, record in search.records.items()}
+    return Search(search.prompts, live, search.steps + active, strategy_state, transform_state, records)
+
+
+def stop(plan: Plan, search: Search, mask: Any, reason: FinishReason) -> Search:
+    """Ends the marked hypotheses from outside."""
+    mask = jnp.broadcast_to(mask, search.live.lengths.shape)
+    strategy_state, live = plan.strategy.stop(search.strategy_state, search.live, mask, reason)
+    return search.replace(strategy_state=strategy_state, live=live)
+
+
+def rank(plan: Plan, search: Search) -> Generation:
+    """Ranks the results. What is still running ends with `LENGTH`."""
+    search = stop(plan, search, True, FinishReason.LENGTH)
+    results, scores = plan.strategy.results(search.strategy_state, search.live)
+    mask = first(results.lengths, results.tokens.shape[-1])
+    along_path = jax.vmap(lambda record, path: record[path, jnp.arange(path.shape[-1])])
+    records = {name: along_path(record, results._path) for name, record in search.records.items()}
+    total = results.logprobs.sum(axis=-1)
+    return Generation(
+        tokens=jnp.where(mask, results.tokens, plan.pad_token_id),
+        lengths=results.lengths,
+        mask=mask,
+        logprobs=results.logprobs,
+        token_scores=results.token_scores,
+        scores=scores,
+        total_logprob=total,
+        perplexity=perplexity(total, results.lengths),
+        finish_reason=results.finish_reason,
+        **where_rows(mask, records, jax.tree.map(jnp.zeros_like, records)),
+    )
+
+
+def rules_of(plan: Plan, prompts: Prompts) -> Rules:
+    return Rules(prompts, plan.eos_token_ids, plan.stop_when)

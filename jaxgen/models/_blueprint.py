@@ -8,33 +8,36 @@ from jaxgen._arguments import token_ids
 from jaxgen.config._fields import SUPPORTED
 from jaxgen.models._architectures import ARCHITECTURES
 from jaxgen.models._architectures.architecture import Architecture, Config
+from jaxgen.models._model_config import complete
 from jaxgen.models._transformer import Origin, Transformer
 
 
 def architecture_of(config: Config) -> tuple[Architecture, Config]:
     """The architecture, and the config with its defaults filled in."""
-    if (kind := config.get("model_type")) not in ARCHITECTURES:
+    if not isinstance(kind := config.get("model_type"), str) or kind not in ARCHITECTURES:
         raise ValueError(f"the architecture {kind!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
     if config.get("quantization_config"):
         raise ValueError("checkpoints with a quantization_config are not supported; load the float checkpoint")
-    return ARCHITECTURES[kind], {**ARCHITECTURES[kind].defaults, **config}
+    return ARCHITECTURES[kind], complete(config, ARCHITECTURES[kind])
 
 
 def blueprint(
     config: Config, generation_config: Mapping[str, Any] | None = None, optional: frozenset[str] = frozenset()
 ) -> Transformer:
-    architecture, complete = architecture_of(config)
+    architecture, fields = architecture_of(config)
     try:
-        model = architecture.build(complete, optional)
+        model = architecture.build(fields, optional)
     except KeyError as missing:
         raise ValueError(f"config.json lacks {missing}, which a {config['model_type']} model needs") from None
 
     if generation_config is None:
-        generation_config = _generation_fields(complete)
-    model.origin = Origin(json.dumps(config), json.dumps(generation_config), optional)
+        generation_config = _generation_fields(fields)
+    # transformers refuses 32.0 for a size, so a saved config has the values as they were understood.
+    understood = {name: fields[name] for name, value in config.items() if value is not None or fields[name] is None}
+    model.origin = Origin(json.dumps(understood), json.dumps(generation_config), optional)
 
     def token(name: str) -> Any:
-        value = complete.get(name) if generation_config.get(name) is None else generation_config[name]
+        value = fields.get(name) if generation_config.get(name) is None else generation_config[name]
         try:
             return None if value is None else SUPPORTED[name][0](value)
         except TypeError as allowed:

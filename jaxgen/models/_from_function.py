@@ -34,6 +34,8 @@ def from_function(
         raise TypeError(f"fn must be a function (params, tokens) -> logits, got {fn!r}")
     if max_positions is not None:
         max_positions = whole_number("max_positions", max_positions, 1)
+    if pad_token_id is not None:
+        pad_token_id = whole_number("pad_token_id", pad_token_id, 0)
     probe = (3, min(2, max_positions or 2))
     shape = getattr(logits := jax.eval_shape(fn, params, jax.ShapeDtypeStruct(probe, jnp.int32)), "shape", None)
     if shape is None or shape[:-1] != probe:
@@ -46,6 +48,9 @@ class _Sequences(Cache):
 
     def fork(self, width: int, slots: int, reorders: bool) -> Self:
         return type(self)(jnp.pad(self.tokens, ((0, 0), (0, 0), (0, slots))).repeat(width, axis=1))
+
+    def rewind(self, lengths: Array) -> Self:
+        return self  # A causal function never sees later tokens, and they are overwritten before they are reached.
 
 
 class _FunctionModel(PyTree, Model):

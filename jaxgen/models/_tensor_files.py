@@ -4,7 +4,6 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
 import safetensors
 
@@ -47,7 +46,7 @@ class TorchFile:
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         if not (tensor := self._tensors[name]).is_floating_point():
             raise ValueError(f"{name} in {self.path} has the dtype {tensor.dtype}; only floats are supported")
-        return np.asarray(tensor[index].detach().float().numpy(), jnp.float32)
+        return tensor[index].detach().float().numpy()
 
 
 def open_tensors(path: Path) -> SafetensorsFile | TorchFile:

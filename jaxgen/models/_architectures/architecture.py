@@ -18,7 +18,9 @@ class Architecture:
 
     Attributes:
         build: Makes the blueprint from the config and the optional tensors that the checkpoint has.
-        defaults: What transformers assumes for the fields that a config may leave out.
+        sizes: The fields that a config must have, all whole numbers.
+        defaults: What transformers assumes for the fields that a config may leave out. A value must have its
+            default's type, and `None` stands for a whole number.
         prefix: What the checkpoint of a bare model leaves off its names.
         tied: The embedding's name, then the names that are usually copies of it. A copy that differs is optional.
         optional: Other tensors that a checkpoint may lack.
@@ -26,11 +28,18 @@ class Architecture:
     """
 
     build: Callable[[Config, frozenset[str]], Transformer]
+    sizes: tuple[str, ...]
     defaults: Config
     prefix: str
     tied: Callable[[Config], tuple[str, ...]]
     optional: tuple[str, ...] = ()
     ignored: str | None = None
+
+
+def head_size(width: int, heads: int) -> int:
+    if width % heads:
+        raise ValueError(f"config.json has {heads} attention heads, which do not divide the width, {width}")
+    return width // heads
 
 
 def output_head(config: Config, optional: frozenset[str], vocab: int, width: int) -> Embedding | None:

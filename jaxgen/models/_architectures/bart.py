@@ -59,6 +59,16 @@ def _build(config: Config, optional: frozenset[str]) -> Transformer:
 
 ARCHITECTURE = Architecture(
     _build,
+    sizes=(
+        "d_model",
+        "decoder_attention_heads",
+        "decoder_ffn_dim",
+        "decoder_layers",
+        "encoder_attention_heads",
+        "encoder_ffn_dim",
+        "encoder_layers",
+        "vocab_size",
+    ),
     defaults={
         "activation_function": "gelu",
         "decoder_start_token_id": 2,

@@ -1,5 +1,6 @@
 """The block of the models that came from fairseq and its relatives, which all name its tensors alike."""
 
+from jaxgen.models._architectures.architecture import head_size
 from jaxgen.models._attention import CrossAttention, SelfAttention
 from jaxgen.models._layers import FeedForward, Linear, Norm
 from jaxgen.models._transformer import Block
@@ -26,10 +27,11 @@ def block(
         parts = [(f"{at}.{layer}.{name}_proj", width) for name in names]
         return Linear(parts, width, bias=bias, groups=heads if len(parts) > 1 else 1)
 
-    attention = SelfAttention(linear("self_attn", "q", "k", "v"), linear("self_attn", "out"), width // heads)
+    size = head_size(width, heads)
+    attention = SelfAttention(linear("self_attn", "q", "k", "v"), linear("self_attn", "out"), size)
     feed_forward = FeedForward([f"{at}.fc1"], f"{at}.fc2", width, inner, activation, bias=bias)
     cross_attention = None
     if cross:
         query, kv, out = linear("encoder_attn", "q"), linear("encoder_attn", "k", "v"), linear("encoder_attn", "out")
-        cross_attention = norm("encoder_attn"), CrossAttention(query, kv, out, width // heads)
+        cross_attention = norm("encoder_attn"), CrossAttention(query, kv, out, size)
     return Block((norm("self_attn"), attention), (norm("final"), feed_forward), cross_attention, norm_first=norm_first)

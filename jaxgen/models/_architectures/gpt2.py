@@ -1,6 +1,6 @@
 """GPT-2: learned positions, norms first, and projections stored transposed."""
 
-from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head
+from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, head_size, output_head
 from jaxgen.models._attention import SelfAttention
 from jaxgen.models._layers import Embedding, FeedForward, Linear, Norm
 from jaxgen.models._positions import LearnedPositions
@@ -9,14 +9,15 @@ from jaxgen.models._transformer import Block, Stack, Transformer
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:
     width, heads, epsilon = config["n_embd"], config["n_head"], config["layer_norm_epsilon"]
+    size = head_size(width, heads)
 
     def block(index: int) -> Block:
         at = f"transformer.h.{index}"
-        scale = (width // heads) ** -0.5 if config["scale_attn_weights"] else 1.0
+        scale = size**-0.5 if config["scale_attn_weights"] else 1.0
         attention = SelfAttention(
             Linear([(f"{at}.attn.c_attn", width)] * 3, width, bias=True, groups=heads, transposed=True),
             Linear([(f"{at}.attn.c_proj", width)], width, bias=True, transposed=True),
-            width // heads,
+            size,
             scale=scale / (index + 1) if config["scale_attn_by_inverse_layer_idx"] else scale,
         )
         inner, activation = config["n_inner"] or 4 * width, config["activation_function"]
@@ -38,6 +39,7 @@ def _build(config: Config, optional: frozenset[str]) -> Transformer:
 
 ARCHITECTURE = Architecture(
     _build,
+    sizes=("n_embd", "n_head", "n_layer"),
     defaults={
         "activation_function": "gelu_new",
         "eos_token_id": 50256,

@@ -54,6 +54,7 @@ def build(
 
 ARCHITECTURE = Architecture(
     build,
+    sizes=("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"),
     defaults={
         "attention_bias": False,
         "eos_token_id": 2,
@@ -63,6 +64,9 @@ ARCHITECTURE = Architecture(
         "mlp_bias": False,
         "num_key_value_heads": None,
         "rms_norm_eps": 1e-6,
+        "rope_parameters": {},
+        "rope_scaling": {},
+        "rope_theta": 10000.0,
         "tie_word_embeddings": False,
     },
     prefix="model.",

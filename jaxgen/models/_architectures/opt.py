@@ -35,6 +35,7 @@ def _build(config: Config, optional: frozenset[str]) -> Transformer:
 
 ARCHITECTURE = Architecture(
     _build,
+    sizes=("ffn_dim", "hidden_size", "num_attention_heads", "num_hidden_layers", "vocab_size"),
     defaults={
         "_remove_final_layer_norm": False,
         "activation_function": "relu",

@@ -9,9 +9,12 @@ from jaxgen.models._transformer import Transformer
 
 def windows(config: Config) -> list[int | None]:
     window = config["sliding_window"] if config["use_sliding_window"] else None
-    if config["layer_types"]:
-        return [window if kind == "sliding_attention" else None for kind in config["layer_types"]]
-    return [window if index >= config["max_window_layers"] else None for index in range(config["num_hidden_layers"])]
+    kinds, layers = config["layer_types"], config["num_hidden_layers"]
+    if not kinds:
+        return [window if index >= config["max_window_layers"] else None for index in range(layers)]
+    if kinds.count("full_attention") + kinds.count("sliding_attention") != len(kinds) or len(kinds) != layers:
+        raise ValueError(f"layer_types must be full_attention or sliding_attention for {layers} layers, got {kinds}")
+    return [window if kind == "sliding_attention" else None for kind in kinds]
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:
@@ -20,7 +23,7 @@ def _build(config: Config, optional: frozenset[str]) -> Transformer:
 
 _DEFAULTS = {
     "eos_token_id": None,
-    "layer_types": None,
+    "layer_types": [],
     "max_position_embeddings": 32768,
     "max_window_layers": 28,
     "num_key_value_heads": 32,

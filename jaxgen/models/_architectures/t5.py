@@ -52,17 +52,19 @@ def _build(config: Config, optional: frozenset[str]) -> Transformer:
         encoder=stack("encoder", config["num_layers"]),
         head=output_head(config, optional, vocab, width),
         output_scale=width**-0.5 if scaled else 1.0,
-        trained_positions=config.get("n_positions"),
+        trained_positions=config["n_positions"],
     )
 
 
 ARCHITECTURE = Architecture(
     _build,
+    sizes=("d_ff", "d_kv", "d_model", "num_heads", "num_layers", "vocab_size"),
     defaults={
         "decoder_start_token_id": 0,
         "eos_token_id": 1,
         "feed_forward_proj": "relu",
         "layer_norm_epsilon": 1e-6,
+        "n_positions": None,
         "num_decoder_layers": None,
         "pad_token_id": 0,
         "relative_attention_max_distance": 128,

@@ -1,0 +1,56 @@
+"""What importing and loading cost, each measured in a process of its own."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from support import toys
+
+from jaxgen import save_model
+from jaxgen.models._random import random_model
+
+MEASURE = """
+import json, re, sys
+
+def heavy_modules():
+    return [name for name in ("flax", "torch", "transformers") if name in sys.modules]
+
+def memory(field):
+    return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+import jaxgen.decode
+imported_by_decode = heavy_modules()
+
+import jax
+from jaxgen import load_model
+jax.device_put(0.0).block_until_ready()
+before = memory("VmRSS")
+model = load_model(sys.argv[1], dtype=sys.argv[2])
+growth = (memory("VmHWM") - before) / sum(weight.nbytes for weight in jax.tree.leaves(model))
+print(json.dumps({"decode": imported_by_decode, "load": heavy_modules(), "growth": growth}))
+"""
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory from /proc")
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """About 140 MB, three quarters of it in one tensor, so that a passing copy of that tensor would show."""
+    config = toys.config("gpt2", n_embd=512, n_layer=3, vocab_size=50_000, tie_word_embeddings=True)
+    save_model(random_model(config), folder := tmp_path_factory.mktemp("large"))
+    return folder
+
+
+@pytest.fixture(scope="module", params=["float32", "bfloat16"])
+def measured(request, folder):
+    command = [sys.executable, "-c", MEASURE, folder, request.param]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
+def test_loading_peaks_under_one_and_a_half_times_the_weights(measured):
+    assert 0.9 < measured["growth"] < 1.5
+
+
+def test_decoding_needs_no_flax_and_loading_needs_no_torch(measured):
+    assert (measured["decode"], measured["load"]) == ([], ["flax"])

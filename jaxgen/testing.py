@@ -1,0 +1,223 @@
+"""Checks that a model of your own keeps the promises of `decode.Model`."""
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxgen._model import Cache, Model
+from jaxgen.decode import _inputs
+
+__all__ = ["check_model"]
+
+_BATCH = 3
+_WIDTH = 3
+_LONGEST = 12
+_SHORTEST = 6
+
+# Each prompt's beams swap and duplicate, and no two prompts' do so alike.
+_PARENTS = np.array([[1, 0, 0], [2, 2, 1], [2, 0, 1]], np.int32)
+
+
+def check_model(model: Model, *, tolerance: float | None = None) -> None:
+    """Runs a model on a few random tokens in every way that decoding does, and compares the logits.
+
+    The reference is the uncached run: each whole sequence in one call, with no padding.
+
+    | Check | What must hold |
+    |---|---|
+    | shapes | Logits are finite and `vocab_size` wide. The cache has the prompts first, and a call keeps its shapes. |
+    | causality | A token does not change the logits before it. |
+    | cache | Tokens fed one at a time, or several to each of a prompt's hypotheses, give the uncached logits. |
+    | beams | After `Cache.follow`, each hypothesis goes on from its parent. |
+    | padding | Masked tokens, in a prompt, a source or a step, leave no trace. |
+    | row independence | A row's logits depend neither on the other rows' tokens nor on their lengths. |
+
+    Args:
+        model: Any `decode.Model`, with random weights or trained ones.
+        tolerance: The largest difference allowed, as a share of the largest logit. By default 1e-4, or 0.05 if the
+            weights or the cache have fewer than 32 bits.
+
+    Raises:
+        AssertionError: A check failed. The message starts with its name, and the rest are not run.
+        TypeError: The model is not a `decode.Model`, or not a pytree.
+    """
+    _inputs.check_model(model)
+    if not isinstance(getattr(model, "vocab_size", None), int | np.integer):
+        raise AssertionError(f"shapes: {type(model).__name__} must set vocab_size to an int")
+    if (length := min(_LONGEST, model.max_positions or _LONGEST)) < _SHORTEST:
+        raise ValueError(f"check_model needs a model with at least {_SHORTEST} positions, got {model.max_positions}")
+    if tolerance is not None and not tolerance >= 0:
+        raise ValueError(f"tolerance must be 0 or more, got {tolerance!r}")
+
+    with jax.default_matmul_precision("highest"):
+        trial = _Trial(model, length)
+        allowed = np.abs(trial.expected).max() * (trial.rounding() if tolerance is None else tolerance)
+        for check, fault, actual, expected in trial.comparisons():
+            if not (error := np.abs(actual - expected).max()) <= allowed:
+                raise AssertionError(f"{check}: {fault} (logits differ by {error:.3g}, and {allowed:.3g} is allowed)")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Rows:
+    """Right-padded tokens."""
+
+    tokens: Int[np.ndarray, "batch length"]
+    lengths: Any
+
+    @property
+    def mask(self) -> np.ndarray:
+        return np.arange(self.tokens.shape[1]) < np.broadcast_to(self.lengths, _BATCH)[:, None]
+
+
+class _Trial:
+    """Random sequences, their uncached logits, and the other ways of arriving at those."""
+
+    def __init__(self, model: Model, length: int) -> None:
+        self.model, self.rng = model, np.random.default_rng(0)
+        self.length, self.half = length, length // 2
+        self.tokens = self.draw(_BATCH, length)
+        self.source = _Rows(self.draw(_BATCH, self.half, source=True), self.half)
+        self.expected = self.uncached(self.tokens, self.source)
+        if not np.isfinite(self.expected).all():
+            raise AssertionError("shapes: the logits of an unpadded sequence are not finite")
+
+    def comparisons(self) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
+        """Each check's name, what its failure means, and the logits to compare. Each relies on the earlier ones."""
+        tokens, source, expected, half = self.tokens, self.source, self.expected, self.half
+        prompts, steps = _Rows(tokens[:, :half], half), self.length - half
+
+        other_end = np.concatenate([prompts.tokens, self.draw(_BATCH, steps)], axis=1)
+        rewritten = self.uncached(other_end, source)
+        yield "causality", "later tokens change earlier logits", rewritten[:, :half], expected[:, :half]
+
+        # Rows that mix would fail the checks of the cache too, so that is ruled out before them.
+        strangers = _Rows(self.among_strangers(source.tokens, source=True), half)
+        moved = self.uncached(self.among_strangers(tokens), strangers)
+        yield "row independence", "a row's logits change with the other rows' tokens", moved[1], expected[1]
+
+        stepped = self.stepwise(prompts, source, tokens[:, half:])
+        yield "cache", "tokens fed one at a time do not give the uncached logits", stepped, expected[:, half:]
+        yield "cache", "hypotheses that share a prompt do not get their uncached logits", *self.candidates(prompts)
+        yield "beams", "after Cache.follow, a hypothesis does not go on from its parent", *self.beams(prompts)
+
+        short = half - 2
+        wanted, rest = expected[:, short : short + steps], tokens[:, short : short + steps]
+        padded = _Rows(np.concatenate([tokens[:, :short], self.draw(_BATCH, 2)], axis=1), short)
+        yield "padding", "masked tokens after a prompt leave a trace", self.stepwise(padded, source, rest), wanted
+        idled = self.stepwise(prompts, source, tokens[:, half:], idle=True)
+        yield "padding", "a step whose token is masked leaves a trace", idled, expected[:, half:]
+        if self.model.is_encoder_decoder:
+            source = _Rows(np.concatenate([source.tokens, self.draw(_BATCH, 2, source=True)], axis=1), half)
+            stepped = self.stepwise(prompts, source, tokens[:, half:])
+            yield "padding", "masked tokens after a source leave a trace", stepped, expected[:, half:]
+
+        # The middle row stays as it is, between a longer and a shorter stranger.
+        prompts = _Rows(self.among_strangers(tokens[:, :half]), [half, short, short - 1])
+        source = _Rows(self.among_strangers(source.tokens, source=True), [half + 2, half, half - 2])
+        stepped = self.stepwise(prompts, source, self.among_strangers(rest))
+        yield "row independence", "a row's logits change with the other rows' lengths", stepped[1], wanted[1]
+
+    def uncached(self, tokens: np.ndarray, source: _Rows) -> Float[np.ndarray, "batch length vocab"]:
+        return self.feed(self.empty(self.length, source), tokens[:, None], 0)[0][:, 0]
+
+    def stepwise(self, prompts: _Rows, source: _Rows, tokens: np.ndarray, idle: bool = False) -> np.ndarray:
+        cache, logits = _fork(self.read(prompts, source), 1, tokens.shape[1], False), []
+        for index, column in enumerate(tokens.T):
+            position = np.add(prompts.lengths, index)
+            if idle:  # A hypothesis that has ended may be past the position table.
+                beyond = self.model.max_positions if index % 2 and self.model.max_positions else position
+                _, cache = self.feed(cache, self.draw(_BATCH, 1, 1), beyond, mask=False)
+            step, cache = self.feed(cache, column[:, None, None], position)
+            logits.append(step[:, 0])
+        return np.concatenate(logits, axis=1)
+
+    def candidates(self, prompts: _Rows) -> tuple[np.ndarray, np.ndarray]:
+        tokens = self.draw(_BATCH, _WIDTH, self.length - self.half)
+        cache = _fork(self.read(prompts, self.source), _WIDTH, tokens.shape[2], False)
+        return self.feed(cache, tokens, self.half)[0], self.continuations(prompts.tokens, tokens)
+
+    def beams(self, prompts: _Rows) -> tuple[np.ndarray, np.ndarray]:
+        if self.model.is_encoder_decoder:  # Its search starts from a cache with no slots.
+            prompts = _Rows(prompts.tokens[:, :0], 0)
+        tokens = self.draw(_BATCH, _WIDTH, self.length - prompts.lengths)
+        logits = np.zeros((*tokens.shape, self.model.vocab_size), np.float32)
+        cache = _fork(self.read(prompts, self.source), _WIDTH, tokens.shape[2], True)
+        for index in range(tokens.shape[2]):
+            logits[:, :, index, None], cache = self.feed(cache, tokens[:, :, index, None], prompts.lengths + index)
+            parents = np.roll(_PARENTS, index, axis=0)
+            cache = _follow(cache, parents)
+            for history in (tokens, logits):
+                history[:, :, : index + 1] = history[np.arange(_BATCH)[:, None], parents, : index + 1]
+        return logits, self.continuations(prompts.tokens, tokens)
+
+    def continuations(self, prompts: np.ndarray, tokens: Int[np.ndarray, "batch n new"]) -> np.ndarray:
+        """The uncached logits of each hypothesis's own tokens."""
+        sequences = [np.concatenate([prompts, tokens[:, n]], axis=1) for n in range(_WIDTH)]
+        return np.stack([self.uncached(one, self.source)[:, prompts.shape[1] :] for one in sequences], axis=1)
+
+    def empty(self, slots: int, source: _Rows) -> Cache:
+        cache = _empty(self.model, source.tokens, source.mask, slots)
+        if not isinstance(cache, Cache) or any(leaf.shape[:1] != (_BATCH,) for leaf in jax.tree.leaves(cache)):
+            raise AssertionError(
+                f"shapes: init_cache must return a decode.Cache whose every array has the {_BATCH} prompts on its first"
+                f" axis, got {_layout(cache)}"
+            )
+        return cache
+
+    def read(self, prompts: _Rows, source: _Rows) -> Cache:
+        cache = self.empty(prompts.tokens.shape[1], source)
+        return self.feed(cache, prompts.tokens[:, None], 0, prompts.mask[:, None])[1] if prompts.tokens.size else cache
+
+    def feed(self, cache: Cache, tokens: np.ndarray, start: Any, mask: Any = True) -> tuple[np.ndarray, Cache]:
+        positions = np.reshape(start, (-1, 1, 1)) + np.arange(tokens.shape[2])
+        positions, mask = (np.broadcast_to(array, tokens.shape) for array in (positions.astype(np.int32), mask))
+        logits, after = _call(self.model, tokens, positions, mask, cache)
+        if logits.shape != (shape := (*tokens.shape, self.model.vocab_size)):
+            raise AssertionError(f"shapes: tokens of shape {tokens.shape} need logits of {shape}, got {logits.shape}")
+        if jax.tree.structure(after) != jax.tree.structure(cache) or _layout(after) != _layout(cache):
+            raise AssertionError(f"shapes: a call turned the cache {_layout(cache)} into {_layout(after)}")
+        # A model may rule tokens out with -inf, which cannot be subtracted.
+        return np.where(np.isneginf(logits := np.asarray(logits)), 0, logits), after
+
+    def draw(self, *shape: int, source: bool = False) -> np.ndarray:
+        vocab_size = (source and self.model.source_vocab_size) or self.model.vocab_size
+        return self.rng.integers(vocab_size, size=shape, dtype=np.int32)
+
+    def among_strangers(self, rows: np.ndarray, source: bool = False) -> np.ndarray:
+        return np.where(np.arange(_BATCH)[:, None] == 1, rows, self.draw(*rows.shape, source=source))
+
+    def rounding(self) -> float:
+        arrays = jax.tree.leaves((self.model, self.empty(self.length, self.source)))
+        dtypes = {array.dtype for array in arrays if hasattr(array, "dtype")}
+        return 0.05 if any(jnp.issubdtype(dtype, jnp.number) and dtype.itemsize < 4 for dtype in dtypes) else 1e-4
+
+
+def _layout(cache: Any) -> str:
+    return f"{type(cache).__name__}({', '.join(f'{a.dtype}{list(a.shape)}' for a in jax.tree.leaves(cache))})"
+
+
+@functools.partial(jax.jit, static_argnames="slots")
+def _empty(model: Model, source: Array, mask: Array, slots: int) -> Cache:
+    return model.init_cache(_BATCH, slots, model.encode(source, mask) if model.is_encoder_decoder else None)
+
+
+@jax.jit
+def _call(model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache) -> tuple[Array, Cache]:
+    hidden, cache = model(tokens, positions, mask, cache)
+    return model.logits(hidden).astype(jnp.float32), cache
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
+def _fork(cache: Cache, width: int, slots: int, reorders: bool) -> Cache:
+    return cache.fork(width, slots, reorders)
+
+
+@jax.jit
+def _follow(cache: Cache, parents: Array) -> Cache:
+    return cache.follow(parents)

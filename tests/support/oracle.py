@@ -16,6 +16,8 @@ from support.toys import EOS, VOCAB
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
+# Test workers already fill the cores, and PyTorch's threads spin while they wait for each other.
+torch.set_num_threads(1)
 
 _LLAMA = {
     "hidden_size": 32,
@@ -26,11 +28,30 @@ _LLAMA = {
     "max_position_embeddings": 256,
 }
 _T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 4, "num_layers": 2, "decoder_start_token_id": 0}
+_OPT = {"hidden_size": 32, "ffn_dim": 48, "num_attention_heads": 4, "num_hidden_layers": 2}
+_BART = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "encoder_attention_heads": 2,
+    "encoder_ffn_dim": 40,
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "decoder_ffn_dim": 48,
+    "max_position_embeddings": 60,
+    "decoder_start_token_id": 2,
+    "forced_eos_token_id": None,
+}
 
 TINY = {
     "gpt2": ("gpt2", {"n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 60, "tie_word_embeddings": False}),
     "llama": ("llama", _LLAMA),
     "t5": ("t5", {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "mistral": ("mistral", {**_LLAMA, "sliding_window": 4}),
+    "qwen2": ("qwen2", {**_LLAMA, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {**_LLAMA, "head_dim": 16}),
+    "opt": ("opt", {**_OPT, "max_position_embeddings": 60, "word_embed_proj_dim": 16}),
+    "bart": ("bart", _BART),
+    "marian": ("marian", {**_BART, "activation_function": "swish", "scale_embedding": True}),
 }
 """Each entry is a `model_type` and what its config sets."""
 
@@ -55,7 +76,19 @@ def random_reference(model_type, settings, seed=0):
             if weight.requires_grad:
                 is_scale = weight.ndim == 1 and name.endswith(".weight")
                 weight.copy_(torch.randn(weight.shape, generator=generator) * 0.25 + is_scale)
+        if (bias := getattr(model, "final_logits_bias", None)) is not None:
+            bias.copy_(torch.randn(bias.shape, generator=generator) * 0.25)
+            _keep_from_repeating(model)
     return model
+
+
+def _keep_from_repeating(model):
+    """With norms last, biases and the source soon drown out the token, and a tied head then only echoes its input."""
+    for name, weight in model.model.decoder.layers.named_parameters():
+        if name.endswith(("bias", "out_proj.weight")):
+            weight *= 0.3
+        elif name.endswith("final_layer_norm.weight") and name.startswith("0."):
+            weight[::2] *= -1
 
 
 @functools.cache
@@ -106,6 +139,21 @@ def generate_alone(theirs, prompt, decoder_input_ids=None, **settings):
         score = token_scores.sum() if beams is None else out.sequences_scores[index].item()
         references.append(Reference(sequence[:length], score, token_scores, logprobs))
     return references
+
+
+@torch.no_grad()
+def logits_alone(theirs, prompt, target):
+    """The logits that predict each token of the target, after one unpadded prompt or source."""
+    if theirs.config.is_encoder_decoder:
+        return theirs(torch.tensor([prompt]), labels=torch.tensor([target])).logits[0].float().numpy()
+    return theirs(torch.tensor([prompt + target])).logits[0, len(prompt) - 1 : -1].float().numpy()
+
+
+def assert_same_logits(ours, theirs, prompts, targets, atol=1e-4):
+    """Scoring a ragged batch gives each row the logits that transformers gives it alone."""
+    logits = np.asarray(jaxgen.decode.score(ours, prompts, targets, return_logits="raw").logits)
+    for row, prompt, target in zip(logits, prompts, targets, strict=True):
+        np.testing.assert_allclose(row[: len(target)], logits_alone(theirs, prompt, target), rtol=1e-4, atol=atol)
 
 
 def assert_matches(generation, theirs, prompts, atol=1e-4, **settings):

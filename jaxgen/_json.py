@@ -1,6 +1,7 @@
 """Reads JSON files as people save them."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,25 @@ def read_json(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes(), object_pairs_hook=without_repeats)
     except json.JSONDecodeError as error:
-        raise ValueError(
-            f"{path} is not valid JSON: {error.msg} at line {error.lineno}, column {error.colno}"
-        ) from None
+        raise ValueError(f"{path} is not valid JSON: {_cause(error)}") from None
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8, UTF-16 or UTF-32 text: bad byte at offset {error.start}") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object, got a {type(content).__name__}")
     return content
+
+
+def _cause(error: json.JSONDecodeError) -> str:
+    """Says what a person did wrong, where the parser only says what it expected."""
+    before, after = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    place = f"at line {error.lineno}, column {error.colno}"
+    if not before and not after:
+        return "it is empty"
+    if not after:
+        return f"it breaks off {place}"
+    if after.startswith(("//", "/*", "#")):
+        return f"there is a comment {place}"
+    # Python 3.13 points at such a comma, and earlier versions at the bracket after it.
+    if re.match(r",\s*[]}]", after) or (before.endswith(",") and after[0] in "]}"):
+        return f"a comma has nothing after it {place}"
+    return f"{error.msg.removesuffix(' at')} {place}, where it reads {after.splitlines()[0][:30]!r}"

@@ -62,6 +62,8 @@ def resolve(
     if eos_token_id is not None and ends != token_ids("eos_token_id", model.eos_token_id):
         check_in_vocabulary("eos_token_id", ends, model.vocab_size)
     pad = next(id for id in (pad_token_id, given.get("pad_token_id"), model.pad_token_id, *ends, 0) if id is not None)
+    if (pad := whole_number("pad_token_id", pad, -_INT32)) >= _INT32:
+        raise ValueError(f"pad_token_id must fit in int32, got {pad}")
 
     if strategy is not None and not isinstance(strategy, Strategy):
         raise TypeError(f"strategy must be an instance of decode.Strategy, such as decode.Beam(4); got {strategy!r}")
@@ -77,7 +79,7 @@ def resolve(
         max_new_tokens=None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 0),
         max_length=None if max_length is None else whole_number("max_length", max_length, 1),
         eos_token_ids=tuple(dict.fromkeys(ends)),
-        pad_token_id=whole_number("pad_token_id", pad, -_INT32),
+        pad_token_id=pad,
         decoder_start_token_id=given.get("decoder_start_token_id", model.decoder_start_token_id),
         return_logits=_logits_asked_for(fields) if return_logits is None else return_logits,
         prompt_lookup_num_tokens=fields["prompt_lookup_num_tokens"],

@@ -36,7 +36,7 @@ def number_pattern(low: Bound, high: Bound) -> str:
 
 
 def _inclusive(bound: Bound, rounding: str) -> Decimal:
-    # Parsers round to a float, so 0.99999999999999999 is not below 1. The limit is the next float, not the next decimal.
+    # Parsers round to a float, so 0.99999999999999999 is not below 1: the limit is the next float.
     limit, side = bound
     exact = Decimal(repr(math.nextafter(limit, side * math.inf) if side else limit))
     return exact if exact.is_infinite() else exact.quantize(_FINEST, rounding, _EXACT)
@@ -68,7 +68,7 @@ def _digits(number: Decimal) -> tuple[str, int]:
 
 
 def _between(low: str, high: str | None, places: int, fractions: bool) -> str:
-    """The rest of a number with `places` more digits before its point, given the rest of each bound that it has tied."""
+    """The rest of a number with `places` more digits before its point, given the rest of each bound it has tied."""
     if not low and not high:
         digit = "[0-9]" if high is None else "0"
         return f"{digit}*" if places < 0 else repeat(digit, places, places) + rf"(?:\.{digit}+)?" * fractions

@@ -78,7 +78,7 @@ class _Reader:
             raise ValueError(f"the schema at {path} must be an object or a boolean, got {schema!r}")
         parts = [self._keyword(schema, keyword, path) for keyword in schema if _asserts(schema, keyword, path)]
         shapes = functools.reduce(intersect, parts, (Shape(path),))
-        if not shapes:
+        if all(shape.mentioned and not shape.mentioned & shape.types and not shape.values for shape in shapes):
             raise ValueError(f"no value is valid under the schema at {path}: its keywords contradict each other")
         return shapes
 

@@ -1,6 +1,6 @@
 """Rewrites a pattern of Python's `re` for outlines-core.
 
-The two dialects disagree on what `\\w`, `\\s`, `\\d` and ignoring case cover, and on syntax such as `{,3}` and `[a&&b]`.
+The dialects disagree on what `\\w`, `\\s`, `\\d` and ignoring case cover, and on syntax such as `{,3}` and `[a&&b]`.
 So `re` parses the pattern and says which characters each class holds, and the result lists them.
 """
 

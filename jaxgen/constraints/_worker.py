@@ -4,7 +4,7 @@ It runs in a process of its own because outlines-core has no size limit and cann
 short as `[ab]*a[ab]{40}` has 2**41 states. It imports nothing of jaxgen, so that it starts in milliseconds.
 
 The arguments are the folder that holds outlines-core and the limits on states, CPU seconds and memory. It reads the
-pattern, and writes with `marshal` the start, the final states and `{state: {byte: state}}`; or else exits with a status.
+pattern, and writes with `marshal` the start, the final states and `{state: {byte: state}}`.
 """
 
 import marshal
@@ -14,6 +14,10 @@ import threading
 import time
 
 TOO_MANY_STATES, OUT_OF_TIME = 3, 4
+
+# outlines-core also builds an automaton that looks for a match at every offset. It is never used, and for `a.{40}` it
+# has 2**41 states, unless the pattern starts with a mark that no match holds. Writing NUL as two bytes frees one.
+NUL, _MARK = r"\x00\x01", r"\x00\x02"
 
 
 def _limit_memory(size: int) -> None:
@@ -38,15 +42,19 @@ def _main(folder: str, max_states: int, cpu_seconds: int, memory: int) -> None:
 
     threading.Thread(target=_exit_after, args=(cpu_seconds,), daemon=True).start()
     _limit_memory(memory)
-    # Without the anchor, the automaton stops at the first match and `a|ab` loses "ab". A pattern that matches the empty
-    # text would then start with that anchor, which outlines-core refuses, so a byte goes in front and is skipped.
-    pattern = rf"\x00(?:{sys.stdin.read()})\z"
+    # Without the anchor, the automaton stops at the first match, and `a|ab` loses "ab".
+    pattern = rf"{_MARK}(?:{sys.stdin.read()})\z"
     index = Index(pattern, Vocabulary(256, {bytes([byte]): [byte] for byte in range(256)}))
-    transitions = index.get_transitions()
-    if len(transitions) > max_states:
+    rows = index.get_transitions()
+    halfway = {row[0]: rows[row[0]] for row in rows.values() if 0 in row}
+    start = halfway[rows.pop(index.get_initial_state())[0]][2]
+    rows = {state: row for state, row in rows.items() if state not in halfway}
+    if len(rows) > max_states:
         os._exit(TOO_MANY_STATES)
-    start = index.get_next_state(index.get_initial_state(), 0)
-    sys.stdout.buffer.write(marshal.dumps((start, index.get_final_states(), transitions)))
+    for row in rows.values():
+        if 0 in row:
+            row[0] = halfway[row[0]][1]
+    sys.stdout.buffer.write(marshal.dumps((start, index.get_final_states(), rows)))
 
 
 if __name__ == "__main__":

@@ -5,15 +5,12 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxgen import decode
-from jaxgen.strategies._hypotheses import unstarted
 from jaxgen.text._call import Call, Job
 from jaxgen.text._results import GeneratedText, TextChunk
 from jaxgen.text._transcript import Transcript
-from jaxgen.transforms import Context
 
 
 def generate(call: Call, jobs: Sequence[Job], rows: int) -> list[list[GeneratedText]]:
@@ -61,54 +58,53 @@ def stream(call: Call, jobs: Sequence[Job], rows: int) -> Iterator[TextChunk]:
     """The text of every result of the jobs, as it becomes final."""
     with _Watched(call, jobs, rows) as watched:
         outlets = {
-            (row, n): _Outlet(transcript, job.index, n)
+            (row, n): _Outlet(job, n, transcript)
             for row, job in enumerate(jobs)
             for n, transcript in enumerate(watched.transcripts[row])
         }
-        yield from (TextChunk(jobs[row].lead, jobs[row].index, n, [], [], []) for row, n in outlets if jobs[row].lead)
         while watched.advance():
             for outlet in outlets.values():
                 yield from outlet.drain("stop" if outlet.transcript.stopped else None)
         generation = watched.generation()
-    for (row, n), outlet in outlets.items():
+    for row, n in np.ndindex(len(jobs), generation.lengths.shape[1]):
+        outlet = outlets.get((row, n)) or _Outlet(jobs[row], n, call.transcript(jobs[row]))
         _complete(outlet.transcript, generation, row, n)
         yield from outlet.drain(_finish_reason(outlet.transcript, generation, row, n))
 
 
 class _Watched:
-    """A stream whose final tokens go into transcripts, and whose hypotheses end when those meet a stop string."""
+    """A stream whose final tokens go into transcripts, and whose hypotheses end when those meet a stop string.
+
+    Where results are ranked at the end, each prompt has one transcript, for the start of its best result. The others
+    share that start, unless they turn out to be spare slots, so nothing is final about them until the end.
+    """
 
     def __init__(self, call: Call, jobs: Sequence[Job], rows: int) -> None:
         strategy = call.strategy
-        # Otherwise only the start that all of a prompt's results share is known before the end.
-        self._slots_are_results = not strategy.reorders and type(strategy).results is decode.Strategy.results
-        count = strategy.width if self._slots_are_results else _result_count(strategy)
-        self.transcripts = [[call.transcript(job) for _ in range(count)] for job in jobs]
+        self._ranked = strategy.reorders or type(strategy).results is not decode.Strategy.results
+        self.transcripts = [
+            [call.transcript(job) for _ in range(1 if self._ranked else strategy.width)] for job in jobs
+        ]
         # A short last batch is filled with rows that have ended, so that it needs no compilation of its own.
-        self._ended = np.repeat(np.arange(rows)[:, None] >= len(jobs), strategy.width, axis=1)
         self._steps = decode.stream(call.model, **_arguments(call, [*jobs, *jobs[:1] * (rows - len(jobs))]))
-        if self._ended.any():
-            self._steps.finish(self._ended)
+        if rows > len(jobs):
+            self._steps.finish(np.repeat(np.arange(rows)[:, None] >= len(jobs), strategy.width, axis=1))
 
     def advance(self) -> bool:
         """Takes a step, if there is one left."""
         if (step := next(self._steps, None)) is None:
             return False
-        ended = self._ended.copy()
+        stopped = np.zeros_like(step.finished)
         for row, transcripts in enumerate(self.transcripts):
             for n, transcript in enumerate(transcripts):
-                if not self._slots_are_results:
+                if self._ranked:
                     known = len(transcript.tokens)
                     transcript.extend(step.committed[row][known:], step.committed_logprobs[row][known:])
                 elif step.mask[row, n]:
                     transcript.extend([step.tokens[row, n]], [step.logprobs[row, n]])
-                    if step.finished[row, n]:
-                        transcript.close()
-            stopped = [transcript.stopped for transcript in transcripts]
-            ended[row] = stopped if self._slots_are_results else all(stopped)
-        if (ended != self._ended).any():
-            self._ended = ended
-            self._steps.finish(ended)
+            stopped[row] = [transcript.stopped for transcript in transcripts]
+        if (stopped & ~step.finished).any():
+            self._steps.finish(stopped)
         return True
 
     def generation(self) -> decode.Generation:
@@ -124,12 +120,15 @@ class _Watched:
 class _Outlet:
     """Hands out each part of a transcript once."""
 
-    def __init__(self, transcript: Transcript, prompt_index: int, sequence_index: int) -> None:
-        self.transcript, self._place = transcript, (prompt_index, sequence_index)
+    def __init__(self, job: Job, sequence_index: int, transcript: Transcript) -> None:
+        self.transcript, self._place, self._lead = transcript, (job.index, sequence_index), job.lead
         self._sent, self._read, self._closed = 0, 0, False
 
     def drain(self, finish_reason: Any) -> Iterator[TextChunk]:
         """The next chunk, if there is new text or this is the end."""
+        if self._lead:
+            yield TextChunk(self._lead, *self._place, [], [], [])
+            self._lead = ""
         source = self.transcript
         has_text, self._read = any(source.texts[self._read :]), len(source.texts)
         if not self._closed and (has_text or finish_reason):
@@ -153,11 +152,3 @@ def _complete(transcript: Transcript, generation: decode.Generation, row: int, n
 
 def _finish_reason(transcript: Transcript, generation: decode.Generation, row: int, n: int) -> Any:
     return "stop" if transcript.stopped else decode.FinishReason(int(generation.finish_reason[row, n])).name.lower()
-
-
-def _result_count(strategy: decode.Strategy) -> int:
-    def scores() -> jax.Array:
-        context = Context.from_tokens(jnp.zeros((1, strategy.width, 1), jnp.int32))
-        return strategy.results(*strategy.init(unstarted(1, strategy.width, 1), context))[1]
-
-    return jax.eval_shape(scores).shape[1]

@@ -11,7 +11,7 @@ from jaxgen._arguments import whole_number
 from jaxgen._model import Model
 from jaxgen.config._fields import LENGTHS
 from jaxgen.config._read import overlay, read_config
-from jaxgen.config._resolve import resolve
+from jaxgen.decode._request import make_plan
 from jaxgen.text._detokenize import Detokenizer
 from jaxgen.text._inputs import InputRules
 from jaxgen.text._prompts import blame, render
@@ -19,6 +19,7 @@ from jaxgen.text._rules import ban, constrain, strings
 from jaxgen.text._seeds import Seeds
 from jaxgen.text._tokenizer import Tokenizer
 from jaxgen.text._transcript import Transcript
+from jaxgen.transforms._base import as_transform
 
 BATCH_SIZE = 16
 _NEW_TOKENS = 256
@@ -82,35 +83,38 @@ class Call:
         keywords = read_config(fields)
         if stop is not None:
             keywords["stop_strings"] = keywords.get("stop_strings", []) + strings("stop", stop)
-        config = overlay(keywords, read_config({} if config is None else config))
+        config = overlay(keywords, read_config({} if config is None else config, excused=model.generation_config))
         self.stops = _stop_strings(config, model.generation_config)
         self._input = InputRules(model, tokenizer, config)
 
         constraint = constrain(tokenizer, choices, regex, json_schema)
-        # Tidying spaces would spoil a match.
-        self._tidy = not constraint
-        own = tx.chain(*([] if transform is None else [transform]), *ban(tokenizer, bad_words), *constraint)
+        self._is_constrained = bool(constraint)
+        own = tx.chain(*constraint, *ban(tokenizer, bad_words), as_transform("transform", transform))
         config = {**config, "stop_strings": []}
         lengths = {name: keywords.get(name) for name in LENGTHS}
-        unset: dict[str, Any] = dict.fromkeys(("eos_token_id", "pad_token_id", "return_logits"))
-        self._settings = settings = resolve(model, config, strategy=strategy, transform=own, **lengths, **unset)
-        self.strategy = settings.strategy
+        plan, settings = make_plan(
+            model, generation_config=config, strategy=strategy, transform=own, draft=draft, **lengths
+        )
+        self.strategy, self._settings = settings.strategy, settings
+        # A special token is usually left out of the text, where no search for a stop string would find it.
+        named = (token for token, text in tokenizer.special.items() if text in self.stops)
+        self._last_tokens = {*settings.eos_token_ids, *named}
 
         self.lengths: dict[str, Any] = {name: getattr(settings, name) for name in LENGTHS}
         self._has_length = any(length is not None for length in self.lengths.values())
         if not self._has_length:
             self.lengths = {"max_new_tokens": _NEW_TOKENS, "max_length": self._input.context}
 
+        # The config is resolved once, here, so that its warnings do not come again with every batch.
         self.arguments: dict[str, Any] = {
             "strategy": settings.strategy,
             "transform": settings.transform,
+            "draft": plan.draft,
             "eos_token_id": settings.eos_token_ids,
             "return_logits": settings.return_logits,
         }
-        if draft is not None:
-            self.arguments["draft"] = draft
-        if settings.decoder_start_token_id != model.decoder_start_token_id or settings.prompt_lookup_num_tokens:
-            # These have no argument of their own.
+        if settings.decoder_start_token_id != model.decoder_start_token_id:
+            # This one setting has no argument of its own.
             self.arguments |= {"generation_config": config, "transform": own}
         self._checked: set[tuple[int, int]] = set()
         self._check(tx.Setup(model.vocab_size, settings.eos_token_ids, None))
@@ -132,9 +136,11 @@ class Call:
 
     def transcript(self, job: Job) -> Transcript:
         """An empty text for one of the job's results."""
-        tokenizer, after = self._input.tokenizer, job.ids if job.is_continued else ()
-        detokenizer = Detokenizer(tokenizer, after, skip_special=self._skip_special, tidy=self._tidy)
-        return Transcript(detokenizer, self.stops, tokenizer.special)
+        # What a constraint matches is the text of the new tokens by themselves, with no space added or tidied away.
+        free = not self._is_constrained
+        after = job.ids if job.is_continued and free else ()
+        detokenizer = Detokenizer(self._input.tokenizer, after, skip_special=self._skip_special, tidy=free)
+        return Transcript(detokenizer, self.stops, self._last_tokens)
 
     def _check(self, setup: tx.Setup) -> None:
         self.strategy.check(setup)

@@ -105,6 +105,8 @@ def _share(tidied: str, pieces: list[str]) -> list[str]:
 
 def token_texts(tokenizer: Tokenizer, tokens: Sequence[int], after: Sequence[int]) -> list[str]:
     """The text of each token as it was written, special tokens included."""
+    # After nothing but a start token, a leading space is SentencePiece's own.
+    after = () if all(token in tokenizer.special for token in after) else after
     detokenizer = Detokenizer(tokenizer, after, skip_special=False, tidy=False)
     for token in tokens:
         detokenizer.push(token)

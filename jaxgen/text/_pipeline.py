@@ -6,10 +6,12 @@ import os
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from typing import Any, Self
 
+from jax.sharding import Mesh
+
 from jaxgen._arguments import whole_number
 from jaxgen._model import Model
 from jaxgen.config._read import read_config
-from jaxgen.decode._inputs import check_model
+from jaxgen.decode._inputs import checked_model
 from jaxgen.text import _schedule, _scoring
 from jaxgen.text._call import BATCH_SIZE, Call, Job
 from jaxgen.text._inputs import InputRules
@@ -29,9 +31,10 @@ class Pipeline:
     """
 
     def __init__(self, model: Model, tokenizer: Any, generation_config: Any = None) -> None:
-        check_model(model)
-        self.model = model
-        self.generation_config = None if generation_config is None else read_config(generation_config)
+        self.model = checked_model(model)
+        self.generation_config = read_config(
+            {} if generation_config is None else generation_config, excused=model.generation_config
+        )
         self._tokenizer = Tokenizer(tokenizer)
 
     @classmethod
@@ -40,21 +43,25 @@ class Pipeline:
         name: str | os.PathLike[str],
         generation_config: Any = None,
         *,
+        dtype: Any = "float32",
+        quantize: str | None = None,
+        mesh: Mesh | None = None,
         revision: str | None = None,
-        **loading: Any,
     ) -> Self:
         """Loads a checkpoint and its tokenizer.
 
         Args:
             name: A name on the Hugging Face Hub, or a folder.
             generation_config: As for `Pipeline`.
+            dtype: As for `jaxgen.load_model`.
+            quantize: As for `jaxgen.load_model`.
+            mesh: As for `jaxgen.load_model`.
             revision: A branch, tag or commit on the Hub.
-            **loading: `dtype`, `quantize` and `mesh`, as for `jaxgen.load_model`.
         """
         from jaxgen.models import load_model
 
-        config = None if generation_config is None else read_config(generation_config)
-        return cls(load_model(name, revision=revision, **loading), load_tokenizer(name, revision), config)
+        model = load_model(name, dtype=dtype, quantize=quantize, mesh=mesh, revision=revision)
+        return cls(model, load_tokenizer(name, revision), generation_config)
 
     @property
     def tokenizer(self) -> Any:
@@ -121,8 +128,8 @@ class Pipeline:
     ) -> Iterator[TextChunk]:
         """Like a call, but yields the text in chunks as it becomes final. Leaving the loop stops the work.
 
-        The chunks of different prompts and sequences are interleaved. Under beam search, text is final once every beam
-        that can still win starts with it.
+        The chunks of different prompts and sequences are interleaved. Under beam search, the best result's text is
+        final once every beam that can still win starts with it, and the other results follow at the end.
         """
         call = self._call(generation_config, arguments)
         return _schedule.stream(call, _all_jobs(call, list(each_prompt(prompts))))
@@ -145,7 +152,8 @@ class Pipeline:
 
         Args:
             prompts: A string, a list of chat messages, or any number of those.
-            continuations: One for each prompt. One prompt may have several, and one continuation several prompts.
+            continuations: One for each prompt. A prompt or a continuation that is not in a list goes with all the
+                others.
             window: For texts by themselves: how many tokens the model sees at once; its context by default.
             stride: How far the window moves each time; half of it by default. Less is slower, and gives each token
                 more context.
@@ -166,7 +174,7 @@ class Pipeline:
         elif window is not None or stride is not None:
             raise ValueError("window and stride are for texts by themselves, not for continuations")
         else:
-            for index, (prompt, text) in enumerate(_pairs(listed, list(each_prompt(continuations, "continuations")))):
+            for index, (prompt, text) in enumerate(_pairs(listed, listed == [prompts], continuations)):
                 with blame(index):
                     passages.append(_scoring.continuation(rules, render(self._tokenizer, prompt), text))
         return _scoring.score(self.model, passages, batch_size, progress)
@@ -195,9 +203,10 @@ def _all_jobs(call: Call, prompts: Sequence[Prompt]) -> list[Job]:
     return [call.job(index, prompt) for index, prompt in enumerate(prompts)]
 
 
-def _pairs(prompts: list[Prompt], continuations: list[str]) -> Iterable[tuple[Prompt, str]]:
-    if len(prompts) == len(continuations):
-        return zip(prompts, continuations, strict=True)
-    if 1 not in (len(prompts), len(continuations)):
-        raise ValueError(f"there are {len(continuations)} continuations for {len(prompts)} prompts: pass one each")
-    return itertools.product(prompts, continuations)
+def _pairs(prompts: list[Prompt], is_one_prompt: bool, continuations: Any) -> Iterable[tuple[Prompt, str]]:
+    texts = list(each_prompt(continuations, "continuations"))
+    if is_one_prompt or isinstance(continuations, str):
+        return itertools.product(prompts, texts)
+    if len(prompts) != len(texts):
+        raise ValueError(f"there are {len(texts)} continuations for {len(prompts)} prompts: pass one each")
+    return zip(prompts, texts, strict=True)

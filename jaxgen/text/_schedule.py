@@ -11,6 +11,7 @@ from jaxgen import decode
 from jaxgen.text import _batch
 from jaxgen.text._call import Call, Job
 from jaxgen.text._results import GeneratedText, TextChunk
+from jaxgen.transforms._context import UNLIMITED
 
 Completed = tuple[int, list[GeneratedText]]
 
@@ -40,7 +41,7 @@ def progress_bar(shown: bool, total: int | None, unit: str) -> Any:
 def _run(call: Call, jobs: Iterator[Job]) -> Iterator[Completed]:
     first = list(itertools.islice(jobs, call.batch_size + 1))
     jobs = itertools.chain(first, jobs)
-    if len(first) > call.batch_size and not _batch.watches_for_stops(call) and hasattr(decode, "generate_many"):
+    if len(first) > call.batch_size and not _batch.watches_for_stops(call):
         yield from _refilling(call, jobs)
         return
     for batch in _batches(jobs, call.batch_size):
@@ -60,6 +61,8 @@ def _refilling(call: Call, jobs: Iterator[Job]) -> Iterator[Completed]:
         call.model,
         prompts(),
         batch_size=call.batch_size,
+        # Past its trained length a model with no position table warns and goes on, however many prompts there are.
+        capacity=call.model.max_positions or UNLIMITED,
         max_new_tokens=lambda place: running[place].budget,
         key=(lambda place: call.seeds.key(running[place].index)) if call.strategy.samples else None,
         **call.arguments,

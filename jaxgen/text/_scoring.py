@@ -109,8 +109,10 @@ def whole_text(rules: InputRules, text: Rendered, window: int | None, stride: in
         end = start + (window or len(ids))
         passes.append(_Pass(ids[start:scored], ids[scored:end]))
         start, scored = start + (stride or 0), end
+    if ids[:1] == rules.tokenizer.prefix:
+        return Passage(passes, token_texts(rules.tokenizer, ids[1:], ()))
     first, *rest = token_texts(rules.tokenizer, ids, ())
-    return Passage(passes, rest, "" if ids[:1] == rules.tokenizer.prefix else first)
+    return Passage(passes, rest, first)
 
 
 def score(model: decode.Model, passages: Sequence[Passage], batch_size: int, progress: bool) -> list[ScoredText]:

@@ -1,39 +1,38 @@
 """The text of one result as it grows. Streams and plain calls both use it, which is why they agree."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from jaxgen.text._detokenize import Detokenizer
 from jaxgen.text._stop import StopScanner
 
 
 class Transcript:
-    """Takes tokens until one completes a stop string.
+    """Takes tokens until one completes a stop string, or is one of the `last_tokens`.
 
     Attributes:
         tokens: Those taken so far, the one that completes a stop string included.
         logprobs: The model's log-probability of each.
         texts: The text of the first few, which is final and holds no part of a stop string. In the end, of all.
-        stopped: Whether a stop string has ended the text.
+        stopped: Whether one of those has ended the text.
     """
 
-    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], special: Mapping[int, str]) -> None:
+    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], last_tokens: Container[int]) -> None:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.texts: list[str] = []
         self.stopped = False
-        self._detokenizer, self._scanner, self._stops, self._special = detokenizer, StopScanner(stops), stops, special
+        self._detokenizer, self._scanner, self._last_tokens = detokenizer, StopScanner(stops), last_tokens
         self._scanned = self._characters = 0
 
     def extend(self, tokens: Iterable[int], logprobs: Iterable[float]) -> None:
-        """Adds tokens. Those that come after a stop string are dropped."""
+        """Adds tokens. Those that come after the text has stopped are dropped."""
         for token, logprob in zip(tokens, logprobs, strict=True):
             if self.stopped:
                 return
             self.tokens.append(int(token))
             self.logprobs.append(float(logprob))
             self._detokenizer.push(self.tokens[-1])
-            # A special token is usually left out of the text, so no scan of the text would find it.
-            if self._special.get(self.tokens[-1]) in self._stops:
+            if self.tokens[-1] in self._last_tokens:
                 self.close()
                 self.stopped = True
             self._scan()

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxgen.models._quantized import Quantized
 
 _FEW_ROWS = 64
-_FEW_INT8_ROWS = 4
+_FEW_INT8_ROWS = 8
 
 
 def project(x: Float[Array, "*rows inputs"], weight: Any) -> Float[Array, "*rows outputs"]:
@@ -54,11 +54,16 @@ def _int8(x: Array, weight: Quantized) -> Array:
     def widened(x: Array, values: Array) -> Array:
         # Tied to x, so that XLA cannot hoist the conversion out of the loop and hold the whole model in floats.
         x, values = jax.lax.optimization_barrier((x, values))
-        return _float(x, values.astype(weight.dtype))
+        return _plain(x.astype(weight.dtype), values.astype(weight.dtype))
 
-    if len(x) > _FEW_INT8_ROWS:
-        return widened(x, weight.values) * weight.scales
-    return jax.lax.platform_dependent(x, weight.values, cpu=_two_digit_product, default=widened) * weight.scales
+    def on_cpu(x: Array, values: Array) -> Array:
+        if len(x) <= _FEW_INT8_ROWS:
+            return _two_digit_product(x, values)
+        # Here barriers are gone before the schedule is made, so the tie is a factor of 1 that is computed from x.
+        one = 1 + jnp.minimum(jnp.isnan(x[0, 0]).astype(jnp.float32), 0)
+        return _float(x, values * one)
+
+    return jax.lax.platform_dependent(x, weight.values, cpu=on_cpu, default=widened) * weight.scales
 
 
 @jax.custom_jvp

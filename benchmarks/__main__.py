@@ -1,0 +1,62 @@
+"""Measures jaxgen beside other engines, each in a process of its own on the same cores, and prints Markdown tables."""
+
+import argparse
+import importlib
+import sys
+from pathlib import Path
+
+from benchmarks import machine, report
+from benchmarks.compare import compare
+from benchmarks.engines import ENGINES
+from benchmarks.processes import isolated
+from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS
+
+FEATURES = {
+    **dict.fromkeys(("loop", "speculation", "samples", "continuous", "constrained"), "features"),
+    **dict.fromkeys(("growth", "memory", "compilation", "perplexity"), "resources"),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, help="default: all that can run")
+    parser.add_argument("--only", default="", metavar="TEXT", help="only the workloads whose name holds this")
+    parser.add_argument("--rounds", type=int, default=2, help="timed runs after the first call (default: 2)")
+    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
+    parser.add_argument("--random-weights", action="store_true", help="needs no network; leaves out CTranslate2")
+    parser.add_argument(
+        "--large", action="store_true", help="Llama-3-8B's shape with random weights, for an accelerator"
+    )
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the comparison")
+    parser.add_argument("--features", nargs="*", choices=FEATURES, help="measure these features (default: all) instead")
+    arguments = parser.parse_args()
+
+    random = arguments.random_weights or arguments.large
+    engines = arguments.engines or [name for name in ENGINES if not (random and name.startswith("ctranslate2"))]
+    if random and any(name.startswith("ctranslate2") for name in engines):
+        parser.error("CTranslate2's converter needs a real checkpoint and its tokenizer")
+    workloads = [w for w in (LARGE_WORKLOADS if arguments.large else WORKLOADS) if arguments.only in w.name]
+    if not workloads or arguments.rounds < 1:
+        parser.error("nothing to measure: check --only and --rounds")
+
+    described = isolated(machine.describe)
+    print(report.machine_line(described), flush=True)
+    if arguments.features is not None:
+        print(report.table(["What", "Measured", "Target"], []), end="")
+        for name in arguments.features or FEATURES:
+            measure = getattr(importlib.import_module(f"benchmarks.{FEATURES[name]}"), name)
+            sys.stdout.writelines(report.line(row.cells()) for row in isolated(measure))
+            sys.stdout.flush()
+        return
+
+    figures = compare(workloads, engines, arguments.dtype, arguments.rounds, random)
+    print(report.speed_table(figures, engines))
+    print(report.ratio_table(figures, engines))
+    print(report.bandwidth_table(figures, engines, described, 4 if arguments.dtype == "float32" else 2))
+    print(report.cost_table(figures, engines))
+    if arguments.chart:
+        report.draw_chart(figures, engines, described, arguments.chart)
+
+
+if __name__ == "__main__":
+    main()

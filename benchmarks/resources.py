@@ -1,0 +1,122 @@
+"""Memory, compile time and accuracy. Each function returns rows of a table."""
+
+import collections
+import functools
+import itertools
+import pydoc_data.topics
+import tempfile
+from typing import Any
+
+import jax
+import numpy as np
+import transformers
+
+import jaxgen
+from benchmarks.features import DISTILGPT2, compiled
+from benchmarks.processes import isolated, resident_bytes, timed
+from benchmarks.report import Row
+from benchmarks.workloads import CONFIGS, GPT2, LLAMA_8B, SMOLLM2, T5, random_ids
+from jaxgen import decode
+from jaxgen.models._blueprint import blueprint
+from jaxgen.models._random import random_model
+
+
+def growth() -> list[Row]:
+    """The arithmetic grows tenfold at most, but for attention over a longer prompt."""
+    model, rows = jaxgen.load_model(DISTILGPT2), []
+
+    def cost(batch: int = 1, length: int = 32, beams: int = 0, new: int = 16) -> np.ndarray:
+        ids, strategy = random_ids(batch, length), decode.Beam(beams) if beams else None
+        run = compiled(model, ids, max_new_tokens=new, eos_token_id=(), strategy=strategy)
+        seconds = min(timed(lambda: jax.block_until_ready(run(model, ids)))[0] for _ in range(2))
+        return np.array([seconds, run.memory_analysis().temp_size_in_bytes])
+
+    for name, small, large in (
+        ("prompt (96 to 960)", {"length": 96, "new": 1}, {"length": 960, "new": 1}),
+        ("batch (2 to 20)", {"batch": 2}, {"batch": 20}),
+        ("beams (2 to 20)", {"beams": 2}, {"beams": 20}),
+    ):
+        time, memory = cost(**large) / cost(**small)
+        rows += [
+            Row(f"Ten times the {name}: {what}; distilgpt2", x, at_most=10)
+            for what, x in (("time", time), ("memory", memory))
+        ]
+    return rows
+
+
+def _scoring_bytes() -> int:
+    model = jaxgen.load_model(GPT2)
+    before = resident_bytes("VmRSS")
+    jax.block_until_ready(decode.score(model, random_ids(8, 1024)))
+    return resident_bytes() - before
+
+
+def _beam_peak(beams: int) -> int:
+    decode.generate(jaxgen.load_model(T5), random_ids(1, 512), max_new_tokens=64, strategy=decode.Beam(beams)).tolist()
+    return resident_bytes()
+
+
+def _growth_over_prompts() -> int:
+    model = random_model({"model_type": "gpt2", "n_embd": 32, "n_head": 2, "n_layer": 2, "vocab_size": 100})
+    prompts = ([index % 100] * (1 + index % 12) for index in itertools.count())
+    results = decode.generate_many(model, prompts, batch_size=16, max_new_tokens=lambda index: 1 + index % 16)
+    collections.deque(itertools.islice(results, 1000), maxlen=0)
+    before = resident_bytes("VmRSS")
+    collections.deque(itertools.islice(results, 9000), maxlen=0)
+    return resident_bytes("VmRSS") - before
+
+
+def memory() -> list[Row]:
+    beams = isolated(_beam_peak, 8) / isolated(_beam_peak, 1)
+    return [
+        Row(
+            "Scoring 8 x 1024 tokens on GPT-2: peak beyond the weights",
+            isolated(_scoring_bytes) / 1e9,
+            " GB",
+            at_most=1,
+        ),
+        Row("Peak memory of 8 beams over that of 1; T5-small, 512-token source", beams, at_most=1.3),
+        Row(
+            "`generate_many`: growth from prompt 1,000 to 10,000; tiny model",
+            isolated(_growth_over_prompts) / 1e6,
+            " MB",
+        ),
+    ]
+
+
+def _first_token_seconds(cache: str) -> float:
+    jax.config.update("jax_compilation_cache_dir", cache)
+    model = jaxgen.load_model(SMOLLM2)
+    return timed(lambda: next(decode.stream(model, random_ids(1, 32), max_new_tokens=64)))[0]
+
+
+def compilation() -> list[Row]:
+    with tempfile.TemporaryDirectory() as cache:
+        first, second = isolated(_first_token_seconds, cache), isolated(_first_token_seconds, cache)
+    abstract: Any = jax.tree.map(lambda w: jax.ShapeDtypeStruct(w.shape, "bfloat16"), blueprint(CONFIGS[LLAMA_8B]))
+    large, _ = timed(functools.partial(compiled, abstract, random_ids(1, 32), max_new_tokens=64))
+    return [
+        Row("First token of a first process, compiling; SmolLM2-135M", first, " s"),
+        Row("First token of a second process, with the compilation cache, over that", second / first, at_most=0.5),
+        Row("Tracing and compiling `generate` for 32 layers (Llama-3-8B's shape)", large, " s"),
+    ]
+
+
+def perplexity() -> list[Row]:
+    """On the first 2,048 tokens of the Python language reference that ships with the interpreter, in rows of 512."""
+    text, rows = "\n".join(pydoc_data.topics.topics.values())[:20000], []
+    for label, name in (("GPT-2", GPT2), ("SmolLM2-135M", SMOLLM2)):
+        ids = np.reshape(
+            transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids[:2048], (4, 512)
+        )
+        exact, int8 = (decode.score(jaxgen.load_model(name, quantize=q), ids).perplexity for q in (None, "int8"))
+        before, after = (float(np.exp(np.log(values).mean())) for values in (exact, int8))
+        rows.append(
+            Row(
+                f"int8's change in perplexity ({before:.2f} to {after:.2f}); {label}",
+                100 * (after / before - 1),
+                "%",
+                at_most=3,
+            )
+        )
+    return rows

@@ -1,0 +1,65 @@
+"""Runs prompts that share a task's `generation_kwargs` through the pipeline's machinery."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
+
+from jaxgen._model import Model
+from jaxgen._warn import warn
+from jaxgen.text._call import Call, Job
+from jaxgen.text._schedule import complete
+from jaxgen.text._tokenizer import Tokenizer
+
+
+def generate_texts(
+    model: Model,
+    tokenizer: Tokenizer,
+    prompts: Mapping[int, list[int]],
+    settings: dict[str, Any],
+    *,
+    context: int,
+    batch_size: int,
+) -> Iterator[tuple[int, str]]:
+    """Takes prompts by their place among the requests, and yields each place with its text."""
+    config = dict(normalize_gen_kwargs(settings))
+    stops = [stop for stop in handle_stop_sequences(config.pop("until"), tokenizer.wrapped.eos_token) if stop]
+    new, total = config.pop("max_gen_toks"), config.get("max_length")
+    if not config["do_sample"]:
+        config.pop("temperature", None)
+
+    room = context if model.is_encoder_decoder else context - new
+    if room < 1:
+        raise ValueError(f"max_gen_toks ({new}) leaves no room for a prompt in the model's max_length ({context})")
+    if cut := sum(len(ids) > room for ids in prompts.values()):
+        warn(f"{cut} of {len(prompts)} prompts are cut to their last {room} tokens")
+    kept = {place: ids[-room:] for place, ids in prompts.items()}
+    # The longest go first. The harness decodes new tokens apart from their prompt, so no job is a continued one.
+    jobs = [
+        Job(place, ids, _budget(model, len(ids), new, total), lead="", is_continued=False)
+        for place, ids in sorted(kept.items(), key=lambda item: -len(item[1]))
+    ]
+    budgets = {job.index: job.budget for job in jobs}
+    if total is None:
+        config["max_new_tokens"] = max(budgets.values())
+
+    # The harness's --seed reaches a model only through NumPy's global generator.
+    seed = np.random.randint(2**31)
+    call = Call(model, tokenizer, config, stop=stops, seed=seed, batch_size=batch_size)
+    for place, (result, *_) in complete(call, jobs, len(jobs)):
+        if result.finish_reason == "error":
+            warn(f"request {place} ended early, because no token was allowed or the logits held NaN")
+        text = tokenizer.wrapped.decode(result.tokens[: budgets[place]], skip_special_tokens=True)
+        yield place, postprocess_generated_text(text, stops, think_end_token=None)
+
+
+def _budget(model: Model, length: int, new: int, total: int | None) -> int:
+    """How many tokens the `hf` model lets a prompt have when it runs alone.
+
+    It asks transformers for a `max_length` of the prompt's length plus `max_gen_toks`. For an encoder-decoder that
+    limits the decoder's side alone, which so gets the source's length on top.
+    """
+    if total is None:
+        total = min(length + new, model.max_positions or length + new)
+    return total - (1 if model.is_encoder_decoder else length)

@@ -1,0 +1,218 @@
+"""The adapter against the harness's own `hf` model, which runs each request alone."""
+
+import functools
+import json
+import runpy
+import subprocess
+import sys
+
+import lm_eval
+import numpy as np
+import pytest
+from lm_eval.api.instance import Instance
+from lm_eval.api.model import CachingLM
+from lm_eval.models.huggingface import HFLM
+from lm_eval.tasks import TaskManager
+
+import jaxgen
+from jaxgen.harness import JaxgenLM, _scoring
+
+TASKS = ["choose", "complete", "read", "write"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* are cut")
+
+
+@pytest.fixture(scope="module")
+def evaluate(task_folder):
+    manager = TaskManager(include_path=task_folder, include_defaults=False)
+
+    @functools.cache
+    def evaluate(model, arguments, tasks=tuple(TASKS), **options):
+        options = {"batch_size": 1 if model == "hf" else 4, "device": "cpu", "bootstrap_iters": 0, **options}
+        return lm_eval.simple_evaluate(model, arguments, list(tasks), task_manager=manager, **options)
+
+    return evaluate
+
+
+@pytest.fixture(scope="module")
+def ours(checkpoints):
+    return JaxgenLM(checkpoints["gpt2"], batch_size=4)
+
+
+@pytest.fixture(scope="module")
+def theirs(checkpoints):
+    return HFLM(checkpoints["gpt2"], device="cpu")
+
+
+def requests(*arguments):
+    return [Instance("loglikelihood", {}, one, index) for index, one in enumerate(arguments)]
+
+
+def responses(run, task):
+    flat = [one for sample in run["samples"][task] for (one,) in sample["resps"]]
+    return [part for one in flat for part in (one if isinstance(one, tuple) else [one])]
+
+
+def near(value, tolerance):
+    return pytest.approx(value, rel=tolerance) if isinstance(value, float) else value
+
+
+def assert_same_run(actual, expected):
+    assert actual["results"].keys() == expected["results"].keys()
+    for task, figures in expected["results"].items():
+        assert responses(actual, task) == [near(part, 1e-5) for part in responses(expected, task)], task
+        assert actual["results"][task] == {name: near(figure, 1e-4) for name, figure in figures.items()}, task
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+def test_every_response_and_figure_is_that_of_hf(evaluate, checkpoints, kind):
+    with pytest.warns(UserWarning) as caught:
+        actual = evaluate("jaxgen", f"pretrained={checkpoints[kind]}")
+    assert_same_run(actual, evaluate("hf", f"pretrained={checkpoints[kind]}"))
+    assert any(responses(actual, "write"))
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "5 of 24 contexts are cut" in said and "1 of 5 prompts are cut" in said
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options"),
+    [
+        ("add_bos_token=True,max_length=20,prefix_token_id=13", {}),
+        ("add_bos_token=True", {"apply_chat_template": True}),
+    ],
+)
+def test_options_mean_what_they_mean_to_hf(evaluate, checkpoints, arguments, options):
+    runs = [evaluate(model, f"pretrained={checkpoints['gpt2']},{arguments}", **options) for model in ("jaxgen", "hf")]
+    assert_same_run(*runs)
+    assert responses(runs[0], "read") != responses(evaluate("hf", f"pretrained={checkpoints['gpt2']}"), "read")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "google/flan-t5-small"])
+def test_real_checkpoints(evaluate, name):
+    arguments = f"pretrained={name},dtype=float32,max_length=32"
+    assert_same_run(evaluate("jaxgen", arguments), evaluate("hf", arguments))
+
+
+def test_greedy_and_empty_contexts(ours, theirs):
+    (greedy,) = theirs.generate_until(requests(("The sea", {"max_gen_toks": 1})))
+    asked = requests(("The sea", greedy), ("The sea", f"{greedy} and"), ("", "The sea"), ("", "<|endoftext|>The sea"))
+    actual = ours.loglikelihood(asked)
+    assert actual == [pytest.approx(answer, rel=1e-5) for answer in theirs.loglikelihood(asked)]
+    assert [is_greedy for _, is_greedy in actual] == [True, False, False, False]
+
+
+@pytest.mark.parametrize("length", [0, 31, 32, 33, 64])
+def test_texts_around_the_size_of_a_window(ours, theirs, length):
+    asked = requests((" the" * length,))
+    assert ours.loglikelihood_rolling(asked) == pytest.approx(theirs.loglikelihood_rolling(asked), rel=1e-5)
+
+
+def test_choices_share_a_pass_over_their_context_within_the_batch_size(ours, theirs, monkeypatch):
+    shapes, score = [], _scoring.decode.score
+
+    def record(model, contexts, targets):
+        shapes.append((len(contexts), len(targets[0])))
+        return score(model, contexts, targets)
+
+    monkeypatch.setattr(_scoring.decode, "score", record)
+    asked = requests(*[("Count to", f" {number}") for number in range(11)])
+    assert ours.loglikelihood(asked) == [pytest.approx(answer, rel=1e-5) for answer in theirs.loglikelihood(asked)]
+    assert shapes == [(1, 4)] * 3
+
+
+def test_each_request_has_its_own_generation_settings(ours, theirs):
+    (free,) = theirs.generate_until(requests(("The sea", {"max_gen_toks": 12})))
+    middle = len(free) // 2
+    settings = [
+        {"max_gen_toks": 12},
+        {"max_gen_toks": 12, "until": free[middle - 5 : middle + 5]},
+        {"max_new_tokens": 3},
+        {"max_gen_toks": 12, "max_length": 7},
+        {"max_gen_toks": 12, "num_beams": 3},
+    ]
+    asked = requests(*[("The sea", one) for one in settings])
+    texts = ours.generate_until(asked)
+    assert texts == theirs.generate_until(asked)
+    assert texts[1] == free[: middle - 5]
+    assert len(set(texts)) == len(texts)
+
+
+def test_repeats_draw_different_samples_and_the_harness_seed_fixes_them(ours):
+    def draw(seed):
+        np.random.seed(seed)
+        return ours.generate_until(requests(*[("The sea", {"max_gen_toks": 6, "temperature": 0.8})] * 3))
+
+    assert len(set(draw(0))) == 3
+    assert draw(0) == draw(0) != draw(1)
+
+
+def test_answers_are_cached_before_a_later_request_fails(ours, tmp_path, monkeypatch):
+    monkeypatch.setattr(ours, "cache_hook", ours.cache_hook)
+    cached = CachingLM(ours, str(tmp_path / "answers.db"))
+    good, bad = requests(("The sea", {"max_gen_toks": 3}), ("The sea", {"max_gen_toks": 32}))
+    with pytest.raises(ValueError, match=r"max_gen_toks \(32\) leaves no room"):
+        cached.generate_until([good, bad])
+    expected = ours.generate_until([good])
+    assert list(cached.dbdict.values()) == expected
+    cached.dbdict.close()
+
+
+def test_a_pipeline_can_be_evaluated(ours):
+    wrapped = JaxgenLM(jaxgen.Pipeline(ours.model, ours.tokenizer), batch_size="auto:2", max_batch_size=4)
+    asked = requests(("The sea", " is calm"))
+    assert wrapped.batch_size == 4
+    assert wrapped.loglikelihood(asked) == ours.loglikelihood(asked)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ({"max_length": 33}, ValueError, "max_length is 33, and the model has 32 positions"),
+        ({"batch_size": "0"}, ValueError, "batch_size"),
+        ({"batch_size": "many"}, TypeError, "batch_size"),
+        ({"device": "mps"}, ValueError, "device is 'mps'"),
+        ({"dtype": "float16"}, TypeError, "already loaded, so it takes no dtype"),
+    ],
+)
+def test_bad_arguments(ours, arguments, error, message):
+    with pytest.raises(error, match=message):
+        JaxgenLM(jaxgen.Pipeline(ours.model, ours.tokenizer), **arguments)
+
+
+def test_bad_requests_and_unknown_arguments(ours, checkpoints):
+    with pytest.raises(TypeError, match="peft"):
+        JaxgenLM(checkpoints["gpt2"], peft="adapter")
+    with pytest.raises(ValueError, match="'lo' has 0 tokens after the context 'hel'"):
+        ours.loglikelihood(requests(("hel", "lo")))
+    with pytest.raises(ValueError, match="has 33 tokens"):
+        ours.loglikelihood(requests(("The", " the" * 33)))
+    with pytest.raises(ValueError, match="top_pp"):
+        ours.generate_until(requests(("The", {"max_gen_toks": 3, "top_pp": 0.5})))
+
+
+def shell_arguments(checkpoints, task_folder, output):
+    model = ["--model", "jaxgen", "--model_args", f"pretrained={checkpoints['gpt2']}", "--batch_size", "4"]
+    return ["run", *model, "--include_path", str(task_folder), "--tasks", "read", "--output_path", str(output)]
+
+
+def assert_wrote_the_figures_of_hf(output, evaluate, checkpoints):
+    (written,) = output.rglob("results*.json")
+    expected = evaluate("hf", f"pretrained={checkpoints['gpt2']}")["results"]["read"]["bits_per_byte,none"]
+    assert json.loads(written.read_text())["results"]["read"]["bits_per_byte,none"] == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_command_line(evaluate, checkpoints, task_folder, tmp_path, monkeypatch):
+    # Indexing the harness's thousands of own tasks would take longer than all the rest of this test.
+    monkeypatch.setattr(TaskManager, "__init__", functools.partialmethod(TaskManager.__init__, include_defaults=False))
+    monkeypatch.setattr(sys, "argv", ["jaxgen.harness", *shell_arguments(checkpoints, task_folder, tmp_path)])
+    runpy.run_module("jaxgen.harness", run_name="__main__")
+    assert_wrote_the_figures_of_hf(tmp_path, evaluate, checkpoints)
+
+
+@pytest.mark.slow
+def test_the_command_line_needs_no_pytorch(evaluate, checkpoints, task_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    program = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('jaxgen.harness', run_name='__main__')"
+    subprocess.run([sys.executable, "-c", program, *shell_arguments(checkpoints, task_folder, tmp_path)], check=True)
+    assert_wrote_the_figures_of_hf(tmp_path, evaluate, checkpoints)

@@ -34,7 +34,7 @@ def the_paper(table, prompt, groups, size, penalty, budget):
         yield [beam for group in beams for beam in group]
 
 
-@pytest.mark.parametrize(("groups", "size"), [(3, 2), (3, 1)])
+@pytest.mark.parametrize(("groups", "size"), [(3, 2), pytest.param(3, 1, marks=pytest.mark.slow)])
 def test_beams_and_results_are_the_papers(groups, size):
     width, compared = groups * size, 0
     for seed in range(4):

@@ -27,7 +27,9 @@ def search(width, runs, temperature=1.0):
     )
 
 
-@pytest.mark.parametrize(("width", "temperature"), [(1, 1.0), (3, 1.0), (3, 0.6), (4, 2.0)])
+@pytest.mark.parametrize(
+    ("width", "temperature"), [(3, 1.0), (3, 0.6), *(pytest.param(n, 2.0, marks=pytest.mark.slow) for n in (1, 4))]
+)
 def test_results_are_a_sample_without_replacement(width, temperature):
     totals = every_sequence(special.log_softmax(TABLE / temperature, axis=-1), [1], 3, ends=(2,))
     sets = collections.Counter()

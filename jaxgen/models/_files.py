@@ -1,7 +1,6 @@
 """Finds a checkpoint's files in a folder or on the Hugging Face Hub, and downloads each only when it is asked for."""
 
 import os
-import warnings
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +8,7 @@ import huggingface_hub
 from huggingface_hub import errors
 
 from jaxgen._json import read_json
+from jaxgen._warn import warn
 
 _WEIGHTS = ("model.safetensors", "pytorch_model.bin")
 
@@ -59,7 +59,7 @@ class Files:
         if (path := self.find(filename)) is not None:
             return read_json(path)
         if reason := self._unreachable.pop(filename, None):
-            warnings.warn(f"loading {self.name} without {filename}, which could not be fetched: {reason}", stacklevel=3)
+            warn(f"loading {self.name} without {filename}, which could not be fetched: {reason}")
         return None
 
     def weights(self) -> dict[Path, list[str] | None]:

@@ -126,5 +126,5 @@ def test_a_generation_config_that_cannot_be_fetched_is_not_dropped_silently(hub)
 
 def test_weights_that_cannot_be_fetched_are_not_called_missing(hub):
     hub.forbidden = [WEIGHTS, "pytorch_model.bin"]
-    with pytest.raises(ValueError, match="its weights could not be fetched from the Hub: .*403"):
+    with pytest.raises(ValueError, match=r"its weights could not be fetched from the Hub: .*403"):
         load_model(NAME)

@@ -49,7 +49,7 @@ TINY = {
     "mistral": ("mistral", {**_LLAMA, "sliding_window": 4}),
     "qwen2": ("qwen2", {**_LLAMA, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("qwen3", {**_LLAMA, "head_dim": 16}),
-    "opt": ("opt", {**_OPT, "max_position_embeddings": 60, "word_embed_proj_dim": 16}),
+    "opt": ("opt", {**_OPT, "max_position_embeddings": 60, "tie_word_embeddings": False}),
     "bart": ("bart", _BART),
     "marian": ("marian", {**_BART, "activation_function": "swish", "scale_embedding": True}),
 }

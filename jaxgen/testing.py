@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxgen._model import Cache, Model
-from jaxgen.decode import _inputs
+from jaxgen.decode._inputs import checked_model
 
 __all__ = ["check_model"]
 
@@ -47,7 +47,7 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
         AssertionError: A check failed. The message starts with its name, and the rest are not run.
         TypeError: The model is not a `decode.Model`, or not a pytree.
     """
-    _inputs.check_model(model)
+    model = checked_model(model)
     if not isinstance(getattr(model, "vocab_size", None), int | np.integer):
         raise AssertionError(f"shapes: {type(model).__name__} must set vocab_size to an int")
     if (length := min(_LONGEST, model.max_positions or _LONGEST)) < _SHORTEST:

@@ -62,9 +62,14 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if not argv or argv[0] not in commands.choices:
         return top.parse_args(argv[:1])
 
-    # Only the intermixed parser finds an optional argument after a flag, and it cannot work through a subcommand.
+    # Only the intermixed parser finds an optional argument after a flag, and it knows neither subcommands nor "--".
     command = commands.choices[argv[0]]
-    args, extra = command.parse_known_args(argv[1:]) if "--" in argv else command.parse_known_intermixed_args(argv[1:])
+    end = argv.index("--") if "--" in argv else len(argv)
+    args, extra = command.parse_known_intermixed_args(argv[1:end])
+    literal = list(argv[end + 1 :])
+    if literal and args.text is None:
+        args.text = literal.pop(0)
+    extra += literal
     if extra:
         raise UsageError(_unexpected(extra, re.findall(r"--[\w-]+", command.format_help())))
     return args
@@ -84,7 +89,7 @@ def _shared_flags(command: argparse.ArgumentParser, noun: str) -> None:
 
     add = command.add_argument_group("input and output").add_argument
     add("--input", metavar="FILE", help=f"one {noun} per line, as text or JSON Lines; - is standard input")
-    add("--input-format", choices=("text", "jsonl"), help="default: by the file's extension, else by its first line")
+    add("--input-format", choices=("text", "jsonl"), help="default: by the file's extension, else by how it starts")
     add("--chat", action="store_true", help="send each prompt as a user's message, through the chat template")
     add("--json", action="store_true", help="write one line of JSON for each result, as it finishes")
     add("--show-scores", action="store_true", help="show each token's probability; on a terminal, in colour")

@@ -15,7 +15,7 @@ from jaxgen.config._fields import SUPPORTED
 
 _FORMATS = {".txt": "text", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 _LINE_END = re.compile(r"\r*\n|\r")
-_LIKE_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
+_LIKE_JSON = re.compile(r'\s*(\[\s*)*[\[{]\s*"')
 _PROMPT_KEYS = ("prompt", "messages", "text")
 _SETTINGS = {*SUPPORTED, "seed", "stop", "bad_words", "regex", "json_schema"}
 
@@ -62,10 +62,12 @@ def read_entries(args: argparse.Namespace) -> list[Entry]:
     lines = list(_lines(name, content))
     if not lines:
         raise ValueError(f"{name} holds no {noun}")
-    by_content = "jsonl" if _LIKE_JSON.match(lines[0][1]) else "text"
+    whole = "\n".join(line for _, line in lines)
+    by_content = "jsonl" if _LIKE_JSON.match(whole) else "text"
     if (args.input_format or _FORMATS.get(Path(name).suffix.lower(), by_content)) == "text":
         return [Entry(place, line) for place, line in lines]
-    return [_json_entry(place, line, scoring=args.command == "score") for place, line in lines]
+    records = _as_one_document(name, whole, len(lines)) or [(place, _parsed(place, line)) for place, line in lines]
+    return [_json_entry(place, record, scoring=args.command == "score") for place, record in records]
 
 
 @contextlib.contextmanager
@@ -102,21 +104,37 @@ def _lines(name: str, content: bytes) -> Iterator[tuple[str, str]]:
             yield f"{name}, line {number}", line
 
 
-def _json_entry(place: str, line: str, scoring: bool) -> Entry:
+def _as_one_document(name: str, text: str, lines: int) -> list[tuple[str, Any]] | None:
+    """The records of a file that is ordinary JSON: a list of them, or one that is spread over lines."""
     try:
-        record = json.loads(line)
+        content = json.loads(text)
+    except json.JSONDecodeError:
+        return None
+    if isinstance(content, list) and not _is_chat(content):
+        return [(f"{name}, item {number}", record) for number, record in enumerate(content, 1)]
+    return [(name, content)] if lines > 1 else None
+
+
+def _parsed(place: str, line: str) -> Any:
+    try:
+        return json.loads(line)
     except json.JSONDecodeError as error:
         advice = "each line must be one JSON value, or pass --input-format text"
         raise ValueError(f"{place}: not valid JSON ({error.msg}, column {error.colno}); {advice}") from None
-    record = record if isinstance(record, dict) else {"prompt": record}
 
+
+def _is_chat(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(one, dict) and "role" in one for one in value)
+
+
+def _json_entry(place: str, record: Any, scoring: bool) -> Entry:
+    record = record if isinstance(record, dict) else {"prompt": record}
     keys = [key for key in _PROMPT_KEYS if key in record]
     if len(keys) != 1:
         found = ", ".join(map(json.dumps, record)) or "no key"
         raise ValueError(f'{place}: it needs exactly one of "prompt", "messages" and "text", and has {found}')
     prompt = record.pop(keys[0])
-    is_chat = isinstance(prompt, list) and prompt and all(isinstance(one, dict) and "role" in one for one in prompt)
-    if not (isinstance(prompt, str) or is_chat):
+    if not (isinstance(prompt, str) or _is_chat(prompt)):
         got = json.dumps(prompt, ensure_ascii=False)[:60]
         raise ValueError(f"{place}: {keys[0]} must be a string or a list of chat messages, got {got}")
 

@@ -3,12 +3,15 @@
 import contextlib
 import dataclasses
 import itertools
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from jaxgen.text._tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]]
+
+_ROLES = ("system", "user", "assistant", "tool")
 
 
 class PromptError(ValueError):
@@ -76,6 +79,10 @@ def render(tokenizer: Tokenizer, prompt: Any) -> Rendered:
     for message in prompt:
         if "role" not in message or not (isinstance(message.get("content"), str) or "tool_calls" in message):
             raise ValueError(f"a chat message needs a role and a string as its content, got {message!r:.60}")
+        # Most templates copy any role into the prompt, so a misspelt one would only make the answer worse.
+        meant = unicodedata.normalize("NFKC", str(message["role"])).casefold().strip(" .:")
+        if meant in _ROLES and message["role"] != meant:
+            raise ValueError(f"a chat message has the role {message['role']!r}; write {meant!r}")
     if not tokenizer.wrapped.chat_template:
         raise ValueError("it is a chat, and this model has no chat template; give it plain text")
 

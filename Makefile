@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 WORKERS ?= 2
 
-.PHONY: demo test lint test-slow test-wheel benchmark
+.PHONY: demo test lint test-slow test-wheel benchmark check-tpu docs
 
 DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 	$(BIN)/jaxgen generate $(DEMO_MODEL) "The best way to learn a language is" --num-beams 4 --num-return-sequences 4 --max-new-tokens 12
 	$(BIN)/jaxgen score $(DEMO_MODEL) "The capital of France is Paris." --show-scores
 
-test: lint
+test: lint docs
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile
 	$(MAKE) test-wheel
 
@@ -31,6 +31,14 @@ test-wheel: $(VENV)/.test
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)
+
+docs: $(VENV)/.test
+	$(BIN)/mkdocs build --strict
+
+# The TPU library is large and changes JAX's default platform, so it has an environment of its own.
+check-tpu:
+	$(MAKE) VENV=.venv-tpu .venv-tpu/.tpu
+	PYTHONPATH=.:tests unshare --map-root-user --net .venv-tpu/bin/python tests/tpu/check.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

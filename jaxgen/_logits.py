@@ -1,8 +1,14 @@
 """Operations along the vocabulary axis that are fast and make no NaN."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
+
+from jaxgen._buckets import power_of_two
+
+_LEAST_BLOCK = 32
 
 
 def log_normalizer(logits: Float[Array, "*rows vocab"]) -> Float[Array, "*rows 1"]:
@@ -29,7 +35,21 @@ def logprob_of(logits: Float[Array, "*rows vocab"], tokens: Int[Array, "*rows"])
 
 
 def largest(logits: Float[Array, "*rows vocab"], k: int) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
-    """The k largest entries of each row, in descending order, and their indices."""
+    """The k largest entries of each row, in descending order, and their indices. Of two that tie, the first wins."""
+    *rows, size = logits.shape
+    block = power_of_two(math.isqrt(size // k))
+    if block < _LEAST_BLOCK:
+        return _top_k(logits, k)
+    # They lie in the k blocks with the largest maxima. A maximum is far cheaper than a selection, and unlike one it
+    # does not gather its operand from the devices of a mesh.
+    filler = [(0, 0)] * len(rows) + [(0, -size % block)]
+    blocks = jnp.pad(logits, filler, constant_values=-jnp.inf).reshape(*rows, -1, block)
+    best = jnp.sort(_top_k(blocks.max(axis=-1), k)[1], axis=-1)
+    values, places = _top_k(jnp.take_along_axis(blocks, best[..., None], axis=-2, mode="clip").reshape(*rows, -1), k)
+    return values, jnp.take_along_axis(best, places // block, axis=-1) * block + places % block
+
+
+def _top_k(logits: Array, k: int) -> tuple[Array, Array]:
     # Without the barrier, a slice of the result hides the top-k from XLA's CPU compiler, which then sorts the whole
     # vocabulary: 177 ms against 2 ms for 16 x 50257. One barrier around both results crashes its partitioner.
     values, indices = jax.lax.top_k(logits, k)

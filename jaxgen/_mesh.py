@@ -1,5 +1,7 @@
 """Where arrays live when a model's weights are on a mesh. With no mesh, nothing here does anything."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -31,6 +33,20 @@ def with_automatic_axes(model: T) -> T:
     if not any(map(is_explicit, jax.tree.leaves(model))):
         return model
     return jax.tree.map(lambda leaf: moved(leaf) if is_explicit(leaf) else leaf, model)
+
+
+def jit(function: Callable[..., T], donate: str | tuple[()] = ()) -> Callable[..., T]:
+    """`jax.jit`, with the axes of the caller's current mesh, if there is one, taken as automatic."""
+    compiled = jax.jit(function, donate_argnames=donate)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> T:
+        if not (mesh := jax.sharding.get_abstract_mesh()).explicit_axes:
+            return compiled(*args, **kwargs)
+        with jax.sharding.use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))):
+            return compiled(*args, **kwargs)
+
+    return call
 
 
 def mesh_of(tree: Any) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax
 from jaxtyping import Array, Bool
 
+from jaxgen._mesh import jit
 from jaxgen._model import Model
 from jaxgen._pytree import PyTree, static
 from jaxgen.decode import _loop
@@ -17,8 +18,8 @@ from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._base import TransformLike
 from jaxgen.transforms._context import Context
 
-_start = jax.jit(_loop.start)
-_step = jax.jit(_loop.step)
+_start = jit(_loop.start)
+_step = jit(_loop.step)
 
 
 def generate(
@@ -75,7 +76,7 @@ def generate(
     return trim(_run(model, plan, request), steps)
 
 
-@jax.jit
+@jit
 def _run(model: Model, plan: Plan, request: Request) -> Generation:
     carry = jax.lax.while_loop(
         lambda carry: carry.search.active.any(),
@@ -118,6 +119,6 @@ def finalize(state: State) -> Generation:
     return trim(finish_shown(state._plan, state._carry), state._steps)
 
 
-@jax.jit
+@jit
 def finish_shown(plan: Plan, carry: _loop.Carry) -> Generation:
     return _loop.finish(plan, _loop.shown_search(plan, carry))

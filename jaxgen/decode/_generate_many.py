@@ -110,7 +110,7 @@ def _job(
 def _run(batch: RollingBatch, jobs: Iterator[Job]) -> Iterator[tuple[int, Generation]]:
     failure = None
     while True:
-        arrivals = []
+        arrivals: list[Job] = []
         try:
             while len(arrivals) < batch.free and (job := next(jobs, None)) is not None:
                 arrivals.append(job)

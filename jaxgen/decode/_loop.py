@@ -139,7 +139,7 @@ def _info(plan: Plan, live: Hypotheses, index: Int[Array, " batch"]) -> StepInfo
 
 def _when(condition: Bool[Array, ""], change: Callable[[Carry], Carry], carry: Carry) -> Carry:
     """A loop of at most one turn. XLA updates a loop's cache in place, where it copies that of a `cond`."""
-    return jax.lax.while_loop(lambda loop: loop[0], lambda loop: (False, change(loop[1])), (condition, carry))[1]
+    return jax.lax.while_loop(lambda loop: loop[0], lambda loop: (~loop[0], change(loop[1])), (condition, carry))[1]
 
 
 def _without_gradient(tree: Any) -> Any:

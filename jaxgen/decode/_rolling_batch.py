@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxgen._buckets import bucket, power_of_two
-from jaxgen._mesh import replicated
+from jaxgen._mesh import jit, replicated
 from jaxgen._model import Cache, Model
 from jaxgen._pytree import Flattened, place_rows
 from jaxgen.decode import _loop
@@ -95,19 +95,19 @@ def _blank_request(like: Request, rows: int, size: _Size) -> Request:
     return like.replace(inputs=Inputs(blank(size.prompt), source), key=key, slots=size.slots)
 
 
-@jax.jit
+@jit
 def _start(setup: Flattened, request: Request) -> _loop.Carry:
     model, plan = setup.rebuild()
     return _loop.start(model, plan, request)
 
 
-@jax.jit
+@jit
 def _empty(setup: Flattened, request: Request) -> _loop.Carry:
     model, plan = setup.rebuild()
     return _loop.start(model, plan, request, read=False)
 
 
-@functools.partial(jax.jit, donate_argnames="carry")
+@functools.partial(jit, donate="carry")
 def _place(carry: _loop.Carry, row: Array, other: _loop.Carry) -> _loop.Carry:
     def place(part: Any, new: Any) -> Any:
         new = jax.tree.map(lambda leaf: leaf[: len(other.shown)], new)  # On a mesh, a cache may have rows of padding.
@@ -116,13 +116,13 @@ def _place(carry: _loop.Carry, row: Array, other: _loop.Carry) -> _loop.Carry:
     return jax.tree.map(place, carry, other, is_leaf=lambda part: isinstance(part, Cache))
 
 
-@functools.partial(jax.jit, donate_argnames="carry")
+@functools.partial(jit, donate="carry")
 def _run(setup: Flattened, carry: _loop.Carry, occupied: Array) -> tuple[_loop.Carry, Array]:
     advance = functools.partial(_loop.advance, *setup.rebuild())
     carry = jax.lax.while_loop(lambda carry: (carry.search.active | ~occupied).all(), advance, carry)
     return carry, replicated(carry.search.active)
 
 
-@jax.jit
+@jit
 def _result(setup: Flattened, search: Search, row: Array) -> Generation:
     return _loop.finish(setup.rebuild()[1], jax.tree.map(lambda leaf: jnp.take(leaf, row[None], axis=0), search))

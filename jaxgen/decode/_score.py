@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxgen._arguments import token_ids
 from jaxgen._logits import logprob_of, pick
-from jaxgen._mesh import replicated
+from jaxgen._mesh import jit, replicated
 from jaxgen._model import Model
 from jaxgen._pytree import expand_to, where_rows
 from jaxgen.decode._inputs import (
@@ -102,7 +102,7 @@ def _read_targets(targets: Any, mask: Any, batch: int, vocab_size: int) -> Token
     return read.replace(mask=(read.ids != IGNORED_LABEL) & read.mask).require_vocabulary("targets", vocab_size)
 
 
-@jax.jit
+@jit
 def _score(
     model: Model, inputs: Inputs, targets: Tokens | None, transform: Transform | None, ends: Array, recording: Recording
 ) -> Scores:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxgen._mesh import replicated
+from jaxgen._mesh import jit, replicated
 from jaxgen._model import Model
 from jaxgen._pytree import Flattened, PyTree, where_rows
 from jaxgen.decode import _loop
@@ -38,7 +38,7 @@ class Stream(Iterator[Step]):
         self._model: Flattened | None = Flattened.of(model)
         self._plan, self._steps = Flattened.of(plan), steps
         # Tracing finds a transform of the wrong shape now, and not at the first step.
-        _advance.trace(self._model, self._plan, _start.eval_shape(self._model, self._plan, request))
+        jax.eval_shape(_advance, self._model, self._plan, jax.eval_shape(_start, self._model, self._plan, request))
         self._carry = carry = _start(self._model, self._plan, request)
         if isinstance(carry.shown, jax.core.Tracer):
             raise TypeError("stream runs from Python; inside jit, use generate, or init, step and finalize")
@@ -109,13 +109,13 @@ class _Report(PyTree):
     committed_lengths: Int[Array, " batch"]
 
 
-@jax.jit
+@jit
 def _start(model: Flattened, plan: Flattened, request: Request) -> _loop.Carry:
     return _loop.start(model.rebuild(), plan.rebuild(), request)
 
 
 # The carry is private to the stream, so the cache can be updated in place.
-@functools.partial(jax.jit, donate_argnames="carry")
+@functools.partial(jit, donate="carry")
 def _advance(model: Flattened, flat_plan: Flattened, carry: _loop.Carry) -> tuple[_loop.Carry, _Report]:
     plan = flat_plan.rebuild()
     carry, info = _loop.step(model.rebuild(), plan, carry)
@@ -124,7 +124,7 @@ def _advance(model: Flattened, flat_plan: Flattened, carry: _loop.Carry) -> tupl
     return carry, replicated(_Report(info, sequences, *_committed(plan, shown)))
 
 
-@jax.jit
+@jit
 def _stop(flat_plan: Flattened, carry: _loop.Carry, mask: Array) -> tuple[Search, Array]:
     """Ends hypotheses where the consumer saw them, and drops what a draft has added to them since."""
     plan = flat_plan.rebuild()

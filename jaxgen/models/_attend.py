@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._mesh import mesh_of
 from jaxgen._pytree import PyTree, static
 
-_SCORES_PER_CHUNK = 2**22
+_SCORES_PER_CHUNK = {"cpu": 2**22, "default": 2**27}
+"""A CPU is fastest when a chunk's scores stay in its caches; an accelerator needs large products to be busy."""
 
 
 class Segment(PyTree):
@@ -44,10 +46,19 @@ def attend(
     pattern: Pattern,
 ) -> Float[Array, "batch n new heads size"]:
     """One softmax over all the segments, for scaled queries. A query that sees nothing gets a finite result."""
-    new = queries.shape[2]
     scores = math.prod(queries.shape[:-1]) * sum(segment.keys.shape[3] for segment in segments)
-    most = max(16, new * _SCORES_PER_CHUNK // max(scores, 1))
-    size = max(size for size in range(1, min(most, new) + 1) if new % size == 0)
+    if scores <= min(_SCORES_PER_CHUNK.values()):
+        return _attend(queries, positions, segments, pattern)
+    forms = {
+        platform: functools.partial(_in_chunks, queries.shape[2] * limit // scores)
+        for platform, limit in _SCORES_PER_CHUNK.items()
+    }
+    return jax.lax.platform_dependent(queries, positions, list(segments), pattern, **forms)
+
+
+def _in_chunks(most: int, queries: Array, positions: Array, segments: Sequence[Segment], pattern: Pattern) -> Array:
+    new = queries.shape[2]
+    size = max(size for size in range(1, min(max(most, 16), new) + 1) if new % size == 0)
     if size == new:
         return _attend(queries, positions, segments, pattern)
 
@@ -62,6 +73,14 @@ def attend(
 
 def _attend(queries: Array, positions: Array, segments: Sequence[Segment], pattern: Pattern) -> Array:
     batch, n, new, heads, size = queries.shape
+    if _is_fusable(queries, segments, pattern) and (implementation := _fused_implementation()):
+        keys, values = (array[:, :, 0].swapaxes(1, 2) for array in (segments[0].keys, segments[0].values))
+        mask = jnp.broadcast_to(_seen(positions, segments[0], pattern), (batch, 1, new, keys.shape[1]))
+        fused = jax.nn.dot_product_attention(
+            queries[:, 0].astype(keys.dtype), keys, values, mask=mask, scale=1.0, implementation=implementation
+        )
+        return fused[:, None].astype(jnp.float32)
+
     kv_heads, dtype = segments[0].keys.shape[1], segments[0].keys.dtype
     # Query heads that share a key head become more queries of it, so keys are read once and never repeated.
     grouped = queries.reshape(batch, n, new, kv_heads, -1, size).transpose(0, 3, 1, 4, 2, 5).astype(dtype)
@@ -83,13 +102,33 @@ def _attend(queries: Array, positions: Array, segments: Sequence[Segment], patte
 def _masked(
     scores: Float[Array, "batch kv_heads n group new slots"], positions: Array, segment: Segment, pattern: Pattern
 ) -> Array:
-    offset = segment.positions[:, None, None] - positions[..., None]
-    seen = segment.visible[:, :, None]
-    if pattern.causal:
-        seen &= offset <= 0
-    if pattern.window is not None:
-        seen &= offset > -pattern.window
     if pattern.bias is not None:
-        bias = jnp.take(pattern.bias.T, offset + len(pattern.bias) // 2, axis=1, mode="clip")
-        scores += bias.reshape(scores.shape[1], -1, *offset.shape).transpose(2, 0, 3, 1, 4, 5)
-    return jnp.where(seen[:, None, :, None], scores, jnp.finfo(jnp.float32).min)
+        offsets = _offsets(positions, segment)
+        bias = jnp.take(pattern.bias.T, offsets + len(pattern.bias) // 2, axis=1, mode="clip")
+        scores += bias.reshape(scores.shape[1], -1, *offsets.shape).transpose(2, 0, 3, 1, 4, 5)
+    return jnp.where(_seen(positions, segment, pattern)[:, None, :, None], scores, jnp.finfo(jnp.float32).min)
+
+
+def _offsets(positions: Array, segment: Segment) -> Int[Array, "batch #n new slots"]:
+    return segment.positions[:, None, None] - positions[..., None]
+
+
+def _seen(positions: Array, segment: Segment, pattern: Pattern) -> Bool[Array, "#batch #n #new slots"]:
+    seen, offsets = segment.visible[:, :, None], _offsets(positions, segment)
+    if pattern.causal:
+        seen &= offsets <= 0
+    return seen if pattern.window is None else seen & (offsets > -pattern.window)
+
+
+def _is_fusable(queries: Array, segments: Sequence[Segment], pattern: Pattern) -> bool:
+    """Whether this is a pass over many tokens, in half precision and on one device, of a shape that cuDNN takes."""
+    (_, n, new, _, size), keys = queries.shape, segments[0].keys
+    is_plain = n == len(segments) == 1 and pattern.bias is None and mesh_of(keys) is None
+    return is_plain and keys.dtype.itemsize == 2 and new % 16 == keys.shape[3] % 2 == size % 8 == 0 and size <= 128
+
+
+def _fused_implementation() -> Any:
+    """cuDNN's kernel needs an NVIDIA GPU from Ampere on. JAX looks for it while tracing, so this choice cannot wait."""
+    device = jax.local_devices()[0]
+    has_kernel = "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
+    return "cudnn" if has_kernel else None

@@ -34,7 +34,8 @@ class KVCache(Cache):
 
     _layers: tuple[_Layer, ...]
     _length: Int[Array, " batch"]  # The tokens read before the fork. Shared ones end, and owned ones start, here.
-    _ancestors: Int[Array, "batch n slots"] | None = None  # Which hypothesis wrote each slot of this one's past.
+    # Narrow beams write side by side into one row, slot by slot. This marks the entries in each beam's own past.
+    _ancestors: Bool[Array, "batch n slots*n"] | None = None
     _forked: bool = static(default=True)
 
     @classmethod
@@ -75,16 +76,19 @@ class KVCache(Cache):
         return mixed.astype(queries.dtype), self._with(layer, cache)
 
     def fork(self, width: int, slots: int, reorders: bool) -> Self:
+        masked = reorders and 1 < width <= _WIDEST_MASKED_BEAM
+
         def forked(layer: _Layer) -> _Layer:
             batch, heads, _, held, size = layer.keys.shape
             if width == 1:
                 widths = ((0, 0), (0, 0), (0, 0), (0, slots), (0, 0))
                 return layer.replace(keys=jnp.pad(layer.keys, widths), values=jnp.pad(layer.values, widths))
-            zeros = jnp.zeros((batch, heads, width, slots, size), layer.keys.dtype)
+            zeros = jnp.zeros(
+                (batch, heads, *((1, slots * width) if masked else (width, slots)), size), layer.keys.dtype
+            )
             return _Layer(zeros, zeros, (layer.keys, layer.values) if held else None, layer.source)
 
-        masked = reorders and 1 < width <= _WIDEST_MASKED_BEAM
-        ancestors = jnp.zeros((len(self._length), width, slots), jnp.int32) if masked else None
+        ancestors = jnp.zeros((len(self._length), width, slots * width), bool) if masked else None
         return type(self)(tuple(map(forked, self._layers)), self._length, ancestors)._placed(mesh_of(self))
 
     def rewind(self, lengths: Int[Array, " batch"]) -> Self:
@@ -118,27 +122,31 @@ class KVCache(Cache):
         """The position of the first slot that each hypothesis owns."""
         return jnp.zeros_like(self._length) if self._layers[0].prompt is None else self._length
 
+    @property
+    def _stride(self) -> int:
+        """How many entries of a row belong to one position."""
+        return 1 if self._ancestors is None else self._ancestors.shape[1]
+
     def _write(self, keys: Array, values: Array, positions: Array, mask: Array) -> Self:
         (layer,) = self._layers
         # A masked value still meets a weight of 0, and 0 * NaN would reach hypotheses that never saw it. A masked key
         # does not, so the key carries the NaN instead.
         finite = jnp.isfinite(values := values.astype(layer.values.dtype))
         keys, values = jnp.where(finite, keys, jnp.nan).astype(layer.keys.dtype), jnp.where(finite, values, 0)
-        capacity = layer.keys.shape[3]
-        slots = jnp.where(mask, positions - self._start[:, None, None], capacity)
-        cache = self.replace(
-            _layers=(layer.replace(keys=_put(layer.keys, keys, slots), values=_put(layer.values, values, slots)),)
-        )
+        capacity, ancestors, length = layer.keys.shape[3], self._ancestors, self._length
+        slots = positions - self._start[:, None, None]
+        slots = jnp.where(mask, slots * self._stride + jnp.arange(self._stride, dtype=jnp.int32)[:, None], capacity)
+        if ancestors is not None:
+            ancestors |= (slots[..., None] == jnp.arange(capacity)).any(axis=2)
+            keys, values, slots = (x.reshape(len(x), 1, -1, *x.shape[3:]) for x in (keys, values, slots))
         if not self._forked:
-            return cache.replace(_length=jnp.maximum(self._length, jnp.where(mask, positions + 1, 0).max(axis=(1, 2))))
-        if self._ancestors is None:
-            return cache
-        written = (slots[..., None] == jnp.arange(capacity)).any(axis=2)
-        return cache.replace(_ancestors=jnp.where(written, jnp.arange(mask.shape[1], dtype=jnp.int32)[:, None], self._ancestors))
+            length = jnp.maximum(length, jnp.where(mask, positions + 1, 0).max(axis=(1, 2)))
+        layer = layer.replace(keys=_put(layer.keys, keys, slots), values=_put(layer.values, values, slots))
+        return self.replace(_layers=(layer,), _length=length, _ancestors=ancestors)
 
     def _read(self, queries: Array, positions: Array, mask: Array, pattern: Pattern) -> Array:
         """Attends over the shortest of a few spans that holds every filled slot, so a large budget costs nothing."""
-        capacity = self._layers[0].keys.shape[3]
+        capacity = self._layers[0].keys.shape[3] // self._stride
         spans = [_FIRST_SPAN << i for i in range(capacity.bit_length()) if 2 * (_FIRST_SPAN << i) <= capacity]
         spans = [span for span in spans if span >= queries.shape[2]]
 
@@ -153,15 +161,10 @@ class KVCache(Cache):
 
     def _segments(self, span: int) -> list[Segment]:
         (layer,) = self._layers
-        batch, heads, width, _, size = layer.keys.shape
-        keys, values = layer.keys[:, :, :, :span], layer.values[:, :, :, :span]
-        positions = self._start[:, None] + jnp.arange(span)
-        if self._ancestors is None:
-            segments = [Segment(keys, values, positions, jnp.ones((1, 1, span), bool))]
-        else:
-            visible = self._ancestors[:, :, None, :span] == jnp.arange(width)[:, None]
-            keys, values = (array.reshape(batch, heads, 1, width * span, size) for array in (keys, values))
-            segments = [Segment(keys, values, jnp.tile(positions, width), visible.reshape(batch, width, -1))]
+        entries = span * self._stride
+        positions = self._start[:, None] + jnp.arange(entries) // self._stride
+        visible = jnp.ones((1, 1, entries), bool) if self._ancestors is None else self._ancestors[..., :entries]
+        segments = [Segment(layer.keys[:, :, :, :entries], layer.values[:, :, :, :entries], positions, visible)]
         if layer.prompt is not None:
             positions = jnp.arange(layer.prompt[0].shape[3])[None]
             segments.append(Segment(*layer.prompt, positions, (positions < self._length[:, None])[:, None]))

@@ -12,6 +12,7 @@ from jaxgen.models._quantized import Quantized
 
 _FEW_ROWS = 64
 _FEW_INT8_ROWS = 8
+_LEAST_THREADED_SIZE = 800_000
 
 
 def project(x: Float[Array, "*rows inputs"], weight: Any) -> Float[Array, "*rows outputs"]:
@@ -41,13 +42,19 @@ def _float(x: Array, weight: Array) -> Array:
 
 
 def _few_rows_on_cpu(x: Array, weight: Array) -> Array:
-    if weight.dtype == jnp.float32:
-        # XLA's CPU kernels repack their right operand, which for a few rows costs more than the product: the weight on
-        # the left is about twice as fast. The barriers keep XLA from folding the transposes back in.
-        barrier = jax.lax.optimization_barrier
-        return barrier(weight @ barrier(x.T)).T
-    # In other dtypes a single row falls off the fast kernel, by a factor of ten.
-    return _plain(jnp.pad(x, ((0, len(x) == 1), (0, 0))), weight)[: len(x)]
+    rows, barrier = len(x), jax.lax.optimization_barrier
+    if weight.dtype != jnp.float32:
+        # A single row falls off the fast kernel, by a factor of ten.
+        return _plain(jnp.pad(x, ((0, rows == 1), (0, 0))), weight)[:rows]
+    if rows == 1 and weight.size < _LEAST_THREADED_SIZE and len(weight) % 4 == 0:
+        # A small product runs on one core, but a batch of four quarters is shared out: 23 GB/s against 16.
+        quarters = weight.reshape(4, -1, weight.shape[1])
+        return barrier(quarters @ barrier(jnp.broadcast_to(x.T, (4, *x.T.shape)))).reshape(1, -1)
+    # The kernels repack their right operand, which for a few rows costs more than the product, so the weight on the
+    # left is twice as fast. The barriers keep XLA from folding the transposes back in. Whole vectors are faster than
+    # partial ones: 8 rows take 0.7 times as long as 5.
+    x = jnp.pad(x, ((0, -rows % (8 if rows > 4 else 4) if rows > 2 else 0), (0, 0)))
+    return barrier(weight @ barrier(x.T)).T[:rows]
 
 
 def _int8(x: Array, weight: Quantized) -> Array:

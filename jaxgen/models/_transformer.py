@@ -130,7 +130,7 @@ class Transformer(nnx.Module, Model):
         self.embedding, self.decoder, self.encoder, self.head = embedding, decoder, encoder, head
         self.output_scale, self.output_bias = output_scale, parameter(output_bias)
         self.max_positions, self.trained_positions = max_positions, trained_positions
-        for table in (embedding, head, decoder.embedding, encoder and encoder.embedding):
+        for table in (embedding, head, decoder.embedding, None if encoder is None else encoder.embedding):
             if table is not None:
                 table.as_vocabulary()
         self.vocab_size = embedding.weight.get_value().shape[0]

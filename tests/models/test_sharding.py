@@ -101,3 +101,10 @@ def test_a_model_that_the_user_sharded_is_respected(load):
 def test_a_mesh_with_other_axes_is_refused(tmp_path):
     with pytest.raises(ValueError, match=r"'data', 'model' or both, got \('x',\)"):
         jaxgen.load_model(tmp_path, mesh=jax.make_mesh((2,), ("x",)))
+
+
+def test_the_mesh_may_be_the_current_one(load):
+    expected = decode.generate(load("llama"), PROMPTS, max_new_tokens=8)
+    with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"))):
+        result = decode.generate(load("llama", (2, 4), num_hidden_layers=2), PROMPTS, max_new_tokens=8)
+    toys.assert_same(result, expected)

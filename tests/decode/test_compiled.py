@@ -1,0 +1,104 @@
+"""What the compiler makes of the loop."""
+
+import functools
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import toys
+from support.hlo import Program
+from support.searches import STRATEGIES
+
+from jaxgen import decode
+from jaxgen import transforms as tx
+
+KEY = jax.random.key(0)
+IDS = np.ones((2, 5), np.int32)
+
+TRANSFORMS = {
+    "allow_tokens": [[1, 2, 3]],
+    "bad_words": [[[1, 2], [4]]],
+    "epsilon": [0.01],
+    "eta": [0.01],
+    "exponential_length_decay": [(1, 1.1)],
+    "force_first": [1],
+    "force_last": [3],
+    "frequency_penalty": [0.1],
+    "min_length": [2],
+    "min_new_tokens": [2],
+    "min_p": [0.1],
+    "no_repeat_ngram": [2],
+    "presence_penalty": [0.1],
+    "remove_invalid": [],
+    "renormalize": [],
+    "repetition_penalty": [1.1],
+    "sequence_bias": [{(1, 2): 1.0}],
+    "source_no_repeat_ngram": [2],
+    "source_repetition_penalty": [1.1],
+    "suppress_at_start": [[1]],
+    "suppress_tokens": [[2]],
+    "temperature": [0.7],
+    "top_h": [0.5],
+    "top_k": [5],
+    "top_p": [0.9],
+    "typical": [0.9],
+}
+
+
+def callbacks(model, **options):
+    leaves, structure = jax.tree.flatten(model)
+
+    def run(leaves, ids, key):
+        return jax.tree.leaves(decode.generate(structure.unflatten(leaves), ids, max_new_tokens=4, key=key, **options))
+
+    module = jax.export.export(jax.jit(run), platforms=["cuda", "tpu"])(leaves, IDS, KEY).mlir_module()
+    assert "stablehlo.while" in module
+    return re.findall(r"custom_call @\S*callback|stablehlo\.(?:send|recv|outfeed)", module)
+
+
+@pytest.mark.parametrize("name", STRATEGIES)
+def test_every_strategy_lowers_for_gpu_and_tpu_with_no_callback(name):
+    assert not callbacks(toys.transformer(dtype="bfloat16"), strategy=STRATEGIES[name])
+
+
+def test_every_transform_lowers_for_gpu_and_tpu_with_no_callback():
+    assert set(TRANSFORMS) == set(tx.__all__) - {"Context", "Setup", "Transform", "chain"}
+    chain = tx.chain(*(getattr(tx, name)(*arguments) for name, arguments in TRANSFORMS.items()))
+    model = toys.transformer("t5", vocab_size=5000)
+    assert not callbacks(model, strategy=decode.Sample(), transform=chain, draft=decode.PromptLookup())
+
+
+def test_a_callback_would_be_noticed():
+    def on_the_host(logits, context):
+        return jax.pure_callback(np.abs, logits, logits)
+
+    with pytest.raises(Exception, match="callback"):
+        callbacks(toys.trigram(toys.trigram_table(4)), transform=on_the_host)
+
+
+def program(model, batch=1, **options):
+    run = jax.jit(functools.partial(decode.generate, max_new_tokens=96, key=KEY, **options))
+    return run.lower(model, jnp.ones((batch, 16), jnp.int32)).compile().as_text()
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"strategy": decode.Sample(3)}, {"draft": decode.PromptLookup(3)}], ids=["one", "samples", "draft"]
+)
+def test_a_step_does_not_copy_the_cache(options):
+    one_layer = 4 * 2 * 96 * 64
+    text = program(toys.transformer(head_dim=64), **options)
+    assert not Program(text).moves("f32", one_layer, {"copy"})
+
+
+def test_a_copy_of_the_cache_would_be_noticed():
+    """A wide beam moves its generated keys and values, by design."""
+    text = program(toys.transformer(head_dim=64), strategy=decode.Beam(9))
+    assert Program(text).moves("f32", 4 * 2 * 96 * 64, {"copy", "fusion", "gather"})
+
+
+def test_no_step_sorts_the_vocabulary():
+    chain = tx.chain(tx.top_k(50), tx.top_p(0.9), tx.typical(0.9), tx.min_p(0.1, 2), tx.top_h(0.5))
+    text = program(toys.transformer(vocab_size=5000), strategy=decode.Beam(2), transform=chain, top_logprobs=3)
+    assert not Program(text).moves("f32", 4 * 5000, {"sort"})

@@ -1,0 +1,61 @@
+import jax
+import numpy as np
+import pytest
+from support import toys
+
+import jaxgen
+from jaxgen import decode
+from jaxgen.models._matmul import project
+from jaxgen.models._quantized import Quantized, quantize_rows
+
+PROMPTS = np.random.default_rng(0).integers(0, toys.VOCAB, (12, 6))
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    jaxgen.save_model(toys.transformer(), folder := tmp_path_factory.mktemp("llama"))
+    return folder
+
+
+@pytest.mark.parametrize("rows", [1, 3, 8, 9, 70])
+def test_each_form_of_the_product_is_the_float_product_despite_outliers(rows):
+    rng = np.random.default_rng(0)
+    weight, x = rng.normal(size=(40, 64)), rng.normal(size=(rows, 64)).astype(np.float32)
+    weight[0], x[:, 5] = 0, 100
+    values, scales = quantize_rows(weight)
+    rounded = values * scales[:, None].astype(float)
+    assert (np.abs(rounded - weight) <= np.abs(weight).max(axis=1, keepdims=True) / 254 + 1e-6).all()
+    # Two digits put each of the 64 activations within 100 / 127 / 254 / 2 of its value.
+    product = jax.jit(project)(x, Quantized(values, scales, np.dtype("float32")))
+    assert (np.abs(product - x @ rounded.T) <= np.abs(rounded).sum(axis=1) * 100 / 127 / 254 / 2 + 1e-4).all()
+
+
+@pytest.mark.parametrize("rows", [2, 9])
+def test_nan_stays_in_its_own_row(rows):
+    x = np.ones((rows, 8), np.float32)
+    x[0, 0] = np.nan
+    product = jax.jit(project)(x, Quantized(*quantize_rows(np.ones((4, 8))), np.dtype("float32")))
+    assert np.isnan(product[0]).all()
+    np.testing.assert_allclose(product[1:], 8, rtol=1e-6)
+
+
+def test_a_row_does_not_depend_on_the_size_of_its_batch(folder):
+    model = jaxgen.load_model(folder, quantize="int8")
+    together = decode.generate(model, PROMPTS, max_new_tokens=8)
+    for index, prompt in enumerate(PROMPTS):
+        toys.assert_same(decode.generate(model, prompt, max_new_tokens=8), toys.row(together, index), atol=2e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_every_matrix_is_int8_and_scores_stay_close(folder, dtype):
+    model = jaxgen.load_model(folder, quantize="int8", dtype=dtype)
+    assert {leaf.dtype for leaf in jax.tree.leaves(model) if leaf.ndim == 2} == {np.dtype("int8")}
+    ours, exact = (decode.score(m, PROMPTS).total_logprob.sum() for m in (model, toys.transformer()))
+    np.testing.assert_allclose(ours, exact, rtol=0.01)
+
+
+def test_bad_uses_are_refused(folder, tmp_path):
+    with pytest.raises(ValueError, match="quantize must be 'int8' or None, got 'int4'"):
+        jaxgen.load_model(folder, quantize="int4")
+    with pytest.raises(TypeError, match="int8 model cannot be saved"):
+        jaxgen.save_model(jaxgen.load_model(folder, quantize="int8"), tmp_path)

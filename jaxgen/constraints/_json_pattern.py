@@ -177,4 +177,5 @@ class _StringTranslator(Translator):
         overlaps = ((max(first, low), min(last, high)) for first, last in ranges for low, high in _AS_IS)
         as_is = tuple((first, last) for first, last in overlaps if first <= last)
         escaped = (chr(code) for code in _MUST_ESCAPE if any(first <= code <= last for first, last in ranges))
-        return either([one_of(as_is)] * bool(as_is) + [literal(json.dumps(char)[1:-1]) for char in escaped])
+        escapes = [literal(json.dumps(char)[1:-1]) for char in escaped]
+        return either([one_of(as_is), *escapes] if as_is else escapes)

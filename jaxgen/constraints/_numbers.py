@@ -23,7 +23,8 @@ def integer_bounds(low: Bound, high: Bound) -> tuple[float, float]:
 
 
 def integer_pattern(low: Bound, high: Bound) -> str:
-    return _signed(*map(Decimal, integer_bounds(low, high)), fractions=False)
+    least, most = integer_bounds(low, high)
+    return _signed(Decimal(least), Decimal(most), fractions=False)
 
 
 def number_pattern(low: Bound, high: Bound) -> str:

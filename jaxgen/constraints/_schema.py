@@ -77,7 +77,7 @@ class _Reader:
         if not isinstance(schema, dict):
             raise ValueError(f"the schema at {path} must be an object or a boolean, got {schema!r}")
         parts = [self._keyword(schema, keyword, path) for keyword in schema if _asserts(schema, keyword, path)]
-        shapes = functools.reduce(intersect, parts, (Shape(path),))
+        shapes = functools.reduce(intersect, [(Shape(path),), *parts])
         if all(shape.mentioned and not shape.mentioned & shape.types and not shape.values for shape in shapes):
             raise ValueError(f"no value is valid under the schema at {path}: its keywords contradict each other")
         return shapes

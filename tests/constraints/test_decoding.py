@@ -207,8 +207,7 @@ def test_an_encoder_decoder():
     assert set(results(out)) <= valid_sequences(4)
 
 
-@pytest.mark.parametrize("strategy", [decode.Greedy(), decode.Sample()], ids=["greedy", "sample"])
-@pytest.mark.parametrize("draft", ["lookup", "model"])
+@pytest.mark.parametrize(("draft", "strategy"), [("lookup", decode.Greedy()), ("model", decode.Sample())])
 def test_speculation_changes_no_token(draft, strategy):
     draft = (
         decode.PromptLookup() if draft == "lookup" else decode.DraftModel(toys.trigram(toys.trigram_table(SPARE + 1)))

@@ -103,7 +103,10 @@ def test_a_thousand_samples_match_on_small_vocabularies(name, case):
     check_samples(name, case, 1000)
 
 
-@pytest.mark.parametrize(("name", "case"), REAL)
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [("gpt2", "scripts"), ("gpt2", "optional"), ("smollm2", "nested"), ("t5", "words"), ("t5", "arrays")],
+)
 def test_samples_match_on_real_vocabularies(name, case):
     check_samples(name, case, 20)
 

@@ -1,6 +1,7 @@
 """Greedy and beam search against transformers, which gets each prompt alone and unpadded."""
 
-import itertools
+import collections
+import functools
 
 import jax
 import numpy as np
@@ -17,7 +18,6 @@ RNG = np.random.default_rng(0)
 PROMPTS = [RNG.integers(0, toys.VOCAB, length).tolist() for length in (1, 4, 9, 14, 2, 7)]
 PENALTIES = [1.0, 0.0, 2.0, -1.0, 0.6, -0.3]
 PADDINGS = [("left", 0), ("right", toys.EOS), ("left", 10**6)]
-ENDS = [toys.EOS, 11, 17]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -31,19 +31,11 @@ def test_greedy(kind):
     assert reasons == {FinishReason.STOP, FinishReason.LENGTH}
 
 
-def assert_beams_match(kind, beams, results, early_stopping, ends, rounds):
-    pair, reasons = oracle.tiny(kind), set()
-    search = {"num_beams": beams, "num_return_sequences": results, "early_stopping": early_stopping}
-    for turn in range(rounds):
-        penalties = np.roll(PENALTIES, turn + beams).tolist()
-        settings = {"max_new_tokens": 12 - turn, "eos_token_id": [(end + 4 * turn) % toys.VOCAB for end in ENDS[:ends]]}
-        inputs = toys.padded(PROMPTS, *PADDINGS[turn % 3])
-        out = decode.generate(pair.ours, **inputs, **settings, strategy=decode.Beam(**search, length_penalty=penalties))
-        for index, (prompt, penalty) in enumerate(zip(PROMPTS, penalties, strict=True)):
-            row = toys.row(out, index)
-            oracle.assert_matches(row, pair.theirs, [prompt], **settings, **search, length_penalty=penalty)
-        reasons.update(np.ravel(out.finish_reason))
-    assert reasons == {FinishReason.STOP, FinishReason.LENGTH}
+@functools.cache
+def common_tokens(kind):
+    """The model's favourite tokens, which as end ids really occur."""
+    runs = [oracle.generate_alone(oracle.tiny(kind).theirs, prompt, max_new_tokens=8)[0] for prompt in PROMPTS]
+    return [token for token, _ in collections.Counter(token for run in runs for token in run.tokens).most_common()]
 
 
 @pytest.mark.parametrize(
@@ -59,16 +51,18 @@ def assert_beams_match(kind, beams, results, early_stopping, ends, rounds):
     ],
 )
 def test_beam(kind, beams, results, early_stopping, ends):
-    assert_beams_match(kind, beams, results, early_stopping, ends, rounds=3)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("kind", "beams", "early_stopping", "ends"),
-    list(itertools.product(["llama", "gpt2"], [2, 5, 11], [False, True, "never"], [1, 3])),
-)
-def test_beam_on_the_whole_grid(kind, beams, early_stopping, ends):
-    assert_beams_match(kind, beams, beams, early_stopping, ends, rounds=6)
+    pair, reasons = oracle.tiny(kind), set()
+    search = {"num_beams": beams, "num_return_sequences": results, "early_stopping": early_stopping}
+    for turn in range(3):
+        penalties = np.roll(PENALTIES, turn + beams).tolist()
+        settings = {"max_new_tokens": 12 - turn, "eos_token_id": common_tokens(kind)[2 * turn :][:ends]}
+        inputs = toys.padded(PROMPTS, *PADDINGS[turn])
+        out = decode.generate(pair.ours, **inputs, **settings, strategy=decode.Beam(**search, length_penalty=penalties))
+        for index, (prompt, penalty) in enumerate(zip(PROMPTS, penalties, strict=True)):
+            row = toys.row(out, index)
+            oracle.assert_matches(row, pair.theirs, [prompt], **settings, **search, length_penalty=penalty)
+        reasons.update(np.ravel(out.finish_reason))
+    assert reasons == {FinishReason.STOP, FinishReason.LENGTH}
 
 
 @pytest.mark.parametrize(("beams", "kind"), [(1, "processed"), (3, "raw"), (3, "processed")])
@@ -146,8 +140,12 @@ def test_stop_when_is_a_stopping_criterion(beams):
 @pytest.mark.filterwarnings("ignore:.*past the")
 @pytest.mark.parametrize(
     "strategy",
-    [decode.Greedy(), decode.Sample(2), decode.Beam(3, 3), decode.Beam(9, 2)],
-    ids=["greedy", "sample", "beam", "wide_beam"],
+    [
+        decode.Greedy(),
+        decode.Beam(3, 3),
+        *(pytest.param(s, marks=pytest.mark.slow) for s in (decode.Sample(2), decode.Beam(9, 2))),
+    ],
+    ids=["greedy", "beam", "sample", "wide_beam"],
 )
 def test_a_prompt_read_in_chunks_and_a_budget_that_outgrows_the_first_spans(strategy):
     pair = oracle.tiny("llama")

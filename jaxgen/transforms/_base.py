@@ -109,7 +109,7 @@ def as_transform(name: str, transform: "TransformLike | None") -> Transform:
         return transform
     if isinstance(transform, list | tuple):
         raise TypeError(f"{name} must be one transform, got a {type(transform).__name__}: use chain(*transforms)")
-    if inspect.isfunction(transform) and transform.__module__.startswith("jaxgen."):
+    if inspect.isfunction(transform) and transform.__module__.startswith("jaxgen.transforms."):
         raise TypeError(f"{name} must be a transform, got the function that makes one: call {transform.__name__}(...)")
     return _Function(traceable(name, transform))
 

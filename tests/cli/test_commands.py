@@ -107,7 +107,7 @@ def test_flags_reach_the_pipeline(run, model, monkeypatch):
     assert options == {
         "progress": False, "generation_config": {}, "do_sample": False, "early_stopping": "never", "top_k": 5,
         "suppress_tokens": [5, 6], "eos_token_id": [7], "bad_words_ids": [[8, 9]], "json_schema": {"type": "boolean"},
-        "prompt_lookup_num_tokens": 3,
+        "prompt_lookup_num_tokens": 3, "include_prompt": False,
     }  # fmt: skip
     assert (type(drafted["draft"]), drafted["draft"].num_tokens) == (jaxgen.decode.DraftModel, 2)
     assert (last["regex"], last["early_stopping"]) == ("a+", True)

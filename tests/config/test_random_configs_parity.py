@@ -89,10 +89,16 @@ def teacher_forced(theirs, prompt, tokens, config):
     return theirs.generate(ids, attention_mask=torch.ones_like(ids), custom_generate=forced, **config)
 
 
+def as_bans(logits):
+    """`remove_invalid_values` makes bans tie near -3e38. We keep a tie whole and transformers splits it, at p = 0."""
+    return np.where(logits < -1e38, -np.inf, logits)
+
+
 def assert_same_distributions(out, theirs, prompt, config):
     for n, tokens in enumerate(out.tolist()[0]):
         expected = teacher_forced(theirs, prompt, tokens, config)
-        np.testing.assert_allclose(out.logits[0, n, : len(tokens)], expected, rtol=1e-4, atol=1e-4, equal_nan=False)
+        ours = out.logits[0, n, : len(tokens)]
+        np.testing.assert_allclose(as_bans(ours), as_bans(expected.numpy()), rtol=1e-4, atol=1e-4, equal_nan=False)
         chosen = (expected if "num_beams" in config else expected.log_softmax(-1))[range(len(tokens)), tokens]
         np.testing.assert_allclose(out.token_scores[0, n, : len(tokens)], chosen, rtol=1e-4, atol=1e-4)
         assert chosen.isfinite().all()

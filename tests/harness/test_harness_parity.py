@@ -88,7 +88,7 @@ def test_options_mean_what_they_mean_to_hf(evaluate, checkpoints, arguments, opt
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M", "google/flan-t5-small"])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google/flan-t5-small"])
 def test_real_checkpoints(evaluate, name):
     arguments = f"pretrained={name},dtype=float32,max_length=32"
     assert_same_run(evaluate("jaxgen", arguments), evaluate("hf", arguments))

@@ -73,7 +73,8 @@ def test_a_head_of_its_own_is_used_and_saved(name, tied, tmp_path):
 
 @pytest.mark.parametrize("name", ["opt", "bart"])
 def test_the_checkpoint_of_a_model_with_no_head(name, tmp_path):
-    (theirs := random_reference(*TINY[name])).model.save_pretrained(tmp_path)
+    theirs = random_reference(name, {**TINY[name][1], "tie_word_embeddings": True})
+    theirs.model.save_pretrained(tmp_path)
     assert not any(key.startswith("model.") for key in safetensors.torch.load_file(tmp_path / WEIGHTS))
     assert_same_logits(load_model(tmp_path), type(theirs).from_pretrained(tmp_path), PROMPTS, TARGETS)
 

@@ -17,17 +17,25 @@ def folder(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("rows", [1, 3, 8, 9, 70])
-def test_each_form_of_the_product_is_the_float_product_despite_outliers(rows):
+@pytest.mark.parametrize("outputs", [1, 4, 39, 42])
+@pytest.mark.parametrize("rows", [1, 2, 3, 8, 9, 70])
+def test_each_form_of_the_product_is_the_float_product_despite_outliers(rows, outputs):
     rng = np.random.default_rng(0)
-    weight, x = rng.normal(size=(40, 64)), rng.normal(size=(rows, 64)).astype(np.float32)
+    weight, x = rng.normal(size=(outputs + 1, 64)), rng.normal(size=(rows, 64)).astype(np.float32)
     weight[0], x[:, 5] = 0, 100
     values, scales = quantize_rows(weight)
     rounded = values * scales[:, None].astype(float)
     assert (np.abs(rounded - weight) <= np.abs(weight).max(axis=1, keepdims=True) / 254 + 1e-6).all()
-    # Two digits put each of the 64 activations within 100 / 127 / 254 / 2 of its value.
+    # A row's magnitudes add up to less than 200, so fixed point puts each within 200 / 2**25 of its value.
     product = jax.jit(project)(x, Quantized(values, scales, np.dtype("float32")))
-    assert (np.abs(product - x @ rounded.T) <= np.abs(rounded).sum(axis=1) * 100 / 127 / 254 / 2 + 1e-4).all()
+    assert (np.abs(product - x @ rounded.T) <= np.abs(rounded).sum(axis=1) * 200 / 2**25 + 1e-4).all()
+
+
+@pytest.mark.parametrize("inputs", [1, 3, 50_000])
+@pytest.mark.parametrize("value", [0.0, 1e-20, -0.7, 1e20])
+def test_the_largest_sum_does_not_overflow(inputs, value):
+    weight = Quantized(*quantize_rows(np.ones((4, inputs))), np.dtype("float32"))
+    np.testing.assert_allclose(jax.jit(project)(np.full((1, inputs), value, "float32"), weight), value * inputs, 2e-3)
 
 
 @pytest.mark.parametrize("rows", [2, 9])

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxgen._mesh import mesh_of
 from jaxgen.models._quantized import Quantized
 
 _FEW_ROWS = 64
 _FEW_INT8_ROWS = 8
 _SUMS_PER_LOOP = 4
+_WIDENED_AT_ONCE = 2**21
 _LEAST_THREADED_SIZE = 800_000
 
 
@@ -61,18 +63,28 @@ def _few_rows_on_cpu(x: Array, weight: Array) -> Array:
 
 def _int8(x: Array, weight: Quantized) -> Array:
     def widened(x: Array, values: Array) -> Array:
-        # Tied to x, so that XLA cannot hoist the conversion out of the loop and hold the whole model in floats.
-        x, values = jax.lax.optimization_barrier((x, values))
         return _plain(x.astype(weight.dtype), values.astype(weight.dtype))
 
-    def on_cpu(x: Array, values: Array) -> Array:
-        if len(x) <= _FEW_INT8_ROWS:
-            return _integer_product(x, values)
-        # Here barriers are gone before the schedule is made, so the tie is a factor of 1 that is computed from x.
-        one = 1 + jnp.minimum(jnp.isnan(x[0, 0]).astype(jnp.float32), 0)
-        return _float(x, values * one)
+    # Tied to x, so that XLA cannot hoist a conversion out of the loop and hold the whole model in 32 bits.
+    x, values = jax.lax.optimization_barrier((x, weight.values))
+    on_cpu = _integer_product if len(x) <= _FEW_INT8_ROWS else _widened_on_cpu
+    return jax.lax.platform_dependent(x, values, cpu=on_cpu, default=widened) * weight.scales
 
-    return jax.lax.platform_dependent(x, weight.values, cpu=on_cpu, default=widened) * weight.scales
+
+def _widened_on_cpu(x: Array, values: Array) -> Array:
+    """Converts a block of the weight at a time, so that the floats are still in the cache when they are read."""
+    # Barriers are gone before the schedule is made. A factor of 1 that is computed from x keeps a conversion in place.
+    one = 1 + jnp.minimum(jnp.isnan(x[0, 0]).astype(jnp.float32), 0)
+    count = values.size // _WIDENED_AT_ONCE
+    if count < 2 or mesh_of(values) is not None:
+        return _float(x, values * one)
+    size = -(-len(values) // count)
+
+    def block(index: Array, product: Array) -> Array:
+        part = jax.lax.dynamic_slice_in_dim(values, index * size, size)  # The last one is moved back to fit.
+        return jax.lax.dynamic_update_slice_in_dim(product, _float(x, part * one), index * size, axis=1)
+
+    return jax.lax.fori_loop(0, count, block, jnp.zeros((len(x), len(values))))
 
 
 @jax.custom_jvp

@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxgen._mesh import mesh_of
+from jaxgen._sums import sums
 from jaxgen.models._quantized import Quantized
 
 _FEW_ROWS = 64
@@ -97,14 +97,13 @@ def _integer_product(x: Array, values: Array) -> Array:
     unit = jnp.maximum(jnp.abs(x).sum(axis=-1, keepdims=True), 1e-30) / 2**24
     # The divisor is 1. XLA stores the result of a division, where it would round x again for each weight.
     fixed = jax.lax.div(jnp.rint(x / unit).astype(jnp.int32), 1 + jnp.isnan(x).astype(jnp.int32))
-    # A reduction with several results becomes one vectorised loop that reads each weight once, three times as fast as
-    # the integer matrix kernel, which repacks them. With few rows, parts of the matrix make up the number of results.
+    # For one row this is three times as fast as the integer matrix kernel, which repacks the weights. With few rows,
+    # parts of the matrix make up the number of sums.
     count = max(1, _SUMS_PER_LOOP // len(x))
     size = -(-len(values) // count)
     starts = [min(index * size, len(values) - size) for index in range(count)]
-    terms = tuple(values[start : start + size].astype(jnp.int32) * row for start in starts for row in fixed)
-    sums = jax.lax.reduce(terms, (np.int32(0),) * len(terms), lambda a, b: tuple(map(jnp.add, a, b)), (1,))
-    parts = [jnp.stack(sums[i * len(x) : (i + 1) * len(x)])[:, i * size - start :] for i, start in enumerate(starts)]
+    totals = sums(values[start : start + size].astype(jnp.int32) * row for start in starts for row in fixed)
+    parts = [jnp.stack(totals[i * len(x) : (i + 1) * len(x)])[:, i * size - start :] for i, start in enumerate(starts)]
     return jnp.concatenate(parts, axis=1) * unit
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxgen._pytree import PyTree, take_hypotheses
+from jaxgen._sums import sums
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._prompts import Rules
 from jaxgen.transforms._context import Context
@@ -83,7 +84,7 @@ class Frontier(PyTree):
 
 def usable(logits: Float[Array, "batch n vocab"], running: Array) -> Float[Array, "batch n vocab"]:
     """Bans all of a row that holds NaN or has ended. Where some tokens are `+inf`, they share the whole probability."""
-    # A sum, because the maximum does not propagate NaN on every backend. It is NaN, +inf or neither, as the row is.
-    worst = jnp.where(logits < jnp.inf, 0.0, logits).sum(axis=-1, keepdims=True)
-    logits = jnp.where(jnp.isposinf(worst), jnp.where(jnp.isposinf(logits), 0.0, -jnp.inf), logits)
-    return jnp.where(running[..., None] & ~jnp.isnan(worst), logits, -jnp.inf)
+    # Counted, because the maximum does not propagate NaN on every backend.
+    nans, infinities = sums(test(logits).astype(jnp.int32) for test in (jnp.isnan, jnp.isposinf))
+    logits = jnp.where(infinities[..., None] > 0, jnp.where(jnp.isposinf(logits), 0.0, -jnp.inf), logits)
+    return jnp.where((running & (nans == 0))[..., None], logits, -jnp.inf)

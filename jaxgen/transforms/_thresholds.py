@@ -1,13 +1,13 @@
 """Finds where to cut a distribution without sorting the vocabulary."""
 
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Float
 
 from jaxgen._logits import largest
+from jaxgen._sums import sums
 
 SHORTLIST = 64
 """How many of the likeliest tokens are tried before the whole vocabulary is searched."""
@@ -19,33 +19,28 @@ def cut_below(logits: Float[Array, "*rows vocab"], floor: Float[Array, "*rows 1"
     return jnp.where(logits < jnp.minimum(floor, top), -jnp.inf, logits)
 
 
-def highest_floor(rows: tuple[int, ...], is_enough: Callable[[Array], Bool[Array, "*rows 1"]]) -> Array:
-    """The greatest float32 for which `is_enough` holds, or `-inf`. It must hold for every smaller one too.
+def floor_by_count(values: Float[Array, "*rows vocab"], count: Any, weights: Any = 1) -> Float[Array, "*rows 1"]:
+    """The greatest float32 that `count` values reach, or `-inf`. A value counts as often as its integer weight says.
 
-    Floats are ordered as their bits are, once those of the negative ones are flipped, so settling one bit per pass
-    finds the exact value in 32 passes.
+    Floats are ordered as their bits are, once those of the negative ones are flipped, so settling two bits per pass
+    finds the exact value in 16 passes.
     """
-    sign = jnp.uint32(1 << 31)
+    values, sign = jax.lax.stop_gradient(values), jnp.uint32(1 << 31)
 
     def as_float(rank: Array) -> Array:
         value = jax.lax.bitcast_convert_type(jnp.where(rank >= sign, rank ^ sign, ~rank), jnp.float32)
         return jnp.where(jnp.isnan(value), jnp.where(rank >= sign, jnp.inf, -jnp.inf), value)
 
-    def settle(bit: Array, rank: Array) -> Array:
-        trial = rank | (sign >> bit.astype(jnp.uint32))
-        return jnp.where(is_enough(as_float(trial)), trial, rank)
+    def settle(index: Array, rank: Array) -> Array:
+        step = (sign >> 1) >> (2 * index).astype(jnp.uint32)
+        reached = sums(jnp.where(values >= as_float(rank + n * step), jnp.int32(weights), 0) for n in (1, 2, 3))
+        return rank + sum(step * (total[..., None] >= count) for total in reached)
 
-    return as_float(jax.lax.fori_loop(0, 32, settle, jnp.zeros((*rows, 1), jnp.uint32)))
-
-
-def floor_by_count(values: Float[Array, "*rows vocab"], count: Any) -> Float[Array, "*rows 1"]:
-    """The `count`-th largest value, for a count that is only known at run time."""
-    values = jax.lax.stop_gradient(values)
-    return highest_floor(values.shape[:-1], lambda floor: (values >= floor).sum(axis=-1, keepdims=True) >= count)
+    return as_float(jax.lax.fori_loop(0, 16, settle, jnp.zeros((*values.shape[:-1], 1), jnp.uint32)))
 
 
 def floor_by_mass(values: Float[Array, "*rows vocab"], weights: Float[Array, "*rows vocab"], mass: Any) -> Array:
-    """The greatest floor such that the values at or above it have weights that sum to `mass` or more."""
+    """The greatest floor such that the values at or above it have probabilities that sum to `mass` or more."""
     values, weights, mass = jax.lax.stop_gradient((values, weights, mass))
     top, indices = largest(values, min(SHORTLIST, values.shape[-1]))
     reached = jnp.cumsum(jnp.take_along_axis(weights, indices, axis=-1), axis=-1) >= mass
@@ -54,11 +49,10 @@ def floor_by_mass(values: Float[Array, "*rows vocab"], weights: Float[Array, "*r
         return floor
     settled = reached[..., -1:] | jnp.isneginf(top[..., -1:])
 
-    def is_enough(trial: Array) -> Array:
-        return jnp.where(values >= trial, weights, 0.0).sum(axis=-1, keepdims=True) >= mass
-
     def search() -> Array:
+        # In units of 2**-30, a sum is exact, and each weight is off by less than a float32 sum near 1 would be.
+        count, units = (jnp.rint(share * 2**30).astype(jnp.int32) for share in (mass, weights))
         # A settled row keeps its floor, so that not even rounding depends on its neighbours.
-        return jnp.where(settled, floor, highest_floor(values.shape[:-1], is_enough))
+        return jnp.where(settled, floor, floor_by_count(values, count, units))
 
     return jax.lax.cond(settled.all(), lambda: floor, search)

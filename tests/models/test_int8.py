@@ -7,6 +7,7 @@ import jaxgen
 from jaxgen import decode
 from jaxgen.models._matmul import project
 from jaxgen.models._quantized import Quantized, quantize_rows
+from jaxgen.models._random import random_model
 
 PROMPTS = np.random.default_rng(0).integers(0, toys.VOCAB, (12, 6))
 
@@ -60,6 +61,23 @@ def test_every_matrix_is_int8_and_scores_stay_close(folder, dtype):
     assert {leaf.dtype for leaf in jax.tree.leaves(model) if leaf.ndim == 2} == {np.dtype("int8")}
     ours, exact = (decode.score(m, PROMPTS).total_logprob.sum() for m in (model, toys.transformer()))
     np.testing.assert_allclose(ours, exact, rtol=0.01)
+
+
+def test_a_large_weight_is_widened_in_blocks_that_cover_it():
+    rng = np.random.default_rng(0)
+    values, x = rng.integers(-127, 128, (100_003, 64), dtype=np.int8), rng.integers(-9, 9, (9, 64)).astype(np.float32)
+    weight = Quantized(values, np.ones(len(values), np.float32), np.dtype("float32"))
+    np.testing.assert_array_equal(jax.jit(project)(x, weight), x @ values.T)
+
+
+@pytest.mark.parametrize("rows", [1, 4, 12])
+def test_the_loop_never_holds_the_weights_in_32_bits(rows, tmp_path):
+    config = toys.config("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
+    jaxgen.save_model(random_model(config), tmp_path)
+    model = jaxgen.load_model(tmp_path, quantize="int8")
+    run = jax.jit(lambda model, ids: decode.generate(model, ids, max_new_tokens=4)).lower(model, PROMPTS[:rows])
+    widened = 4 * sum(leaf.size for leaf in jax.tree.leaves(model))
+    assert run.compile().memory_analysis().temp_size_in_bytes < widened / 2
 
 
 def test_bad_uses_are_refused(folder, tmp_path):

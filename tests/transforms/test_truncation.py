@@ -53,6 +53,15 @@ def test_a_peaked_row_is_cut_alike_alone_and_beside_a_flat_one(name):
     np.testing.assert_array_equal(call(getattr(tx, name)(0.9), logits[[0, 0]])[0], expected[0])
 
 
+@pytest.mark.parametrize("spread", [0.1, 2, 4])
+@pytest.mark.parametrize("mass", [0.5, 0.9, 0.9999])
+def test_top_p_keeps_its_mass_in_a_large_vocabulary(mass, spread):
+    logits = (np.random.default_rng(0).normal(size=150_000) * spread).astype(np.float32)
+    probabilities = np.exp(logits, dtype=float) / np.exp(logits, dtype=float).sum()
+    survivors = probabilities[kept(tx.top_p(mass), logits)]
+    assert survivors.sum() - survivors.min() - 1e-6 < mass < survivors.sum() + 1e-6
+
+
 def test_top_k_takes_a_traced_k():
     logits = np.random.default_rng(0).normal(size=(5, 300)).astype(np.float32)
     ks = np.array([1, 7, 0, 200, 301])

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._buckets import power_of_two
 from jaxgen._mesh import DATA, MODEL, mesh_of, pad_rows, place
 from jaxgen._model import Cache
 from jaxgen._pytree import PyTree, static, take_hypotheses
@@ -16,6 +17,7 @@ _WIDEST_MASKED_BEAM = 8
 """Up to this width, beams see their ancestors through a mask, which copies nothing but multiplies the arithmetic."""
 
 _FIRST_SPAN = 128
+"""The fewest entries that are worth a branch of their own."""
 
 
 class _Layer(PyTree):
@@ -147,7 +149,8 @@ class KVCache(Cache):
     def _read(self, queries: Array, positions: Array, mask: Array, pattern: Pattern) -> Array:
         """Attends over the shortest of a few spans that holds every filled slot, so a large budget costs nothing."""
         capacity = self._layers[0].keys.shape[3] // self._stride
-        spans = [_FIRST_SPAN << i for i in range(capacity.bit_length()) if 2 * (_FIRST_SPAN << i) <= capacity]
+        first = power_of_two(_FIRST_SPAN // self._stride)
+        spans = [first << i for i in range(capacity.bit_length()) if 2 * (first << i) <= capacity]
         spans = [span for span in spans if span >= queries.shape[2]]
 
         def within(span: int) -> Array:

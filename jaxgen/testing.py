@@ -180,7 +180,7 @@ class _Trial:
         logits, after = _call(self.model, tokens, positions, mask, cache)
         if logits.shape != (shape := (*tokens.shape, self.model.vocab_size)):
             raise AssertionError(f"shapes: tokens of shape {tokens.shape} need logits of {shape}, got {logits.shape}")
-        if jax.tree.structure(after) != jax.tree.structure(cache) or _layout(after) != _layout(cache):
+        if len({jax.tree.structure(after), jax.tree.structure(cache)}) > 1 or _layout(after) != _layout(cache):
             raise AssertionError(f"shapes: a call turned the cache {_layout(cache)} into {_layout(after)}")
         # A model may rule tokens out with -inf, which cannot be subtracted.
         return np.where(np.isneginf(logits := np.asarray(logits)), 0, logits), after

@@ -20,7 +20,7 @@ if [ -z "$python" ]; then
 fi
 
 "$python" -m venv "$work/venv"
-"$work/venv/bin/python" -m pip install --quiet "$wheel" hypothesis pytest pytest-xdist scipy
+"$work/venv/bin/python" -m pip install --quiet --no-compile "$wheel" hypothesis pytest pytest-xdist scipy
 cp -r "$root/tests" "$root/pyproject.toml" "$work"
 cd "$work"
 venv/bin/python -c 'import jax, jaxgen, sys; print(sys.version, "| jax", jax.__version__, "|", jaxgen.__file__)'

@@ -86,7 +86,7 @@ class _Watched:
             [call.transcript(job) for _ in range(1 if self._ranked else strategy.width)] for job in jobs
         ]
         # A short last batch is filled with rows that have ended, so that it needs no compilation of its own.
-        self._steps = decode.stream(call.model, **_arguments(call, [*jobs, *jobs[:1] * (rows - len(jobs))]))
+        self._steps = decode.stream(call.model, **_arguments(call, [*jobs, *[jobs[0]] * (rows - len(jobs))]))
         if rows > len(jobs):
             self._steps.finish(np.repeat(np.arange(rows)[:, None] >= len(jobs), strategy.width, axis=1))
 

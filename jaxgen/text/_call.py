@@ -158,5 +158,5 @@ class Call:
 
 
 def _stop_strings(*configs: Mapping[str, Any]) -> list[str]:
-    stops = next((config["stop_strings"] for config in configs if config.get("stop_strings") is not None), [])
+    stops: Any = next((config["stop_strings"] for config in configs if config.get("stop_strings") is not None), [])
     return strings("stop_strings", stops)

@@ -19,7 +19,9 @@ def python():
     if not python.exists():
         subprocess.run([sys.executable, "-m", "venv", ENVIRONMENT], check=True)
     if not stamp.exists() or stamp.read_text() != wanted:
-        subprocess.run([python, "-m", "pip", "install", "--quiet", "--editable", ROOT, *REQUIREMENTS], check=True)
+        subprocess.run(
+            [python, "-m", "pip", "install", "--quiet", "--no-compile", "-e", ROOT, *REQUIREMENTS], check=True
+        )
         stamp.write_text(wanted)
     return python
 

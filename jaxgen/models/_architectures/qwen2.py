@@ -1,6 +1,7 @@
 """Qwen2: Llama with biases on queries, keys and values, and an optional sliding window in the upper layers."""
 
 import dataclasses
+from typing import Any
 
 from jaxgen.models._architectures import llama
 from jaxgen.models._architectures.architecture import Config
@@ -21,7 +22,7 @@ def _build(config: Config, optional: frozenset[str]) -> Transformer:
     return llama.build({**config, "attention_bias": False}, optional, qkv_bias=True, windows=windows(config))
 
 
-_DEFAULTS = {
+_DEFAULTS: dict[str, Any] = {
     "eos_token_id": None,
     "layer_types": [],
     "max_position_embeddings": 32768,

@@ -24,4 +24,6 @@ fi
 cp -r "$root/tests" "$root/pyproject.toml" "$work"
 cd "$work"
 venv/bin/python -c 'import jax, jaxgen, sys; print(sys.version, "| jax", jax.__version__, "|", jaxgen.__file__)'
-venv/bin/pytest -n "$2" --dist loadfile --ignore-glob '*_parity.py' tests/{config,decode,models,strategies,transforms}
+# The three largest grids are left to the main lane, to keep this one short. Other tests here cover their features.
+venv/bin/pytest -n "$2" --dist loadfile --ignore-glob '*_parity.py' tests/{config,decode,models,strategies,transforms} \
+  -k 'not (test_properties or test_a_mesh_gives_the_results_of_one_device or test_drafts_change_no_result)'

@@ -15,7 +15,8 @@ def log_normalizer(logits: Float[Array, "*rows vocab"]) -> Float[Array, "*rows 1
     """`logsumexp`, but 0 for a row with every token banned, so that subtracting it keeps `-inf`."""
     top = jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
     top = jnp.where(jnp.isneginf(top), 0.0, top)
-    total = jnp.exp(logits - top).sum(axis=-1, keepdims=True)
+    # The `where` changes no value. It keeps the exponential out of the CPU's kernel for sums, where it is far slower.
+    total = jnp.where(jnp.isneginf(logits), 0.0, jnp.exp(logits - top)).sum(axis=-1, keepdims=True)
     return top + jnp.log(jnp.where(total == 0, 1.0, total))
 
 

@@ -62,13 +62,14 @@ def _in_chunks(most: int, queries: Array, positions: Array, segments: Sequence[S
     if size == new:
         return _attend(queries, positions, segments, pattern)
 
-    # A few queries at a time, so that memory grows with the length and not with its square.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def chunk(start: Array) -> Array:
-        these, at = (jax.lax.dynamic_slice_in_dim(array, start, size, axis=2) for array in (queries, positions))
-        return _attend(these, at, segments, pattern)
+    # A few queries at a time, so that memory grows with the length and not with its square. Results replace their
+    # queries: XLA would make each layer's empty array for them at the start, and hold them all at once.
+    def chunk(index: Array, rows: Array) -> Array:
+        these, at = (jax.lax.dynamic_slice_in_dim(array, index * size, size, axis=2) for array in (rows, positions))
+        mixed = jax.checkpoint(_attend, prevent_cse=False)(these, at, segments, pattern)
+        return jax.lax.dynamic_update_slice_in_dim(rows, mixed, index * size, axis=2)
 
-    return jnp.moveaxis(jax.lax.map(chunk, jnp.arange(0, new, size)), 0, 2).reshape(queries.shape)
+    return jax.lax.fori_loop(0, new // size, chunk, queries.astype(jnp.float32))
 
 
 def _attend(queries: Array, positions: Array, segments: Sequence[Segment], pattern: Pattern) -> Array:

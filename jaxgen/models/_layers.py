@@ -137,4 +137,6 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         gate, *up = self.up.parts(x)
-        return self.down(functools.reduce(jnp.multiply, up, _ACTIVATIONS[self.activation](gate)))
+        # The `where` keeps the activation out of the CPU's matrix kernel, which takes each constant as a whole array.
+        activated = jnp.where(jnp.isneginf(gate), 0.0, _ACTIVATIONS[self.activation](gate))
+        return self.down(functools.reduce(jnp.multiply, up, activated))

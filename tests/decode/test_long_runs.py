@@ -8,6 +8,7 @@ import pytest
 from support import toys
 
 from jaxgen import decode
+from jaxgen.models._blueprint import blueprint
 from jaxgen.models._random import random_model
 
 VOCAB = 5000
@@ -22,3 +23,10 @@ def test_a_long_prompt_gets_no_logits_of_its_own(entry):
     program = jax.jit(run).trace(model, ids).lower(lowering_platforms=("cpu",)).as_text()
     sizes = [math.prod(map(int, shape.split("x"))) for shape in re.findall(r"tensor<([\dx]+)xf32>", program)]
     assert VOCAB < max(sizes) < ids.size * VOCAB / 3
+
+
+def test_scoring_long_rows_holds_no_array_for_each_layer():
+    shape = blueprint({"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "vocab_size": 50257})
+    model = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, "float32"), shape)
+    compiled = jax.jit(decode.score).lower(model, np.ones((8, 1024), np.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 0.5e9

@@ -5,6 +5,7 @@ import sys
 import types
 from pathlib import Path
 
+import jax
 import pytest
 
 ROOT = Path(__file__).parent.parent
@@ -18,6 +19,10 @@ def test_examples_run(page, tmp_path, monkeypatch):
     module = types.ModuleType("docs_example")
     monkeypatch.setitem(sys.modules, module.__name__, module)
     text = page.read_text()
-    for block in BLOCK.finditer(text):
-        lines_before = "\n" * text.count("\n", 0, block.start(1))
-        exec(compile(lines_before + block.group(1), str(page), "exec"), vars(module))
+    cache = jax.config.jax_compilation_cache_dir
+    try:
+        for block in BLOCK.finditer(text):
+            lines_before = "\n" * text.count("\n", 0, block.start(1))
+            exec(compile(lines_before + block.group(1), str(page), "exec"), vars(module))
+    finally:
+        jax.config.update("jax_compilation_cache_dir", cache)  # One page sets it for the whole process.

@@ -1,5 +1,7 @@
 """Seeded random configs, on a padded batch, against what transformers does with each row alone."""
 
+import copy
+
 import jax
 import numpy as np
 import pytest
@@ -79,14 +81,16 @@ def teacher_forced(theirs, prompt, tokens, config):
             logits = model(torch.tensor([prompt]), decoder_input_ids=sequence).logits
         else:
             logits = model(sequence).logits
-        logits = logits.log_softmax(-1) if "num_beams" in config else logits
+        logits = (logits.log_softmax(-1) if "num_beams" in config else logits).float()
         lengths = range(input_ids.shape[1], sequence.shape[1])
         rows = len(input_ids)
         steps = [logits_processor(sequence[:, :n].repeat(rows, 1), logits[:, n - 1].repeat(rows, 1)) for n in lengths]
         return torch.stack(steps)[:, 0]
 
     ids = torch.tensor([prompt])
-    return theirs.generate(ids, attention_mask=torch.ones_like(ids), custom_generate=forced, **config)
+    # In float32, the oracle's own rounding on the tiny T5 can pass the tolerance.
+    exact = copy.deepcopy(theirs).double()
+    return exact.generate(ids, attention_mask=torch.ones_like(ids), custom_generate=forced, **config)
 
 
 def as_bans(logits):
@@ -96,6 +100,10 @@ def as_bans(logits):
 
 def assert_same_distributions(out, theirs, prompt, config):
     for n, tokens in enumerate(out.tolist()[0]):
+        if n and not tokens:  # Truncation can leave fewer continuations than beams.
+            assert (out.finish_reason[0, n], out.scores[0, n]) == (decode.FinishReason.ERROR, -np.inf)
+            assert "num_beams" in config
+            continue
         expected = teacher_forced(theirs, prompt, tokens, config)
         ours = out.logits[0, n, : len(tokens)]
         np.testing.assert_allclose(as_bans(ours), as_bans(expected.numpy()), rtol=1e-4, atol=1e-4, equal_nan=False)

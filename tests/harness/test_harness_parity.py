@@ -13,6 +13,7 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import jaxgen
 from jaxgen.harness import JaxgenLM, _scoring
@@ -88,10 +89,33 @@ def test_options_mean_what_they_mean_to_hf(evaluate, checkpoints, arguments, opt
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google/flan-t5-small"])
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
 def test_real_checkpoints(evaluate, name):
-    arguments = f"pretrained={name},dtype=float32,max_length=32"
-    assert_same_run(evaluate("jaxgen", arguments), evaluate("hf", arguments))
+    """Real logits are large, so `hf` in float32 is itself over 1e-5 from `hf` in float64. That sets the bound."""
+    ours, theirs, exact = (
+        evaluate(model, f"pretrained={name},dtype={dtype},max_length=32")
+        for model, dtype in (("jaxgen", "float32"), ("hf", "float32"), ("hf", "float64"))
+    )
+
+    def error(run):
+        pairs = [pair for task in TASKS for pair in zip(responses(run, task), responses(exact, task), strict=True)]
+        assert all(one == other for one, other in pairs if not isinstance(other, float))
+        return max(abs(one / other - 1) for one, other in pairs if isinstance(other, float))
+
+    assert error(ours) < max(1e-5, 2 * error(theirs))
+    for task, figures in theirs["results"].items():
+        assert ours["results"][task] == {name: near(figure, 1e-4) for name, figure in figures.items()}, task
+
+
+@pytest.mark.slow
+def test_flan_t5_keeps_its_own_head():
+    """Given a name, `hf` ties this model's head to its embedding. So the oracle here is transformers' own loss."""
+    name, pair = "google/flan-t5-small", ("The capital of France is", " Paris")
+    model, tokenizer = AutoModelForSeq2SeqLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    labels = tokenizer(pair[1], add_special_tokens=False, return_tensors="pt").input_ids
+    loss = model(**tokenizer(pair[0], return_tensors="pt"), labels=labels).loss.item()
+    ((logprob, _),) = JaxgenLM(name).loglikelihood(requests(pair))
+    assert logprob == pytest.approx(-loss * labels.numel(), rel=1e-5)
 
 
 def test_greedy_and_empty_contexts(ours, theirs):
@@ -213,6 +237,10 @@ def test_the_command_line(evaluate, checkpoints, task_folder, tmp_path, monkeypa
 @pytest.mark.slow
 def test_the_command_line_needs_no_pytorch(evaluate, checkpoints, task_folder, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    program = "import runpy, sys; sys.modules['torch'] = None; runpy.run_module('jaxgen.harness', run_name='__main__')"
+    program = (
+        "import runpy; from importlib.machinery import PathFinder; find = PathFinder.find_spec;"
+        "PathFinder.find_spec = lambda name, *rest: None if name == 'torch' else find(name, *rest);"
+        "runpy.run_module('jaxgen.harness', run_name='__main__')"
+    )
     subprocess.run([sys.executable, "-c", program, *shell_arguments(checkpoints, task_folder, tmp_path)], check=True)
     assert_wrote_the_figures_of_hf(tmp_path, evaluate, checkpoints)

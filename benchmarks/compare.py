@@ -53,11 +53,11 @@ def _measure(workload: Workload, checkpoint: str, engines: list[str], dtype: str
         }
         for name in engines
     }
-    bytes_per_token = isolated(_weight_bytes, workload.model, dtype) if workload.method == "greedy" else None
+    weights = isolated(_weights_read, workload.model) if workload.method == "greedy" else None
     return {
         "name": workload.name,
         "shape": f"{workload.batch} x {workload.length}",
-        "weight_bytes": bytes_per_token,
+        "weights": weights,
         **figures,
     }
 
@@ -90,12 +90,12 @@ def _save_random(name: str, folder: str, dtype: str) -> None:
     jaxgen.save_model(random_model(CONFIGS[name], dtype=dtype), folder)
 
 
-def _weight_bytes(name: str, dtype: str) -> int:
-    """What one step must read: the projections and the output head, but not a table that is only looked up in."""
+def _weights_read(name: str) -> int:
+    """How many one step must read: the projections and the output head, but not a table that is only looked up in."""
     import jax
 
     from jaxgen.models._blueprint import blueprint
 
     model = blueprint(CONFIGS[name])
     read = jax.tree.leaves((model.decoder.blocks, model.embedding if model.head is None else model.head))
-    return sum(math.prod(weight.shape) for weight in read) * jax.numpy.dtype(dtype).itemsize
+    return sum(math.prod(weight.shape) for weight in read)

@@ -71,10 +71,10 @@ def cost_table(figures: Figures, engines: list[str]) -> str:
 
 def bandwidth_table(figures: Figures, engines: list[str], machine: dict[str, Any], itemsize: int) -> str:
     def share(row: dict[str, Any], engine: str) -> str:
-        size = row["weight_bytes"] / (itemsize if engine.endswith("int8") else 1)
+        size = row["weights"] * (1 if engine.endswith("int8") else itemsize)
         return f"{size * row[engine]['tokens_per_second'] / machine['bytes_per_second']:.0%}"
 
-    rows = [[row["name"], *(share(row, engine) for engine in engines)] for row in figures if row["weight_bytes"]]
+    rows = [[row["name"], *(share(row, engine) for engine in engines)] for row in figures if row["weights"]]
     return table(["Share of memory bandwidth", *engines], rows)
 
 

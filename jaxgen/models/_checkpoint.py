@@ -1,18 +1,17 @@
 """Matches the tensors of a checkpoint to the weights of a blueprint, and reads them."""
 
-import math
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from jaxgen.models._architectures.architecture import HEAD, Architecture, Config
+from jaxgen._warn import warn
+from jaxgen.models._architectures.architecture import Architecture, Config
 from jaxgen.models._stored import Stored
 from jaxgen.models._tensor_files import open_tensors
 
-_NUMBERS_PER_READ = 2**20
+_NUMBERS_PER_READ = 2**19
 
 
 class Checkpoint:
@@ -31,27 +30,40 @@ class Checkpoint:
                 if name not in file.shapes:
                     raise ValueError(f"the index places the tensor {name} in {path}, which does not hold it")
                 self._files[name] = file
+        self._spellings = {architecture.renamed(key): key for key in self._files}
 
-        embedding, *copies = self._tied = architecture.tied(config)
+        embedding, *copies, head = self._tied = architecture.tied(config)
         # Tied tensors are stored once, under any of their names.
-        stand_ins = [name for name in self._tied if self._key(name) and (name != HEAD or config["tie_word_embeddings"])]
+        stand_ins = [name for name in self._tied if self._key(name) and (name != head or config["tie_word_embeddings"])]
         self._embedding = stand_ins[0] if stand_ins else embedding
-        differing = [name for name in copies if self._key(name) and not self._equal(name, self._embedding)]
+        differing = [name for name in (*copies, head) if self._key(name) and not self._equal(name, self._embedding)]
         self.optional = frozenset(differing + [name for name in architecture.optional if self._key(name)])
 
+    @property
+    def dtype(self) -> str:
+        """That of the embedding, once the checkpoint is verified."""
+        return self._files[key := self._key(self._embedding)].dtypes[key]
+
     def verify(self, weights: Iterable[Stored]) -> None:
-        """Raises unless the checkpoint holds these weights and no others."""
+        """Raises unless the checkpoint holds these weights and no others, but for the heads of other tasks."""
         expected = {name: shape for weight in weights for name, shape in weight.tensors.items()}
         if missing := [name for name in expected if not self._source(name)]:
             raise ValueError(f"the checkpoint lacks {_some(missing)}")
         for name, shape in expected.items():
             if (found := self._shape(self._source(name))) != shape:
                 raise ValueError(f"the tensor {name} has shape {found}, and config.json implies {shape}")
-        known, ignored = {self._key(name) for name in (*expected, *self._tied)}, self._architecture.ignored
-        if extra := [
-            key for key in self._files if key not in known and not (ignored and re.search(f"{ignored}$", key))
-        ]:
-            raise ValueError(f"the checkpoint holds {_some(extra)}, for which config.json leaves no place")
+
+        names, ignored = (*expected, *self._tied), self._architecture.ignored
+        known = set(map(self._key, names))
+        extra = [key for key in self._files if key not in known and not (ignored and re.search(f"(?:{ignored})$", key))]
+        # A head is a module beside the model's own. Anything inside those is a layer that the config has lost.
+        own = {_module(name) for name in names} | {
+            _module(name.removeprefix(self._architecture.prefix)) for name in names
+        }
+        if layers := [key for key in extra if _module(self._architecture.renamed(key)) in own]:
+            raise ValueError(f"the checkpoint holds {_some(layers)}, for which config.json leaves no place")
+        if extra:
+            warn(f"loading the checkpoint without {_some(extra)}, which generation does not use")
 
     def blocks(self, weight: Stored, rows: range, columns: range | None = None) -> Iterator[tuple[int, np.ndarray]]:
         """Reads a slice of a weight, a few megabytes at a time, as `(first row, block)`."""
@@ -68,7 +80,7 @@ class Checkpoint:
 
     def _key(self, name: str) -> str:
         """The checkpoint's spelling of a name, or an empty string."""
-        return next((key for key in (name, name.removeprefix(self._architecture.prefix)) if key in self._files), "")
+        return self._spellings.get(name) or self._spellings.get(name.removeprefix(self._architecture.prefix), "")
 
     def _source(self, name: str) -> str:
         return self._key(self._embedding if name == self._tied[0] else name)
@@ -80,12 +92,16 @@ class Checkpoint:
         keys = self._key(one), self._key(other)
         if not all(keys) or (shape := self._shape(keys[0])) != self._shape(keys[1]) or len(shape) != 2:
             return False
-        step = max(1, _NUMBERS_PER_READ // max(1, math.prod(shape[1:])))
+        step = max(1, _NUMBERS_PER_READ // max(1, shape[1]))
         parts = [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
         pairs = ([self._files[key].read(key, (part,)) for key in keys] for part in parts)
         return one == other or all(np.array_equal(a, b) for a, b in pairs)
 
 
-def _some(names: list[Any]) -> str:
+def _module(name: str) -> str:
+    return name.partition(".")[0]
+
+
+def _some(names: list[str]) -> str:
     more = f" and {len(names) - 3} more" if len(names) > 3 else ""
     return f"the tensor{'s' * (len(names) > 1)} {', '.join(names[:3])}{more}"

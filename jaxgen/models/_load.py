@@ -1,11 +1,11 @@
 """`load_model`."""
 
 import os
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from jaxgen._json import read_json
 from jaxgen._mesh import DATA, MODEL, automatic
@@ -13,7 +13,7 @@ from jaxgen._model import Model
 from jaxgen.models._blueprint import architecture_of, blueprint
 from jaxgen.models._checkpoint import Checkpoint
 from jaxgen.models._files import Files
-from jaxgen.models._weights import read_weight
+from jaxgen.models._weights import read_weights
 
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -21,42 +21,59 @@ _DTYPES = ("float32", "bfloat16", "float16")
 def load_model(
     name: str | os.PathLike[str],
     *,
-    dtype: Any = "float32",
+    dtype: DTypeLike = "float32",
     quantize: str | None = None,
     mesh: Mesh | None = None,
     revision: str | None = None,
+    subfolder: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Loads a transformers checkpoint as a Flax NNX module, which is a pytree of its weights.
 
     Args:
         name: A name on the Hugging Face Hub, or a folder. Only the configs and the weights are downloaded.
-        dtype: `"float32"`, `"bfloat16"` or `"float16"`, for the weights and the cache. Sums, norms and
-            log-probabilities are always float32.
+        dtype: `"float32"`, `"bfloat16"` or `"float16"`, for the weights and the cache, or `"auto"` for the
+            checkpoint's own. Sums, norms and log-probabilities are always float32.
         quantize: `"int8"` stores the projections and the embeddings as 8-bit integers, with a scale per output.
         mesh: A mesh with a `"data"` axis, a `"model"` axis or both. Heads, feed-forward widths and the vocabulary are
             split over `"model"`, and prompts over `"data"`. Each device reads only its own slice of the checkpoint.
         revision: A branch, tag or commit on the Hub.
+        subfolder: The folder inside `name` that holds the checkpoint.
+        token: A Hub token, for a gated or private model. By default the one you logged in with; `False` for none.
+        cache_dir: Where downloads are kept, in place of the cache that transformers uses.
 
     Raises:
         ValueError: The checkpoint cannot be found, its architecture is unknown, or a tensor is missing, has the wrong
             shape or is left over.
         ImportError: The checkpoint has only `pytorch_model.bin`, and PyTorch is not installed.
+
+    Example:
+        ```python
+        model = jaxgen.load_model("distilbert/distilgpt2", dtype="bfloat16")
+        ```
     """
-    dtype = _checked_dtype(dtype)
+    dtype_name = _checked_dtype(dtype)
     if quantize not in (None, "int8"):
         raise ValueError(f"quantize must be 'int8' or None, got {quantize!r}")
     mesh = None if mesh is None else _checked_mesh(mesh)
-    files = Files(name, revision)
+    files = Files(name, revision, subfolder, token, cache_dir)
     config = read_json(files.require("config.json"))
     generation_config = files.json("generation_config.json")
-    blueprint(config, generation_config)  # A config that cannot be served should fail before the download.
-    checkpoint = Checkpoint(files.weights(), *architecture_of(config))
-    model = blueprint(config, generation_config, checkpoint.optional)
-    checkpoint.verify(jax.tree.leaves(model))
-    return jax.tree.map(lambda weight: read_weight(checkpoint, weight, dtype, quantize is not None, mesh), model)
+    model = blueprint(config, generation_config)  # A config that cannot be served should fail before the download.
+    architecture, fields = architecture_of(config)
+    checkpoint = Checkpoint(files.weights(config.get("transformers_weights")), architecture, fields)
+    if checkpoint.optional:
+        model = blueprint(config, generation_config, checkpoint.optional)
+    weights, structure = jax.tree.flatten(model)
+    checkpoint.verify(weights)
+    if dtype_name == "auto":
+        own = fields.get("dtype") or fields.get("torch_dtype") or checkpoint.dtype
+        dtype_name = own if own in _DTYPES else "float32"
+    return jax.tree.unflatten(structure, read_weights(checkpoint, weights, jnp.dtype(dtype_name), bool(quantize), mesh))
 
 
-def _checked_mesh(mesh: Any) -> Mesh:
+def _checked_mesh(mesh: object) -> Mesh:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
     if not set(mesh.axis_names) <= {DATA, MODEL}:
@@ -64,8 +81,10 @@ def _checked_mesh(mesh: Any) -> Mesh:
     return automatic(mesh)
 
 
-def _checked_dtype(dtype: Any) -> Any:
+def _checked_dtype(dtype: object) -> str:
+    if isinstance(dtype, str) and dtype == "auto":
+        return dtype
     for name in _DTYPES:
         if dtype is not None and dtype in (name, jnp.dtype(name).type, getattr(jnp, name)):
-            return jnp.dtype(name)
-    raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
+            return name
+    raise ValueError(f"dtype must be one of auto, {', '.join(_DTYPES)}; got {dtype!r}")

@@ -12,6 +12,12 @@ _ROPE_NUMBERS = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", 
 
 def complete(config: Config, architecture: Architecture) -> Config:
     """A field has the type of its default. One with no default, or a default of `None`, is a size."""
+    if config.get("is_causal") not in (None, True):
+        raise ValueError("is_causal=false in config.json is not supported: a decoder must not see later tokens")
+    for name in ("per_layer_config", *architecture.refused):
+        if config.get(name):
+            raise ValueError(f"{name}={config[name]!r} in config.json is not supported")
+    config = {**config, **{ours: config[alias] for alias, ours in architecture.aliases.items() if config.get(alias)}}
     if missing := [name for name in architecture.sizes if config.get(name) is None]:
         raise ValueError(f"config.json lacks {', '.join(missing)}, which a {config['model_type']} model needs")
     fields = {**architecture.defaults, **config}

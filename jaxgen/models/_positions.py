@@ -15,13 +15,14 @@ from jaxgen.models._layers import Embedding
 
 
 class LearnedPositions(nnx.Module):
-    """A table with one vector per position, after `offset` unused rows."""
+    """A table with one vector per position, after `offset` unused rows. A `frozen` one gets no gradient."""
 
-    def __init__(self, name: str, positions: int, width: int, offset: int = 0) -> None:
-        self.table, self.offset = Embedding(name, positions + offset, width), offset
+    def __init__(self, name: str, positions: int, width: int, offset: int = 0, *, frozen: bool = False) -> None:
+        self.table, self.offset, self.frozen = Embedding(name, positions + offset, width), offset, frozen
 
     def __call__(self, positions: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
-        return self.table(positions + self.offset)
+        vectors = self.table(positions + self.offset)
+        return jax.lax.stop_gradient(vectors) if self.frozen else vectors
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ import safetensors.numpy
 
 from jaxgen._json import read_json
 from jaxgen._model import Model
+from jaxgen.models._aside import written_aside
 from jaxgen.models._blueprint import architecture_of, blueprint
 from jaxgen.models._quantized import Quantized
 from jaxgen.models._transformer import Transformer
@@ -28,6 +28,7 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
     Raises:
         TypeError: The model did not come from `load_model`.
         ValueError: A weight no longer has the shape that the config gives it.
+        OSError: A file could not be written.
     """
     if not isinstance(model, Transformer):
         raise TypeError(f"save_model needs a model from load_model, got {type(model).__name__}")
@@ -37,23 +38,19 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
         )
     config = json.loads(model.origin.config)
     tensors = _tensors(model, config)
-    config.pop("torch_dtype", None)
+    for outdated in ("torch_dtype", "transformers_weights"):
+        config.pop(outdated, None)
     config["dtype"] = model.embedding.weight.get_value().dtype.name
 
     folder = Path(folder).expanduser()
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
-        aside = Path(temporary)
-        safetensors.numpy.save_file(tensors, aside / _WEIGHTS, metadata={"format": "pt"})
+    with written_aside(folder) as aside:
+        try:
+            safetensors.numpy.save_file(tensors, aside / _WEIGHTS, metadata={"format": "pt"})
+        except safetensors.SafetensorError as error:
+            raise OSError(f"could not write {folder / _WEIGHTS}: {error}") from error
         for name, content in (("config.json", config), ("generation_config.json", model.generation_config)):
             (aside / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         (aside / _WEIGHTS).chmod((aside / "config.json").stat().st_mode)
-        written = sorted(aside.iterdir(), reverse=True)
-        for path in written:
-            with path.open("rb+") as file:
-                os.fsync(file.fileno())
-        for path in written:
-            os.replace(path, folder / path.name)
     _remove_shards(folder)
 
 
@@ -65,11 +62,12 @@ def _tensors(model: Transformer, config: dict[str, Any]) -> dict[str, np.ndarray
     for stored, weight in zip(layout, weights, strict=True):
         if weight.shape != stored.shape:
             raise ValueError(f"{', '.join(stored.tensors)} has shape {weight.shape}; the config implies {stored.shape}")
-        array = np.asarray(weight)
-        tensors |= {name: np.empty(shape, array.dtype) for name, shape in stored.tensors.items()}
-        for run in stored.runs():
-            rows = tensors[run.name].T if stored.transposed else tensors[run.name]
-            rows[run.source : run.source + run.count] = array[run.target : run.target + run.count]
+        tensors |= {name: np.empty(shape, weight.dtype) for name, shape in stored.tensors.items()}
+        for copy, array in zip(stored.unstacked(), np.array(weight, copy=None, ndmin=3), strict=True):
+            array = array.reshape(copy.shape)
+            for run in copy.runs():
+                rows = (tensors[run.name].T if copy.transposed else tensors[run.name])[run.source :][: run.count]
+                rows[...] = array[run.target :][: run.count].reshape(rows.shape)
 
     architecture, complete = architecture_of(config)
     if not complete["tie_word_embeddings"]:
@@ -79,7 +77,7 @@ def _tensors(model: Transformer, config: dict[str, Any]) -> dict[str, np.ndarray
 
 
 def _remove_shards(folder: Path) -> None:
-    """An earlier checkpoint's index would take precedence over the new file."""
+    """Nothing would read an earlier checkpoint's shards again, since the single file comes first."""
     if (index := folder / f"{_WEIGHTS}.index.json").is_file():
         shards = set(read_json(index).get("weight_map", {}).values()) - {_WEIGHTS}
         index.unlink()

@@ -31,6 +31,8 @@ class Stored:
         transposed: Whether the checkpoint has the rows on its second axis.
         split: The axis that a mesh may split, and the number of pieces that must each stay on one device.
         is_projection: Whether activations are multiplied by it, which makes it worth quantising.
+        kernel: For a convolution, the size of a third axis in the checkpoint, which is part of `columns` here.
+        copies: Stacks this many such weights on a new first axis. The `{}` in each name stands for their number.
     """
 
     parts: tuple[tuple[str, int], ...]
@@ -39,6 +41,8 @@ class Stored:
     transposed: bool = False
     split: tuple[int, int] | None = None
     is_projection: bool = False
+    kernel: int | None = None
+    copies: int | None = None
 
     @classmethod
     def tensor(cls, name: str, rows: int, columns: int | None = None) -> Self:
@@ -46,23 +50,37 @@ class Stored:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self._shape(sum(rows for _, rows in self.parts))
+        sizes = self.copies, sum(rows for _, rows in self.parts), self.columns
+        return tuple(size for size in sizes if size is not None)
 
     @property
     def tensors(self) -> dict[str, tuple[int, ...]]:
         """The shape that each tensor must have in the checkpoint."""
+        if self.copies is not None:
+            return {name: shape for copy in self.unstacked() for name, shape in copy.tensors.items()}
         rows = {name: sum(count for other, count in self.parts if other == name) for name, _ in self.parts}
-        return {name: self._shape(count)[:: -1 if self.transposed else 1] for name, count in rows.items()}
+        return {name: self._tensor_shape(count) for name, count in rows.items()}
+
+    def unstacked(self) -> list[Self]:
+        """Each of the copies, or the weight itself if it is no stack."""
+        if self.copies is None:
+            return [self]
+        numbered = (tuple((name.format(index), rows) for name, rows in self.parts) for index in range(self.copies))
+        return [dataclasses.replace(self, parts=parts, copies=None) for parts in numbered]
 
     def runs(self) -> Iterator[Run]:
         target = 0
         for group in range(self.groups):
-            offsets = dict.fromkeys(self.tensors, 0)
+            offsets = {name: 0 for name, _ in self.parts}
             for name, rows in self.parts:
                 count = rows // self.groups
                 yield Run(name, offsets[name] + group * count, target, count)
                 offsets[name] += rows
                 target += count
 
-    def _shape(self, rows: int) -> tuple[int, ...]:
-        return (rows,) if self.columns is None else (rows, self.columns)
+    def _tensor_shape(self, rows: int) -> tuple[int, ...]:
+        if self.columns is None:
+            return (rows,)
+        if self.kernel is not None:
+            return rows, self.columns // self.kernel, self.kernel
+        return (self.columns, rows) if self.transposed else (rows, self.columns)

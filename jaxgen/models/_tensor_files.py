@@ -1,29 +1,38 @@
-"""The two file formats that hold tensors. Both read a slice at a time."""
+"""The two file formats that hold tensors. Both read a slice at a time, with the axes after the first as one."""
 
+import json
+import math
 import zipfile
 from pathlib import Path
-from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 import safetensors
 
+_FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
 
 class SafetensorsFile:
+    """safetensors checks the file. Its own reader copies each slice and holds the GIL, so slices are mapped here."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         try:
-            with safetensors.safe_open(path, "numpy") as file:
-                self.shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+            with safetensors.safe_open(path, "numpy") as checked:
+                names = checked.keys()
         except safetensors.SafetensorError as error:
             raise ValueError(f"{path} is truncated, or is not a safetensors file: {error}") from None
+        with path.open("rb") as file:
+            self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+            self._start = file.tell()
+        self.shapes = {name: tuple(self._header[name]["shape"]) for name in names}
+        self.dtypes = {name: _FLOATS.get(kind := self._header[name]["dtype"], kind) for name in names}
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        # Opened for each read: pages of a mapping that stays open would count as a second copy of the weights.
-        with safetensors.safe_open(self.path, "numpy") as file:
-            tensor = file.get_slice(name)
-            if tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-                raise ValueError(f"{name} in {self.path} has the dtype {tensor.get_dtype()}; only floats are supported")
-            return tensor[index]
+        # Mapped for each read: pages of a mapping that stays open would count as a second copy of the weights.
+        start, shape = self._start + self._header[name]["data_offsets"][0], _matrix(self.shapes[name])
+        with self.path.open("rb") as file:
+            return np.asarray(np.memmap(file, _float_dtype(self, name), "r", start, shape))[index]
 
 
 class TorchFile:
@@ -40,14 +49,24 @@ class TorchFile:
             raise ValueError(f"{path} is truncated, or holds more than tensors ({type(error).__name__})") from error
         if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):
             raise ValueError(f"{path} must hold a dict of tensors")
-        self._tensors: dict[str, Any] = content
+        self._tensors = content
         self.shapes = {name: tuple(tensor.shape) for name, tensor in content.items()}
+        self.dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in content.items()}
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        if not (tensor := self._tensors[name]).is_floating_point():
-            raise ValueError(f"{name} in {self.path} has the dtype {tensor.dtype}; only floats are supported")
-        return tensor[index].detach().float().numpy()
+        _float_dtype(self, name)
+        return self._tensors[name].reshape(_matrix(self.shapes[name]))[index].detach().float().numpy()
 
 
 def open_tensors(path: Path) -> SafetensorsFile | TorchFile:
     return TorchFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
+
+
+def _float_dtype(file: SafetensorsFile | TorchFile, name: str) -> np.dtype:
+    if (dtype := file.dtypes[name]) not in _FLOATS.values():
+        raise ValueError(f"{name} in {file.path} has the dtype {dtype}; only floats are supported")
+    return jnp.dtype(dtype)
+
+
+def _matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return shape if len(shape) <= 2 else (shape[0], math.prod(shape[1:]))

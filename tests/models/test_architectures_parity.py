@@ -45,6 +45,7 @@ VARIANTS = {
     "llama linear rope, old spelling": ("llama", {}, in_old_spelling(LINEAR, "type")),
     "llama llama3 rope, old spelling": ("llama", {}, in_old_spelling(LLAMA3)),
     "mistral without a window": ("mistral", {"sliding_window": None}),
+    "mistral with layer types": ("ministral", {}, {"model_type": "mistral"}),
     "qwen2 window, old spelling": ("qwen2", {}, {"layer_types": LEFT_OUT}),
     "qwen2 window unused": ("qwen2", {}, {"layer_types": LEFT_OUT, "use_sliding_window": False}),
     "opt 125m": ("opt", {"tie_word_embeddings": True}),

@@ -79,6 +79,19 @@ def test_the_checkpoint_of_a_model_with_no_head(name, tmp_path):
     assert_same_logits(load_model(tmp_path), type(theirs).from_pretrained(tmp_path), PROMPTS, TARGETS)
 
 
+def test_the_positions_that_a_marian_checkpoint_stores_are_used_and_saved_but_not_trained(tmp_path):
+    table = np.random.default_rng(0).normal(0, 1, (60, 32)).astype(np.float32)
+    tables = {f"model.{side}.embed_positions.weight": table for side in ("encoder", "decoder")}
+    edit_tensors(copy_of("marian", tmp_path), lambda tensors: tensors | tables)
+    pair = load_pair(tmp_path)
+    np.testing.assert_array_equal(pair.theirs.model.encoder.embed_positions.weight.detach(), table)
+    assert_same_logits(pair.ours, pair.theirs, PROMPTS, TARGETS)
+    save_model(pair.ours, tmp_path)
+    assert_same_weights(load_model(tmp_path), pair.ours)
+    gradient = jax.grad(lambda positions: positions(np.arange(3)).sum())(pair.ours.decoder.positions)
+    assert not jax.tree.leaves(gradient)[0].any()
+
+
 def without_weights(name, folder):
     (copy_of(name, folder) / WEIGHTS).unlink()
     return folder / "pytorch_model.bin"
@@ -88,7 +101,7 @@ def without_weights(name, folder):
 @pytest.mark.parametrize("name", ["opt", "marian"])
 def test_pytorch_model_bin(name, zipped, tmp_path):
     torch.save(tiny(name).theirs.state_dict(), without_weights(name, tmp_path), _use_new_zipfile_serialization=zipped)
-    assert_same_weights(load_model(tmp_path), tiny(name).ours)
+    assert_same_logits(load_model(tmp_path), tiny(name).theirs, PROMPTS, TARGETS)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])

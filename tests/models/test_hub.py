@@ -4,6 +4,7 @@ import functools
 import hashlib
 import http.server
 import threading
+import time
 
 import huggingface_hub
 import pytest
@@ -24,21 +25,25 @@ class Handler(http.server.BaseHTTPRequestHandler):
         path = hub.root / commit / file
         hub.requests.append((self.command, file))
         hub.after_request()
-        status, error = 200, ""
+        status, error, message = 200, "", ""
         if name != NAME:
             status, error = 404, "RepoNotFound"
+        elif hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            status, error, message = 401, *hub.refusal
+        elif not (hub.root / commit).is_dir():
+            status, error, message = 404, "RevisionNotFound", f"Invalid rev id: {revision}"
         elif file in hub.forbidden:
-            status = 403
+            status, message = 403, "Your token may not read this file."
         elif not path.is_file():
             status, error = 404, "EntryNotFound"
         content = path.read_bytes() if status == 200 else b""
         self.send_response(status)
         headers = {"X-Repo-Commit": commit, "X-Error-Code": error, "ETag": hashlib.sha256(content).hexdigest()}
-        for key, value in {**headers, "Content-Length": len(content)}.items():
+        for key, value in {**headers, "X-Error-Message": message, "Content-Length": len(content)}.items():
             self.send_header(key, str(value))
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(content)
+            self.wfile.write(b"" if file in hub.cut else content)
 
     do_GET = do_HEAD
 
@@ -51,15 +56,18 @@ def hub(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.branches, server.requests, server.forbidden = tmp_path, {"main": FIRST}, [], ()
         server.after_request = lambda: None
+        server.token, server.cut = None, ()
         save_model(toys.transformer(), tmp_path / FIRST)
         for unwanted in ("pytorch_model.bin", "flax_model.msgpack", "stray.safetensors", "tokenizer.json"):
             (tmp_path / FIRST / unwanted).write_text("unwanted")
 
         endpoint = f"http://127.0.0.1:{server.server_port}"
-        download = functools.partial(huggingface_hub.hf_hub_download, endpoint=endpoint, token=False)
+        download = functools.partial(huggingface_hub.hf_hub_download, endpoint=endpoint)
         monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -113,6 +121,45 @@ def test_a_revision_is_honoured_and_a_push_during_a_load_is_not_mixed_in(hub):
     assert_same_weights(load_model(NAME, revision=FIRST), toys.transformer())
 
 
+def test_a_subfolder_in_a_cache_of_its_own(hub, tmp_path):
+    save_model(newer := tuned(toys.transformer()), hub.root / FIRST / "runs" / "step-9")
+    shard(hub.root / FIRST / "runs" / "step-9")
+    for _ in range(2):
+        hub.requests.clear()
+        assert_same_weights(load_model(NAME, subfolder="runs/step-9", cache_dir=tmp_path / "mine"), newer)
+    assert hub.requests == [("HEAD", "runs/step-9/config.json")]
+    assert not (tmp_path / "cache").exists()
+
+
+@pytest.mark.parametrize(
+    ("refusal", "explanation"),
+    [
+        (("GatedRepo", "Accept the licence first."), "gated repo.*Accept the licence first"),
+        (("", "Invalid username or password."), "Invalid username or password"),
+    ],
+    ids=["gated", "private"],
+)
+def test_a_model_that_needs_a_token(hub, refusal, explanation):
+    hub.token, hub.refusal = "made-up", refusal
+    with pytest.raises(ValueError, match=f"401.*{explanation}"):
+        load_model(NAME)
+    assert_same_weights(load_model(NAME, token="made-up"), toys.transformer())
+
+
+def test_an_unknown_revision(hub):
+    with pytest.raises(ValueError, match=r"Revision Not Found.*Invalid rev id: v9"):
+        load_model(NAME, revision="v9")
+
+
+def test_a_download_that_is_cut_is_named_and_can_be_tried_again(hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    hub.cut = [WEIGHTS]
+    with pytest.raises(ValueError, match=rf"its {WEIGHTS} could not be fetched from the Hub: .*bytes"):
+        load_model(NAME)
+    hub.cut = []
+    assert_same_weights(load_model(NAME), toys.transformer())
+
+
 def test_an_unknown_name(hub):
     with pytest.raises(ValueError, match=r"lab/other is not a folder, .* could not be fetched from the Hub: .*404"):
         load_model("lab/other")
@@ -126,5 +173,5 @@ def test_a_generation_config_that_cannot_be_fetched_is_not_dropped_silently(hub)
 
 def test_weights_that_cannot_be_fetched_are_not_called_missing(hub):
     hub.forbidden = [WEIGHTS, "pytorch_model.bin"]
-    with pytest.raises(ValueError, match=r"its weights could not be fetched from the Hub: .*403"):
+    with pytest.raises(ValueError, match=r"its weights could not be fetched from the Hub: .*403.*may not read"):
         load_model(NAME)

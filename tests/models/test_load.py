@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from support import toys
-from support.checkpoints import INDEX, WEIGHTS, assert_same_weights, edit_json, edit_tensors, shard
+from support.checkpoints import INDEX, WEIGHTS, assert_same_weights, edit_json, edit_tensors, shard, tuned
 
 from jaxgen import load_model, save_model
 from jaxgen.models import _checkpoint
@@ -28,12 +28,76 @@ def folder(model, tmp_path):
     return tmp_path
 
 
-@pytest.mark.parametrize("stray", ["consolidated.safetensors", WEIGHTS])
-def test_the_index_decides(model, folder, stray):
+def test_the_index_decides_against_a_stray_file(model, folder):
     zeros = {name: tensor * 0 for name, tensor in safetensors.numpy.load_file(folder / WEIGHTS).items()}
     shard(folder)
-    safetensors.numpy.save_file(zeros, folder / stray)
+    safetensors.numpy.save_file(zeros, folder / "consolidated.safetensors")
     assert_same_weights(load_model(folder), model)
+
+
+@pytest.mark.parametrize("shards_remain", [True, False])
+def test_a_single_file_comes_before_an_index(model, folder, shards_remain):
+    shard(folder)
+    save_model(newer := tuned(model), folder / "newer")
+    (folder / "newer" / WEIGHTS).rename(folder / WEIGHTS)
+    for path in () if shards_remain else folder.glob("model-*"):
+        path.unlink()
+    assert_same_weights(load_model(folder), newer)
+
+
+def test_the_file_that_the_config_names_comes_first_until_a_save(model, folder):
+    save_model(newer := tuned(model), folder / "newer")
+    edit_json(folder / "config.json", transformers_weights=f"newer/{WEIGHTS}")
+    assert_same_weights(loaded := load_model(folder), newer)
+    save_model(newest := tuned(loaded), folder)
+    assert_same_weights(load_model(folder), newest)
+
+
+def test_a_subfolder(model, folder):
+    save_model(newer := tuned(model), folder / "runs" / "step-9")
+    assert_same_weights(load_model(folder, subfolder="runs/step-9"), newer)
+    with pytest.raises(ValueError, match=r"has no runs/config\.json"):
+        load_model(folder, subfolder="runs")
+    with pytest.raises(ValueError, match=r"subfolder='\.\.' is outside"):
+        load_model(folder / "runs", subfolder="..")
+
+
+@pytest.mark.parametrize("argument", ["subfolder", "token", "cache_dir"])
+def test_an_argument_of_the_wrong_type(folder, argument):
+    with pytest.raises(TypeError, match=f"{argument} must be"):
+        load_model(folder, **{argument: 3})
+
+
+@pytest.mark.parametrize("bare", [False, True])
+@pytest.mark.parametrize("head", ["v_head.summary.weight", "score.weight", "classification_head.dense.bias"])
+def test_the_head_of_another_task_is_left_out_with_a_warning(model, folder, head, bare):
+    prefix = "model." if bare else ""
+    edit_tensors(folder, lambda tensors: {k.removeprefix(prefix): v for k, v in tensors.items()} | {head: np.ones(2)})
+    with pytest.warns(UserWarning, match=f"without the tensor {head}, which generation does not use"):
+        assert_same_weights(load_model(folder), model)
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    with pytest.raises(ValueError, match=r"holds the tensors (model\.)?layers\.1\."):
+        load_model(folder)
+
+
+@pytest.mark.parametrize(
+    ("stored", "fields", "expected"),
+    [
+        ("float32", {"dtype": "bfloat16"}, "bfloat16"),
+        ("float32", {"dtype": None, "torch_dtype": "float16"}, "float16"),
+        ("bfloat16", {"dtype": None}, "bfloat16"),
+        ("float64", {"dtype": None}, "float32"),
+    ],
+)
+def test_auto_is_the_dtype_of_the_config_or_else_of_the_file(folder, stored, fields, expected):
+    edit_tensors(folder, lambda tensors: {name: tensor.astype(jnp.dtype(stored)) for name, tensor in tensors.items()})
+    edit_json(folder / "config.json", **fields)
+    assert {weight.dtype.name for weight in jax.tree.leaves(load_model(folder, dtype="auto"))} == {expected}
+
+
+def test_weights_go_to_the_default_device(folder):
+    with jax.default_device(device := jax.devices()[-1]):
+        assert {weight.device for weight in jax.tree.leaves(load_model(folder))} == {device}
 
 
 @pytest.mark.parametrize(
@@ -78,9 +142,9 @@ def test_dtypes(model, folder, stored, dtype):
     assert_same_weights(load_model(folder, dtype=dtype), expected)
 
 
-@pytest.mark.parametrize("dtype", ["int8", "float64", "auto", None])
+@pytest.mark.parametrize("dtype", ["int8", "float64", None])
 def test_other_dtypes_are_refused(folder, dtype):
-    with pytest.raises(ValueError, match=f"one of float32, bfloat16, float16; got {dtype!r}"):
+    with pytest.raises(ValueError, match=f"one of auto, float32, bfloat16, float16; got {dtype!r}"):
         load_model(folder, dtype=dtype)
 
 
@@ -91,7 +155,7 @@ def test_other_dtypes_are_refused(folder, dtype):
         (lambda tensors: {k: v for k, v in tensors.items() if "lm_head" not in k}, "lacks the tensor lm_head.weight"),
         (lambda tensors: {NORM: tensors[NORM]}, r"lacks the tensors .* and \d+ more"),
         (lambda tensors: tensors | {NORM: np.ones(31)}, rf"{NORM} has shape \(31,\), and config.json implies \(32,\)"),
-        (lambda tensors: tensors | {"score.weight": np.ones(2)}, "holds the tensor score.weight, for which"),
+        (lambda tensors: tensors | {"lm_head.bias": np.ones(2)}, "holds the tensor lm_head.bias, for which"),
         (lambda tensors: tensors | {NORM: np.ones(32, np.int8)}, f"{NORM} in .* has the dtype I8"),
     ],
 )
@@ -114,10 +178,11 @@ def test_a_truncated_file_is_named(folder, kept):
         (None, "has no weight_map"),
         ({NORM: "lost.safetensors"}, "has no lost.safetensors"),
         ({NORM: f"../{WEIGHTS}"}, "outside the checkpoint"),
-        ({"other.weight": WEIGHTS}, "places the tensor other.weight in .*, which does not hold it"),
+        ({"other.weight": "shard.safetensors"}, "places the tensor other.weight in .*, which does not hold it"),
     ],
 )
 def test_a_wrong_index(folder, places, message):
+    (folder / WEIGHTS).rename(folder / "shard.safetensors")
     (folder / INDEX).write_text(json.dumps({"weight_map": places}))
     with pytest.raises(ValueError, match=message):
         load_model(folder)
@@ -150,7 +215,7 @@ def test_a_pytorch_file_without_pytorch_says_what_to_install(folder, monkeypatch
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "mamba"}, "'mamba' is not supported; these are: bart, gpt2, llama, marian, .*t5"),
+        ({"model_type": "mamba"}, "'mamba' is not supported; these are: bart, .*gpt2, .*t5"),
         ({"model_type": ["llama"]}, "is not supported"),
         ({"rope_scaling": {"type": "yarn", "factor": 2}}, "RoPE type 'yarn' .*: default, linear, llama3"),
         ({"rope_parameters": {"rope_type": "dynamic"}}, "RoPE type 'dynamic'"),
@@ -168,7 +233,7 @@ def test_a_pytorch_file_without_pytorch_says_what_to_install(folder, monkeypatch
         ({"rms_norm_eps": "1e-6"}, "rms_norm_eps in config.json must be a number"),
         ({"tie_word_embeddings": "false"}, "tie_word_embeddings in config.json must be true or false"),
         ({"model_type": "qwen2", "layer_types": ["full_attention", "linear_attention"]}, "layer_types must be"),
-        ({"model_type": "gpt2", "n_embd": 32, "n_head": 5, "n_layer": 1}, "5 attention heads, which do not divide"),
+        ({"model_type": "gpt2", "num_attention_heads": 5}, "5 attention heads, which do not divide"),
     ],
 )
 def test_a_wrong_config_is_named(folder, changes, message):

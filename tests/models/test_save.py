@@ -2,6 +2,8 @@
 
 import errno
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -11,6 +13,7 @@ from support import toys
 from support.checkpoints import WEIGHTS, assert_same_weights, shard, tuned
 
 from jaxgen import load_model, save_model
+from jaxgen.models import _aside
 
 
 def contents(folder):
@@ -61,6 +64,38 @@ def test_a_failed_write_leaves_the_earlier_checkpoint_whole(failure, sharded, tm
     with pytest.raises(OSError, match="No space left"):
         save_model(toys.transformer("gpt2"), tmp_path)
     assert contents(tmp_path) == before
+
+
+def test_an_error_of_safetensors_is_an_os_error(tmp_path, monkeypatch):
+    save_file = safetensors.numpy.save_file
+    monkeypatch.setattr(safetensors.numpy, "save_file", lambda tensors, path, **_: save_file(tensors, path / "a" / "b"))
+    with pytest.raises(OSError, match=f"could not write .*{WEIGHTS}: .*No such file"):
+        save_model(toys.transformer(), tmp_path)
+    assert not contents(tmp_path)
+
+
+HALF_WAY = """
+import runpy, sys
+from pathlib import Path
+
+with runpy.run_path(sys.argv[1])["written_aside"](Path(sys.argv[2])) as aside:
+    (aside / "model.safetensors").write_text("half")
+    print(aside, flush=True)
+    input()
+"""
+
+
+def test_a_save_clears_up_after_killed_saves_and_not_after_running_ones(tmp_path):
+    (unlocked := tmp_path / ".saving-a1b2_c3d").mkdir()
+    command = [sys.executable, "-c", HALF_WAY, _aside.__file__, tmp_path]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
+        aside = Path(other.stdout.readline().strip())
+        save_model(toys.transformer(), tmp_path)
+        assert (aside / WEIGHTS).read_text() == "half"
+        assert not unlocked.exists()
+        other.kill()
+    save_model(toys.transformer(), tmp_path)
+    assert contents(tmp_path).keys() == {"config.json", "generation_config.json", WEIGHTS}
 
 
 def test_what_cannot_be_saved(tmp_path):

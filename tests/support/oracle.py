@@ -1,6 +1,7 @@
 """transformers on PyTorch, run live on tiny random checkpoints."""
 
 import atexit
+import copy
 import dataclasses
 import functools
 import shutil
@@ -47,6 +48,10 @@ TINY = {
     "llama": ("llama", _LLAMA),
     "t5": ("t5", {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
     "mistral": ("mistral", {**_LLAMA, "sliding_window": 4}),
+    "ministral": (
+        "ministral",
+        {**_LLAMA, "head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
     "qwen2": ("qwen2", {**_LLAMA, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
     "qwen3": ("qwen3", {**_LLAMA, "head_dim": 16}),
     "opt": ("opt", {**_OPT, "max_position_embeddings": 60, "tie_word_embeddings": False}),
@@ -65,11 +70,18 @@ class Pair:
     folder: Path
 
 
-def random_reference(model_type, settings, seed=0):
-    """A transformers model with weights large enough that its outputs vary and its end token occurs."""
+def config_json(model_type, settings):
     ids = {"vocab_size": VOCAB, "eos_token_id": EOS, "pad_token_id": 0, "bos_token_id": 1}
-    config = transformers.AutoConfig.for_model(model_type, **{**ids, **settings})
-    model = _auto_class(config).from_config(config, attn_implementation="eager").eval()
+    return copy.deepcopy({"model_type": model_type, **ids, **settings})  # transformers edits nested settings.
+
+
+def random_reference(model_type, settings, seed=0):
+    return reference_of(transformers.AutoConfig.for_model(**config_json(model_type, settings)), seed)
+
+
+def reference_of(config, seed=0):
+    """A transformers model with weights large enough that its outputs vary and its end token occurs."""
+    model = _auto_class(config).from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -107,6 +119,11 @@ def load_pair(name):
 
 def _auto_class(config):
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def prompts_for(theirs, rows):
+    """Rows of ids as what the model reads."""
+    return rows
 
 
 @dataclasses.dataclass(frozen=True)

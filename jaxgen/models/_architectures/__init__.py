@@ -7,6 +7,7 @@ ARCHITECTURES = {
     "gpt2": gpt2.ARCHITECTURE,
     "llama": llama.ARCHITECTURE,
     "marian": marian.ARCHITECTURE,
+    "ministral": mistral.ARCHITECTURE,
     "mistral": mistral.ARCHITECTURE,
     "opt": opt.ARCHITECTURE,
     "qwen2": qwen2.ARCHITECTURE,

@@ -87,4 +87,9 @@ ARCHITECTURE = Architecture(
     ),
     optional=(_OUTPUT_BIAS,),
     ignored=r"coder\.version",
+    aliases={
+        "hidden_size": "d_model",
+        "num_attention_heads": "encoder_attention_heads",
+        "num_hidden_layers": "encoder_layers",
+    },
 )

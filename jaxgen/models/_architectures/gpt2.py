@@ -54,4 +54,11 @@ ARCHITECTURE = Architecture(
     prefix="transformer.",
     tied=lambda config: ("transformer.wte.weight", HEAD),
     ignored=r"\.attn\.(masked_)?bias",
+    aliases={
+        "hidden_size": "n_embd",
+        "max_position_embeddings": "n_positions",
+        "num_attention_heads": "n_head",
+        "num_hidden_layers": "n_layer",
+    },
+    refused=("add_cross_attention",),
 )

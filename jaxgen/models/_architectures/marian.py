@@ -1,22 +1,27 @@
-"""Marian: BART with sinusoidal positions and no norm on the embeddings, and perhaps a vocabulary for each side."""
+"""Marian: BART with fixed positions and no norm on the embeddings, and perhaps a vocabulary for each side."""
 
 import dataclasses
 
 from jaxgen.models._architectures import bart
 from jaxgen.models._architectures.architecture import HEAD, Config
-from jaxgen.models._positions import SinusoidalPositions
+from jaxgen.models._positions import LearnedPositions, SinusoidalPositions
 from jaxgen.models._transformer import Transformer
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:
-    positions = SinusoidalPositions(config["max_position_embeddings"], config["d_model"])
+    def positions(side: str) -> LearnedPositions | SinusoidalPositions:
+        name, shape = f"model.{side}.embed_positions", (config["max_position_embeddings"], config["d_model"])
+        return (
+            LearnedPositions(name, *shape, frozen=True) if f"{name}.weight" in optional else SinusoidalPositions(*shape)
+        )
+
     if config["share_encoder_decoder_embeddings"]:
         embedding, vocab = "model.shared", config["vocab_size"]
         own = {side: bart.own_vocab(config, optional, side) for side in ("encoder", "decoder")}
     else:
         embedding, vocab = "model.decoder.embed_tokens", config["decoder_vocab_size"] or config["vocab_size"]
         own = {"encoder": config["vocab_size"], "decoder": None}
-    encoder, decoder = (bart.stack(config, side, size, positions=positions) for side, size in own.items())
+    encoder, decoder = (bart.stack(config, side, size, positions=positions(side)) for side, size in own.items())
     return bart.join(config, optional, embedding, vocab, encoder, decoder)
 
 
@@ -38,5 +43,9 @@ ARCHITECTURE = dataclasses.replace(
     build=_build,
     defaults={**bart.ARCHITECTURE.defaults, **_DEFAULTS},
     tied=_tied,
-    ignored=r"embed_positions\.weight",
+    optional=(
+        *bart.ARCHITECTURE.optional,
+        "model.encoder.embed_positions.weight",
+        "model.decoder.embed_positions.weight",
+    ),
 )

@@ -4,18 +4,14 @@ import dataclasses
 from typing import Any
 
 from jaxgen.models._architectures import llama
-from jaxgen.models._architectures.architecture import Config
+from jaxgen.models._architectures.architecture import FULL, SLIDING, Config, layer_types
 from jaxgen.models._transformer import Transformer
 
 
 def windows(config: Config) -> list[int | None]:
     window = config["sliding_window"] if config["use_sliding_window"] else None
-    kinds, layers = config["layer_types"], config["num_hidden_layers"]
-    if not kinds:
-        return [window if index >= config["max_window_layers"] else None for index in range(layers)]
-    if kinds.count("full_attention") + kinds.count("sliding_attention") != len(kinds) or len(kinds) != layers:
-        raise ValueError(f"layer_types must be full_attention or sliding_attention for {layers} layers, got {kinds}")
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    kinds = layer_types(config, lambda index: SLIDING if index >= config["max_window_layers"] else FULL)
+    return [window if kind == SLIDING else None for kind in kinds]
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:

@@ -11,6 +11,7 @@ def _build(config: Config, optional: frozenset[str]) -> Transformer:
     width, heads, size, vocab = config["d_model"], config["num_heads"], config["d_kv"], config["vocab_size"]
     kind = config["feed_forward_proj"]
     activation = config.get("dense_act_fn") or ("gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
+    is_gated = config.get("is_gated_act", kind.startswith("gated-"))
 
     def norm(name: str) -> Norm:
         return Norm(name, width, config["layer_norm_epsilon"], rms=True)
@@ -23,7 +24,7 @@ def _build(config: Config, optional: frozenset[str]) -> Transformer:
 
     def block(at: str, cross: bool) -> Block:
         own, other, last = f"{at}.0.SelfAttention", f"{at}.1.EncDecAttention", f"{at}.{1 + cross}"
-        up = [f"{last}.DenseReluDense.{name}" for name in (("wi_0", "wi_1") if kind.startswith("gated-") else ("wi",))]
+        up = [f"{last}.DenseReluDense.{name}" for name in (("wi_0", "wi_1") if is_gated else ("wi",))]
         feed_forward = FeedForward(up, f"{last}.DenseReluDense.wo", width, config["d_ff"], activation, bias=False)
         cross_attention = CrossAttention(into_heads(other, "q"), into_heads(other, "kv"), out(other), size, scale=1.0)
         return Block(
@@ -74,4 +75,10 @@ ARCHITECTURE = Architecture(
     prefix="",
     tied=lambda config: ("shared.weight", "decoder.embed_tokens.weight", "encoder.embed_tokens.weight", HEAD),
     ignored=r"EncDecAttention\.relative_attention_bias\.weight",
+    aliases={
+        "head_dim": "d_kv",
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+    },
 )

@@ -33,6 +33,8 @@ _HELP = {
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
 CONFIG_FLAGS = [name for name in SUPPORTED if name != "stop_strings"]
+SHARED_FLAGS = ("batch_size", "top_logprobs", "src_lang", "tgt_lang")
+"""What both `generate` and `score` pass on to the pipeline as it is."""
 
 
 class UsageError(Exception):
@@ -72,6 +74,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     extra += literal
     if extra:
         raise UsageError(_unexpected(extra, re.findall(r"--[\w-]+", command.format_help())))
+    if getattr(args, "top_logprobs", None) and not args.json:
+        raise UsageError("--top-logprobs needs --json")
     return args
 
 
@@ -83,9 +87,10 @@ def _unexpected(extra: list[str], flags: list[str]) -> str:
 
 
 def _shared_flags(command: argparse.ArgumentParser, noun: str) -> None:
-    add = command.add_argument
-    add("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
-    add("text", metavar=noun.upper(), nargs="?", help=f"one {noun}; without it, --input or standard input is read")
+    _model_flags(command)
+    command.add_argument(
+        "text", metavar=noun.upper(), nargs="?", help=f"one {noun}; without it, --input or standard input is read"
+    )
 
     add = command.add_argument_group("input and output").add_argument
     add("--input", metavar="FILE", help=f"one {noun} per line, as text or JSON Lines; - is standard input")
@@ -95,12 +100,28 @@ def _shared_flags(command: argparse.ArgumentParser, noun: str) -> None:
     add("--show-scores", action="store_true", help="show each token's probability; on a terminal, in colour")
     progress = "show a progress bar on standard error (default: on a terminal, for several lines)"
     add("--progress", action=argparse.BooleanOptionalAction, help=progress)
+    add("--top-logprobs", metavar="N", type=_at_least(1), help="add this many of the likeliest tokens to --json")
+    add("--batch-size", metavar="N", type=_at_least(1), help=f"the most {noun}s that run at once (default: 16)")
+    add("--src-lang", metavar="CODE", help="the language of the input, for mBART, M2M100 and NLLB")
+    add("--tgt-lang", metavar="CODE", help="the language of the output")
 
+
+def _model_flags(command: argparse.ArgumentParser) -> None:
+    command.add_argument("model", metavar="MODEL", help="a name on the Hugging Face Hub, or a folder")
     add = command.add_argument_group("model").add_argument
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: float32")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16", "auto"),
+        help="default: float32; auto is the checkpoint's own",
+    )
     add("--quantize", choices=("int8",), help="store the weights in 8 bits")
     add("--revision", metavar="NAME", help="a branch, tag or commit on the Hub")
-    add("--batch-size", metavar="N", type=_at_least(1), help=f"the most {noun}s that run at once (default: 16)")
+    add("--subfolder", metavar="NAME", help="where in the repository or folder the model is")
+    add("--cache-dir", metavar="FOLDER", help="where downloads are kept")
+
+    add = command.add_argument_group("chat template").add_argument
+    add("--tools", metavar="JSON", help="a list of the tools' JSON schemas: a file, or JSON itself")
+    add("--chat-template-kwargs", metavar="JSON", help='its other variables, such as {"enable_thinking": false}')
 
 
 def _generate_flags(command: argparse.ArgumentParser) -> None:

@@ -3,12 +3,11 @@
 import argparse
 import sys
 from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxgen._json import read_json
-from jaxgen.cli._flags import CONFIG_FLAGS, UsageError
+from jaxgen.cli._flags import CONFIG_FLAGS, SHARED_FLAGS, UsageError
 from jaxgen.cli._input import Entry, naming_lines, read_entries
+from jaxgen.cli._json_flags import json_schema, template_arguments
 from jaxgen.cli._loading import given, load_draft, load_pipeline
 from jaxgen.cli._output import complain, shown, with_scores, write, write_json
 from jaxgen.config._read import read_config
@@ -18,23 +17,33 @@ if TYPE_CHECKING:
 
     Completed = tuple[int, list[GeneratedText]]
 
-_PASSED_ON = ("seed", "stop", "bad_words", "choices", "regex", "include_prompt", "skip_special_tokens", "batch_size")
+_PASSED_ON = ("seed", "stop", "bad_words", "choices", "regex", "skip_special_tokens")
 
 
-def generate(args: argparse.Namespace) -> None:
+def generation_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    """What the flags ask of the pipeline, but for the draft model. Their files are read before any model is."""
     if args.num_assistant_tokens is not None and args.draft_model is None:
         raise UsageError("--num-assistant-tokens needs --draft-model")
     config = {} if args.config is None else read_config(args.config)
-    arguments = {"generation_config": config, **given(args, *CONFIG_FLAGS, *_PASSED_ON)}
-    if args.json_schema is not None:
-        arguments["json_schema"] = _schema(args.json_schema)
+    schema = {} if args.json_schema is None else {"json_schema": json_schema(args.json_schema)}
+    return {
+        "generation_config": config,
+        **given(args, *CONFIG_FLAGS, *_PASSED_ON),
+        **schema,
+        **template_arguments(args),
+    }
+
+
+def generate(args: argparse.Namespace) -> None:
+    arguments = generation_arguments(args) | given(args, "include_prompt", *SHARED_FLAGS)
     entries = read_entries(args)
+    prompts = [(entry.as_chat() if args.chat else entry).for_pipeline() for entry in entries]
 
     pipe = load_pipeline(args)
     if args.draft_model is not None:
         arguments["draft"] = load_draft(args)
-    prompts = [(entry.as_chat() if args.chat else entry).prompt for entry in entries]
-    counts = (source.get("num_return_sequences") for source in (arguments, config, pipe.model.generation_config))
+    sources = arguments, arguments["generation_config"], pipe.model.generation_config
+    counts = (source.get("num_return_sequences") for source in sources)
     streams = len(entries) == 1 and next(filter(None, counts), 1) == 1 and not args.json
     progress = len(entries) > 1 and sys.stderr.isatty() if args.progress is None else args.progress
 
@@ -47,14 +56,6 @@ def generate(args: argparse.Namespace) -> None:
             _write_records(entries, completed)
         else:
             _write_lines(entries, _in_order(completed), args.show_scores)
-
-
-def _schema(value: str) -> Any:
-    if value.lstrip().startswith("{"):
-        return value
-    if not (path := Path(value).expanduser()).is_file():
-        raise ValueError(f"--json-schema must be a JSON object or a file that holds one; there is no file {value}")
-    return read_json(path)
 
 
 def _write_stream(entry: Entry, chunks: Iterable["TextChunk"], show_scores: bool) -> None:

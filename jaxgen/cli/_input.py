@@ -17,6 +17,7 @@ _FORMATS = {".txt": "text", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jso
 _LINE_END = re.compile(r"\r*\n|\r")
 _LIKE_JSON = re.compile(r'\s*(\[\s*)*[\[{]\s*"')
 _PROMPT_KEYS = ("prompt", "messages", "text")
+_TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
 _SETTINGS = {*SUPPORTED, "seed", "stop", "bad_words", "regex", "json_schema"}
 
 
@@ -37,9 +38,16 @@ class Entry:
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def as_chat(self) -> "Entry":
+        if _is_ids(self.prompt):
+            raise ValueError(f"{self.place}: it is token ids, which --chat cannot put in a message")
         if not isinstance(self.prompt, str):
             return self
         return dataclasses.replace(self, prompt=[{"role": "user", "content": self.prompt}])
+
+    def for_pipeline(self) -> Any:
+        """The prompt, with the line's own arguments for the template if it is a chat."""
+        own = {key: self.metadata[key] for key in _TEMPLATE_KEYS if self.metadata.get(key) is not None}
+        return {"messages": self.prompt, **own} if own and _is_chat(self.prompt) else self.prompt
 
     def labels(self) -> dict[str, Any]:
         """What a line of JSON output repeats of its input."""
@@ -110,7 +118,7 @@ def _as_one_document(name: str, text: str, lines: int) -> list[tuple[str, Any]] 
         content = json.loads(text)
     except json.JSONDecodeError:
         return None
-    if isinstance(content, list) and not _is_chat(content):
+    if isinstance(content, list) and not (_is_chat(content) or _is_ids(content)):
         return [(f"{name}, item {number}", record) for number, record in enumerate(content, 1)]
     return [(name, content)] if lines > 1 else None
 
@@ -127,6 +135,10 @@ def _is_chat(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(one, dict) and "role" in one for one in value)
 
 
+def _is_ids(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(type(one) is int for one in value)
+
+
 def _json_entry(place: str, record: Any, scoring: bool) -> Entry:
     record = record if isinstance(record, dict) else {"prompt": record}
     keys = [key for key in _PROMPT_KEYS if key in record]
@@ -134,9 +146,12 @@ def _json_entry(place: str, record: Any, scoring: bool) -> Entry:
         found = ", ".join(map(json.dumps, record)) or "no key"
         raise ValueError(f'{place}: it needs exactly one of "prompt", "messages" and "text", and has {found}')
     prompt = record.pop(keys[0])
-    if not (isinstance(prompt, str) or _is_chat(prompt)):
+    if not (isinstance(prompt, str) or _is_chat(prompt) or _is_ids(prompt)):
         got = json.dumps(prompt, ensure_ascii=False)[:60]
-        raise ValueError(f"{place}: {keys[0]} must be a string or a list of chat messages, got {got}")
+        raise ValueError(f"{place}: {keys[0]} must be a string or a list of chat messages or of token ids, got {got}")
+    for key in record:
+        if key not in _TEMPLATE_KEYS and (meant := key.strip().lower().replace("-", "_")) in _TEMPLATE_KEYS:
+            raise ValueError(f'{place}: it has the key {json.dumps(key)}; write "{meant}"')
 
     if scoring:
         if not isinstance(record.get("continuation", ""), str):

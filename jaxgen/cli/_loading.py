@@ -2,14 +2,13 @@
 
 import argparse
 import os
-import warnings
 from typing import TYPE_CHECKING, Any
 
-import platformdirs
-
 import jaxgen
+from jaxgen.cli._program_cache import use_own_folder
 
 if TYPE_CHECKING:
+    from jaxgen.decode import DraftModel
     from jaxgen.text import Pipeline
 
 _DEFAULTS = {
@@ -22,11 +21,13 @@ _DEFAULTS = {
 
 def load_pipeline(args: argparse.Namespace) -> "Pipeline":
     _set_up_environment()
-    return jaxgen.Pipeline.from_pretrained(args.model, **given(args, "dtype", "quantize", "revision"))
+    return jaxgen.Pipeline.from_pretrained(
+        args.model, **given(args, "dtype", "quantize", "revision", "subfolder", "cache_dir")
+    )
 
 
-def load_draft(args: argparse.Namespace) -> Any:
-    model = jaxgen.load_model(args.draft_model, **given(args, "dtype", "quantize"))
+def load_draft(args: argparse.Namespace) -> "DraftModel":
+    model = jaxgen.load_model(args.draft_model, **given(args, "dtype", "quantize", "cache_dir"))
     count = {} if args.num_assistant_tokens is None else {"num_tokens": args.num_assistant_tokens}
     return jaxgen.decode.DraftModel(model, **count)
 
@@ -40,10 +41,4 @@ def _set_up_environment() -> None:
     """The libraries read these variables as they are imported. What the user has set is kept."""
     for name, value in _DEFAULTS.items():
         os.environ.setdefault(name, value)
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        folder = platformdirs.user_cache_path("jaxgen") / "compiled"
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
-        except OSError as error:
-            warnings.warn(f"compiled programs are not kept, as {folder} cannot be made: {error.strerror}", stacklevel=1)
+    use_own_folder()

@@ -11,6 +11,7 @@ from jaxgen.cli._flags import UsageError, flag_of, parse
 from jaxgen.cli._generate import generate
 from jaxgen.cli._interrupt import INTERRUPTED, exit_on_interrupt
 from jaxgen.cli._output import complain
+from jaxgen.cli._program_cache import after_repair
 from jaxgen.cli._score import score
 
 _FAILED, _MISUSED, _PIPE_CLOSED = 1, 2, 141
@@ -21,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     given: dict[str, Any] = {}
     try:
         with exit_on_interrupt(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+            warnings.showwarning = _show_warning
             args = parse(sys.argv[1:] if argv is None else argv)
             given = vars(args)
             {"generate": generate, "score": score}[args.command](args)
@@ -40,6 +41,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         complain("error", _described(error, given))
         return _FAILED
     return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    if text := after_repair(str(message)):
+        complain("warning", text)
 
 
 def _described(error: Exception, given: dict[str, Any]) -> str:

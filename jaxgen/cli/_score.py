@@ -6,8 +6,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from jaxgen.cli._flags import UsageError
+from jaxgen.cli._flags import SHARED_FLAGS, UsageError
 from jaxgen.cli._input import Entry, naming_lines, read_entries
+from jaxgen.cli._json_flags import template_arguments
 from jaxgen.cli._loading import given, load_pipeline
 from jaxgen.cli._output import shown, with_scores, write, write_json
 
@@ -19,10 +20,10 @@ _LINES_AT_ONCE = 256  # Enough to group lines by length, and few enough that res
 
 def score(args: argparse.Namespace) -> None:
     entries = _with_prompts(read_entries(args), args)
+    options = given(args, "window", "stride", *SHARED_FLAGS) | template_arguments(args)
     pipe = load_pipeline(args)
     from tqdm import tqdm
 
-    options = given(args, "window", "stride", "batch_size")
     progress = len(entries) > 1 and sys.stderr.isatty() if args.progress is None else args.progress
     with tqdm(total=len(entries), unit="text", disable=not progress) as bar:
         for index, result in enumerate(_scores(pipe, entries, options)):
@@ -54,7 +55,7 @@ def _scores(pipe: "Pipeline", entries: Sequence[Entry], options: dict[str, Any])
 
     def run(group: Sequence[Entry]) -> list["ScoredText"]:
         continuations: Any = None if entries[0].continuation is None else [entry.continuation for entry in group]
-        return pipe.score([entry.prompt for entry in group], continuations, **options)
+        return pipe.score([entry.for_pipeline() for entry in group], continuations, **options)
 
     for start in range(0, len(entries), _LINES_AT_ONCE):
         with naming_lines(group := entries[start : start + _LINES_AT_ONCE]):

@@ -13,6 +13,7 @@ from jaxgen.strategies._beam import Beam
 from jaxgen.strategies._diverse_beam import DiverseBeam
 from jaxgen.strategies._greedy import Greedy, GreedyCopies
 from jaxgen.strategies._sample import Sample
+from jaxgen.transforms._forced import beside_forced
 
 _Fields = Mapping[str, Any]
 
@@ -47,6 +48,7 @@ def build_chain(fields: _Fields, strategy: Strategy, own: tx.Transform, end_ids:
     # A beam must be left one token to go on with, even if every end id is kept too.
     truncations = _truncations(max(2, end_ids + 1) if strategy.sums_logits else 1) if strategy.samples else {}
     last = {"renormalize_logits": lambda _: tx.renormalize()}
+    own = beside_forced(own, first=fields["forced_bos_token_id"] is not None, last=bool(fields["forced_eos_token_id"]))
     return tx.chain(*_members(fields, penalties), own, *_members(fields, truncations), *_members(fields, last))
 
 

@@ -78,6 +78,11 @@ def _strings(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else list(value)
 
 
+def _or_off(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """For a rule that has no neutral value. `None` cannot turn it off, since that only leaves a field unset."""
+    return lambda value: value if value is False else parse(value)
+
+
 _ids = _described(
     "an id or a list of ids", lambda value: _id_list([value] if isinstance(value, numbers.Real) else value)
 )
@@ -96,7 +101,7 @@ SUPPORTED: dict[str, tuple[Callable[[Any], Any], Any]] = {
     "num_beam_groups": (_whole, 1),
     "diversity_penalty": (_number, 0.0),
     "temperature": (_number, 1.0),
-    "top_h": (_number, None),
+    "top_h": (_or_off(_number), None),
     "top_k": (_whole, 50),
     "top_p": (_number, 1.0),
     "min_p": (_number, 0.0),
@@ -109,10 +114,10 @@ SUPPORTED: dict[str, tuple[Callable[[Any], Any], Any]] = {
     "no_repeat_ngram_size": (_whole, 0),
     "encoder_no_repeat_ngram_size": (_whole, 0),
     "bad_words_ids": (_described("a list of lists of ids", lambda value: list(map(_id_list, _list(value)))), []),
-    "forced_bos_token_id": (_whole, None),
-    "forced_eos_token_id": (_ids, []),
+    "forced_bos_token_id": (_or_off(_whole), None),
+    "forced_eos_token_id": (_or_off(_ids), []),
     "remove_invalid_values": (_flag, False),
-    "exponential_decay_length_penalty": (_described("a pair [start, factor]", _decay), None),
+    "exponential_decay_length_penalty": (_or_off(_described("a pair [start, factor]", _decay)), None),
     "suppress_tokens": (_ids, []),
     "begin_suppress_tokens": (_ids, []),
     "renormalize_logits": (_flag, False),
@@ -151,6 +156,12 @@ IGNORED = frozenset(
     }
 )
 """Fields that change how transformers computes, and not what. A name that starts with `_` is ignored too."""
+
+WHISPER = frozenset(
+    {"alignment_heads", "is_multilingual", "lang_to_id", "language", "max_initial_timestamp_index"}
+    | {"no_timestamps_token_id", "prev_sot_token_id", "return_timestamps", "task", "task_to_id"}
+)
+"""What Whisper's checkpoints say about their tokens, from which a caller makes `decoder_input_ids`."""
 
 REFUSED: dict[str, Callable[[Any], bool]] = {
     "assistant_ensemble_weight": lambda value: True,

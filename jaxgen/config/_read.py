@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxgen._json import read_json
 from jaxgen._warn import warn
-from jaxgen.config._fields import IGNORED, KNOWN, REFUSED, RIVALS, SUPPORTED
+from jaxgen.config._fields import IGNORED, KNOWN, REFUSED, RIVALS, SUPPORTED, WHISPER
 
 
 def read_config(config: Any, *, of_checkpoint: bool = False, excused: Collection[str] = ()) -> dict[str, Any]:
@@ -26,9 +26,11 @@ def read_config(config: Any, *, of_checkpoint: bool = False, excused: Collection
             raise TypeError(f"generation_config must be a GenerationConfig, a dict or a path, got {config!r}")
         config = config.to_dict()
 
-    fields = {}
+    fields, ignored = {}, IGNORED
+    if "no_timestamps_token_id" in config:
+        ignored |= WHISPER | {"forced_decoder_ids"}
     for name, value in config.items():
-        if name in IGNORED or str(name).startswith("_") or (name in excused and name not in KNOWN):
+        if name in ignored or str(name).startswith("_") or (name in excused and name not in KNOWN):
             continue
         if name not in KNOWN and not of_checkpoint:
             raise ValueError(f"{origin} has the unknown field {name!r}{_suggestion(name)}")

@@ -49,6 +49,7 @@ def resolve(
         refuse_unsupported(given)
         refuse_unsupported(inherited, "the checkpoint's generation config")
         fields |= inherited | given
+        fields |= {name: DEFAULTS[name] for name in DEFAULTS if fields[name] is False}
         if fields["stop_strings"]:
             raise ValueError("stop_strings needs a tokenizer: use jaxgen.Pipeline, or set it to [] and pass stop_when")
 

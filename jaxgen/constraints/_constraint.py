@@ -10,11 +10,12 @@ from jaxtyping import Array, Float, Int
 from jaxgen._arguments import is_traced
 from jaxgen.constraints._automaton import DEAD
 from jaxgen.constraints._table import ENDED, START, Table
-from jaxgen.transforms import Context, Setup, Transform
+from jaxgen.transforms import Context, Setup
 from jaxgen.transforms._base import Logits
+from jaxgen.transforms._forced import TextRule
 
 
-class Constraint(Transform):
+class Constraint(TextRule):
     """Bans every token after which no match can be completed within the budget. Its state is the automaton's.
 
     An end id is never text: it is allowed exactly where the match is complete. It needs no room in the budget, since a

@@ -21,6 +21,7 @@ def generate_texts(
     *,
     context: int,
     batch_size: int,
+    think_end: str | int | None,
 ) -> Iterator[tuple[int, str]]:
     """Takes prompts by their place among the requests, and yields each place with its text."""
     config = dict(normalize_gen_kwargs(settings))
@@ -35,23 +36,29 @@ def generate_texts(
     if cut := sum(len(ids) > room for ids in prompts.values()):
         warn(f"{cut} of {len(prompts)} prompts are cut to their last {room} tokens")
     kept = {place: ids[-room:] for place, ids in prompts.items()}
-    # The longest go first. The harness decodes new tokens apart from their prompt, so no job is a continued one.
-    jobs = [
-        Job(place, ids, _budget(model, len(ids), new, total), lead="", is_continued=False)
-        for place, ids in sorted(kept.items(), key=lambda item: -len(item[1]))
-    ]
-    budgets = {job.index: job.budget for job in jobs}
+    budgets = {place: _budget(model, len(ids), new, total) for place, ids in kept.items()}
     if total is None:
         config["max_new_tokens"] = max(budgets.values())
 
     # The harness's --seed reaches a model only through NumPy's global generator.
     seed = np.random.randint(2**31)
     call = Call(model, tokenizer, config, stop=stops, seed=seed, batch_size=batch_size)
+    # The longest go first.
+    order = sorted(kept, key=lambda place: -len(kept[place]))
+    jobs = [Job(place, kept[place], budgets[place], call.decoding) for place in order]
     for place, (result, *_) in complete(call, jobs, len(jobs)):
         if result.finish_reason == "error":
             warn(f"request {place} ended early, because no token was allowed or the logits held NaN")
-        text = tokenizer.wrapped.decode(result.tokens[: budgets[place]], skip_special_tokens=True)
-        yield place, postprocess_generated_text(text, stops, think_end_token=None)
+        yield place, _answer(tokenizer, result.tokens[: budgets[place]], stops, think_end)
+
+
+def _answer(tokenizer: Tokenizer, tokens: list[int], stops: list[str], think_end: str | int | None) -> str:
+    """The text after any thoughts and before any stop string, as the `hf` model cuts it."""
+    if not isinstance(think_end, int):
+        return postprocess_generated_text(tokenizer.wrapped.decode(tokens, skip_special_tokens=True), stops, think_end)
+    start = max((at + 1 for at, token in enumerate(tokens) if token == think_end), default=0)
+    text = tokenizer.wrapped.decode(tokens[start:], skip_special_tokens=True)
+    return postprocess_generated_text(text.lstrip(), stops, None)
 
 
 def _budget(model: Model, length: int, new: int, total: int | None) -> int:

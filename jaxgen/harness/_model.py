@@ -1,11 +1,13 @@
 """`JaxgenLM`."""
 
 import json
+import math
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jinja2
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.registry import register_model
@@ -16,9 +18,10 @@ from tqdm.auto import tqdm
 from jaxgen._arguments import whole_number
 from jaxgen._warn import warn
 from jaxgen.harness._generation import generate_texts
-from jaxgen.harness._scoring import Pair, score_pairs
 from jaxgen.text import Pipeline
 from jaxgen.text._call import BATCH_SIZE
+from jaxgen.text._chats import template_arguments
+from jaxgen.text._score_batches import Pair, score_pairs
 from jaxgen.text._tokenizer import Tokenizer
 
 _Answer = TypeVar("_Answer")
@@ -38,7 +41,11 @@ class JaxgenLM(TemplateLM):
             of its special tokens.
         prefix_token_id: What stands for an empty context. By default the start token, else the end token.
         device: It must agree with JAX, which chooses the device. The harness's default, `"cuda:0"`, agrees with any.
-        **loading: `dtype`, `revision`, `quantize` and `mesh`, as for `jaxgen.load_model`.
+        chat_template_args: The chat template's variables, such as `tools`.
+        enable_thinking: One of those. If it is true, `think_end_token` is needed.
+        think_end_token: A string or a token id. Generated text up to its last occurrence is left out.
+        trust_remote_code: Taken because the harness's flag, which is for data sets too, sets it. No such code is run.
+        **loading: As for `jaxgen.Pipeline.from_pretrained`.
     """
 
     def __init__(
@@ -51,11 +58,22 @@ class JaxgenLM(TemplateLM):
         add_bos_token: bool | None = None,
         prefix_token_id: int | None = None,
         device: str | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        enable_thinking: bool | None = None,
+        think_end_token: str | int | None = None,
+        trust_remote_code: bool | None = None,
         **loading: Any,
     ) -> None:
         super().__init__()
         _check_device(device)
         self.batch_size = _read_batch_size(batch_size, max_batch_size)
+        if enable_thinking and think_end_token is None:
+            raise ValueError("enable_thinking needs think_end_token, such as '</think>', to tell thoughts from answers")
+        self._thinks = bool(enable_thinking)
+        self._think_end = int(str(think_end_token)) if str(think_end_token).isdecimal() else think_end_token
+        self._template_arguments = template_arguments(None, chat_template_args)
+        if enable_thinking is not None:
+            self._template_arguments["enable_thinking"] = enable_thinking
         if isinstance(pretrained, Pipeline) and loading:
             raise TypeError(f"a Pipeline is already loaded, so it takes no {', '.join(loading)}")
         pipe = pretrained if isinstance(pretrained, Pipeline) else Pipeline.from_pretrained(pretrained, **loading)
@@ -100,12 +118,17 @@ class JaxgenLM(TemplateLM):
         return start + ids if add_special_tokens and self._add_bos_token and ids[:1] != start else ids
 
     def apply_chat_template(self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True) -> str:
-        return self.tokenizer.apply_chat_template(
-            chat_history,
-            tokenize=False,
-            add_generation_prompt=add_generation_prompt,
-            continue_final_message=not add_generation_prompt,
-        )
+        ending = {"add_generation_prompt": add_generation_prompt, "continue_final_message": not add_generation_prompt}
+        try:
+            return self.tokenizer.apply_chat_template(
+                chat_history, tokenize=False, **ending, **self._template_arguments
+            )
+        except jinja2.TemplateError as error:
+            if not any(message["role"] == "system" for message in chat_history):
+                raise
+            warn(f"system messages are left out, since the chat template refuses them: {error}")
+        others = [message for message in chat_history if message["role"] != "system"]
+        return self.apply_chat_template(others, add_generation_prompt)
 
     def get_model_info(self) -> dict[str, Any]:
         weights = jax.tree.leaves(self.model)
@@ -122,12 +145,12 @@ class JaxgenLM(TemplateLM):
             ids = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
                 owners.append(place)
-                windows.append(make_disjoint_window(window))
+                windows.append(Pair(*make_disjoint_window(window)))
 
         totals = [0.0] * len(requests)
         scores = score_pairs(self.model, windows, self.batch_size)
-        for index, (logprob, _) in tqdm(scores, "loglikelihood_rolling", len(windows), disable=disable_tqdm):
-            totals[owners[index]] += logprob
+        for index, scored in tqdm(scores, "loglikelihood_rolling", len(windows), disable=disable_tqdm):
+            totals[owners[index]] += math.fsum(scored.logprobs)
         return self._collect("loglikelihood_rolling", [request.args for request in requests], enumerate(totals), True)
 
     def generate_until(self, requests: list[Instance], disable_tqdm: bool = False) -> list[str]:
@@ -144,17 +167,26 @@ class JaxgenLM(TemplateLM):
         for prompts in groups.values():
             _, settings = arguments[min(prompts)]
             yield from generate_texts(
-                self.model, tokenizer, prompts, settings, context=self.max_length, batch_size=self.batch_size
+                self.model,
+                tokenizer,
+                prompts,
+                settings,
+                context=self.max_length,
+                batch_size=self.batch_size,
+                think_end=self._think_end,
             )
 
     def _loglikelihood_tokens(
         self, requests: list[tuple[tuple[str, str], list[int], list[int]]], disable_tqdm: bool = False
     ) -> list[tuple[float, bool]]:
+        if self._thinks:
+            raise ValueError("enable_thinking is for tasks that generate: a given answer has no thoughts before it")
         pairs = [self._fit(*request) for request in requests]
         if cut := sum(len(kept) < len(context) for (kept, _), (_, context, _) in zip(pairs, requests, strict=True)):
             warn(f"{cut} of {len(pairs)} contexts are cut on the left to fit max_length ({self.max_length})")
         scores = score_pairs(self.model, pairs, self.batch_size)
-        return self._collect("loglikelihood", [texts for texts, _, _ in requests], scores, disable_tqdm)
+        answers = ((place, (math.fsum(scored.logprobs), scored.is_greedy)) for place, scored in scores)
+        return self._collect("loglikelihood", [texts for texts, _, _ in requests], answers, disable_tqdm)
 
     def _fit(self, texts: tuple[str, str], context: list[int], continuation: list[int]) -> Pair:
         """Cuts the start off a context that is too long."""
@@ -165,7 +197,7 @@ class JaxgenLM(TemplateLM):
             )
         # A decoder's last token is only predicted, so it takes no position.
         room = self.max_length if self.model.is_encoder_decoder else self.max_length + 1 - len(continuation)
-        return context[-room:] or [self.prefix_token_id], continuation
+        return Pair(context[-room:] or [self.prefix_token_id], continuation)
 
     def _collect(
         self, kind: str, arguments: Sequence[Any], answers: Iterable[tuple[int, _Answer]], quiet: bool

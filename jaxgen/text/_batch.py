@@ -1,28 +1,41 @@
 """Runs a few prompts together: as a stream of text, or to the end."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, MutableSequence, Sequence
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
 
 from jaxgen import decode
 from jaxgen.text._call import Call, Job
-from jaxgen.text._results import GeneratedText, TextChunk
+from jaxgen.text._detokenize import texts_in_place
+from jaxgen.text._results import Ending, GeneratedText, TextChunk
 from jaxgen.text._transcript import Transcript
 
 
-def generate(call: Call, jobs: Sequence[Job], rows: int) -> list[list[GeneratedText]]:
-    """The results of each job."""
-    if watches_for_stops(call):
-        with _Watched(call, jobs, rows) as watched:
+class Finished(NamedTuple):
+    """A job, and its row of a `Generation`."""
+
+    job: Job
+    generation: decode.Generation
+    row: int
+
+
+def generate(call: Call, jobs: Sequence[Job], rows: int, finished: MutableSequence[Finished]) -> None:
+    """Adds each job to `finished`. If it is interrupted, it adds those that had ended."""
+    if not watches_for_stops(call):
+        generation = jax.device_get(decode.generate(call.model, **_arguments(call, jobs)))
+        finished += [Finished(job, generation, row) for row, job in enumerate(jobs)]
+        return
+    watched = _Watched(call, jobs, rows)
+    try:
+        with watched:
             while watched.advance():
                 pass
-            generation = watched.generation()
-    else:
-        generation = jax.device_get(decode.generate(call.model, **_arguments(call, jobs)))
-    return [results(call, job, generation, row) for row, job in enumerate(jobs)]
+    finally:
+        generation = watched.generation()
+        finished += [Finished(job, generation, row) for row, job in enumerate(jobs) if watched.has_ended[row]]
 
 
 def watches_for_stops(call: Call) -> bool:
@@ -30,28 +43,31 @@ def watches_for_stops(call: Call) -> bool:
     return bool(call.stops) and not call.strategy.reorders
 
 
-def results(call: Call, job: Job, generation: decode.Generation, row: int) -> list[GeneratedText]:
-    """One row of a `Generation` of NumPy arrays, as text."""
-    texts = []
-    for n, length in enumerate(generation.lengths[row].tolist()):
-        transcript = call.transcript(job)
-        _complete(transcript, generation, row, n)
-        kept = len(transcript.tokens)
-        token_scores = generation.token_scores[row, n, :kept].tolist()
-        keeps_score = kept == length or call.strategy.reorders
-        texts.append(
-            GeneratedText(
-                text=job.lead + "".join(transcript.texts),
-                score=float(generation.scores[row, n]) if keeps_score else math.fsum(token_scores),
-                finish_reason=_finish_reason(transcript, generation, row, n),
-                tokens=transcript.tokens,
-                token_texts=transcript.texts,
-                logprobs=transcript.logprobs,
-                token_scores=token_scores,
-                logits=None if generation.logits is None else np.array(generation.logits[row, n, :kept]),
-            )
-        )
-    return texts
+def results(call: Call, finished: Finished) -> list[GeneratedText]:
+    job, generation, row = finished.job, jax.device_get(finished.generation), finished.row
+    return [_result(call, job, generation, row, n) for n in range(generation.lengths.shape[1])]
+
+
+def _result(call: Call, job: Job, generation: decode.Generation, row: int, n: int) -> GeneratedText:
+    transcript = call.transcript(job)
+    _complete(transcript, generation, row, n)
+    kept = row, n, slice(len(transcript.tokens))
+    token_scores = generation.token_scores[kept].tolist()
+    keeps_score = len(transcript.tokens) == generation.lengths[row, n] or call.strategy.reorders
+    top = None if generation.top_tokens is None else generation.top_tokens[kept].tolist()
+    return GeneratedText(
+        text=job.lead + "".join(transcript.texts),
+        score=float(generation.scores[row, n]) if keeps_score else math.fsum(token_scores),
+        finish_reason=_finish_reason(transcript, generation, row, n),
+        tokens=transcript.tokens,
+        token_texts=transcript.texts,
+        logprobs=transcript.logprobs,
+        token_scores=token_scores,
+        logits=None if generation.logits is None else np.array(generation.logits[kept]),
+        top_tokens=top,
+        top_texts=None if top is None else texts_in_place(call.tokenizer, top, transcript.tokens, job.context),
+        top_logprobs=None if generation.top_logprobs is None else generation.top_logprobs[kept].tolist(),
+    )
 
 
 def stream(call: Call, jobs: Sequence[Job], rows: int) -> Iterator[TextChunk]:
@@ -77,6 +93,9 @@ class _Watched:
 
     Where results are ranked at the end, each prompt has one transcript, for the start of its best result. The others
     share that start, unless they turn out to be spare slots, so nothing is final about them until the end.
+
+    Attributes:
+        has_ended: For each job, whether its results are final.
     """
 
     def __init__(self, call: Call, jobs: Sequence[Job], rows: int) -> None:
@@ -85,6 +104,7 @@ class _Watched:
         self.transcripts = [
             [call.transcript(job) for _ in range(1 if self._ranked else strategy.width)] for job in jobs
         ]
+        self.has_ended = np.zeros(len(jobs), bool)
         # A short last batch is filled with rows that have ended, so that it needs no compilation of its own.
         self._steps = decode.stream(call.model, **_arguments(call, [*jobs, *[jobs[0]] * (rows - len(jobs))]))
         if rows > len(jobs):
@@ -93,6 +113,7 @@ class _Watched:
     def advance(self) -> bool:
         """Takes a step, if there is one left."""
         if (step := next(self._steps, None)) is None:
+            self.has_ended[:] = True
             return False
         stopped = np.zeros_like(step.finished)
         for row, transcripts in enumerate(self.transcripts):
@@ -105,6 +126,7 @@ class _Watched:
             stopped[row] = [transcript.stopped for transcript in transcripts]
         if (stopped & ~step.finished).any():
             self._steps.finish(stopped)
+        self.has_ended = (stopped | step.finished).all(axis=1)[: len(self.has_ended)]
         return True
 
     def generation(self) -> decode.Generation:
@@ -124,7 +146,7 @@ class _Outlet:
         self.transcript, self._place, self._lead = transcript, (job.index, sequence_index), job.lead
         self._sent, self._read, self._closed = 0, 0, False
 
-    def drain(self, finish_reason: Any) -> Iterator[TextChunk]:
+    def drain(self, finish_reason: Ending | None) -> Iterator[TextChunk]:
         """The next chunk, if there is new text or this is the end."""
         if self._lead:
             yield TextChunk(self._lead, *self._place, [], [], [])
@@ -140,8 +162,8 @@ class _Outlet:
 
 
 def _arguments(call: Call, jobs: Sequence[Job]) -> dict[str, Any]:
-    keys = [call.seeds.key(job.index) for job in jobs] if call.strategy.samples else None
-    return {"input_ids": [job.ids for job in jobs], "key": keys, **call.lengths, **call.arguments}
+    keys = np.stack([call.seeds.key(job.index) for job in jobs]) if call.strategy.samples else None
+    return {"input_ids": [job.ids for job in jobs], "key": keys, **call.lengths, **jobs[0].decoding.arguments}
 
 
 def _complete(transcript: Transcript, generation: decode.Generation, row: int, n: int) -> None:
@@ -150,5 +172,6 @@ def _complete(transcript: Transcript, generation: decode.Generation, row: int, n
     transcript.close()
 
 
-def _finish_reason(transcript: Transcript, generation: decode.Generation, row: int, n: int) -> Any:
-    return "stop" if transcript.stopped else decode.FinishReason(int(generation.finish_reason[row, n])).name.lower()
+def _finish_reason(transcript: Transcript, generation: decode.Generation, row: int, n: int) -> Ending:
+    reason = decode.FinishReason(int(generation.finish_reason[row, n]))
+    return "stop" if transcript.stopped else cast(Ending, reason.name.lower())

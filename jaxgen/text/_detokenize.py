@@ -58,7 +58,7 @@ class Detokenizer:
         self._settle()
 
     def _has_text(self, token: int) -> bool:
-        return token in self._tokenizer.known and not (self._skip_special and token in self._tokenizer.special)
+        return self._tokenizer.has(token) and not (self._skip_special and token in self._tokenizer.special)
 
     def _last_whole_tokens(self, tokens: Sequence[int]) -> list[int]:
         """The shortest end of the tokens that does not begin inside a character."""
@@ -73,6 +73,8 @@ class Detokenizer:
             # With byte fallback, one unfinished character spoils the whole run of bytes that it is in.
             self._anchor, self._seen, text = [], "", self._tokenizer.decode(self._pending)
         new = text[len(self._seen) :]
+        if not new and not self._held:
+            return ""  # Marian's tokenizer strips its text, so a space shows only once a word follows it.
         if not new.endswith(_BROKEN):
             self._anchor, self._pending, self._held = self._pending, [], ""
             self._seen = self._tokenizer.decode(self._anchor)
@@ -112,3 +114,15 @@ def token_texts(tokenizer: Tokenizer, tokens: Sequence[int], after: Sequence[int
         detokenizer.push(token)
     detokenizer.close()
     return detokenizer.pieces
+
+
+def texts_in_place(
+    tokenizer: Tokenizer, others: Sequence[Sequence[int]], tokens: Sequence[int], after: Sequence[int]
+) -> list[list[str]]:
+    """For each of the tokens, the text that some others would have had in its place."""
+    history = [*after, *tokens]
+    befores = (history[max(at - _LONGEST_WINDOW, 0) : at] for at in range(len(after), len(history)))
+    return [
+        [token_texts(tokenizer, [other], before)[0] for other in row]
+        for row, before in zip(others, befores, strict=True)
+    ]

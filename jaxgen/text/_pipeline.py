@@ -3,10 +3,11 @@
 import datetime
 import itertools
 import os
-from collections.abc import Iterable, Iterator, Sequence, Sized
-from typing import Any, Self
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from typing import TYPE_CHECKING, Any, Self
 
 from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
 from jaxgen._arguments import whole_number
 from jaxgen._model import Model
@@ -14,10 +15,16 @@ from jaxgen.config._read import read_config
 from jaxgen.decode._inputs import checked_model
 from jaxgen.text import _schedule, _scoring
 from jaxgen.text._call import BATCH_SIZE, Call, Job
-from jaxgen.text._inputs import InputRules
-from jaxgen.text._prompts import Prompt, blame, each_prompt, render
+from jaxgen.text._chats import Tool, template_arguments
+from jaxgen.text._intake import Intake
+from jaxgen.text._languages import Languages
+from jaxgen.text._loading import load
+from jaxgen.text._prompts import Prompt, each_prompt
 from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
-from jaxgen.text._tokenizer import Tokenizer, load_tokenizer
+from jaxgen.text._tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Pipeline:
@@ -28,14 +35,20 @@ class Pipeline:
         tokenizer: A transformers tokenizer.
         generation_config: For calls that bring none of their own: a `transformers.GenerationConfig`, a dict, a JSON
             file or a folder. It overrides the checkpoint's.
+
+    Example:
+        ```python
+        pipe = jaxgen.Pipeline.from_pretrained("distilbert/distilgpt2")
+        print(pipe("Once upon a time", max_new_tokens=12).generations[0][0].text)
+        ```
     """
 
-    def __init__(self, model: Model, tokenizer: Any, generation_config: Any = None) -> None:
+    def __init__(self, model: Model, tokenizer: "PreTrainedTokenizerBase", generation_config: Any = None) -> None:
         self.model = checked_model(model)
         self.generation_config = read_config(
             {} if generation_config is None else generation_config, excused=model.generation_config
         )
-        self._tokenizer = Tokenizer(tokenizer)
+        self._tokenizer = Tokenizer(tokenizer).wrapped
 
     @classmethod
     def from_pretrained(
@@ -43,10 +56,13 @@ class Pipeline:
         name: str | os.PathLike[str],
         generation_config: Any = None,
         *,
-        dtype: Any = "float32",
+        dtype: DTypeLike = "float32",
         quantize: str | None = None,
         mesh: Mesh | None = None,
         revision: str | None = None,
+        subfolder: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Loads a checkpoint and its tokenizer.
 
@@ -57,16 +73,17 @@ class Pipeline:
             quantize: As for `jaxgen.load_model`.
             mesh: As for `jaxgen.load_model`.
             revision: A branch, tag or commit on the Hub.
+            subfolder: Where in the repository or folder the model and its tokenizer are.
+            token: As for `jaxgen.load_model`.
+            cache_dir: As for `jaxgen.load_model`.
         """
-        from jaxgen.models import load_model
-
-        model = load_model(name, dtype=dtype, quantize=quantize, mesh=mesh, revision=revision)
-        return cls(model, load_tokenizer(name, revision), generation_config)
+        place = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
+        return cls(*load(name, place, dtype=dtype, quantize=quantize, mesh=mesh), generation_config)
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
         """The transformers tokenizer."""
-        return self._tokenizer.wrapped
+        return self._tokenizer
 
     def __call__(
         self, prompts: Prompt | Iterable[Prompt], generation_config: Any = None, **arguments: Any
@@ -74,7 +91,8 @@ class Pipeline:
         """Generates for one prompt or many. Every prompt is checked before any work is done.
 
         Args:
-            prompts: A string, a list of chat messages, or any number of those. If a chat's last message is the
+            prompts: A string, a chat, a list of token ids, or any number of those. A chat is a list of messages, or a
+                dict of `messages` with its own `tools` and `chat_template_kwargs`. If its last message is the
                 assistant's, the model goes on with it.
             generation_config: Replaces the pipeline's.
             **arguments: Any field of a generation config, which overrides the config, and those below. With no length
@@ -84,6 +102,8 @@ class Pipeline:
             transform (Transform): Runs after the config's penalties, and before its temperature and truncation.
             strategy (Strategy): Replaces the config's search settings.
             draft (PromptLookup | DraftModel): Guesses tokens ahead, which changes the speed and not the result.
+            stop_when (Callable): Ends a result where it is true, as in `decode.generate`.
+            top_logprobs (int): Also return this many of the likeliest tokens at each place.
             seed (int | list[int]): With one, prompt i draws from `fold_in(key(seed), i)`; with one per prompt, from
                 `key(seed[i])`. Without it, each call draws anew.
             stop (str | list[str]): Strings that end a result, and are left out of its text.
@@ -91,6 +111,10 @@ class Pipeline:
             choices (list[str]): The text must be one of these.
             regex (str): The text must match this pattern.
             json_schema (dict | str | type): The text must be JSON that fits this schema or pydantic model.
+            tools (list): JSON schemas or functions, for the chat template.
+            chat_template_kwargs (dict): The template's other variables, such as `enable_thinking`.
+            src_lang (str): For mBART, M2M100 and NLLB: the code of the prompts' language.
+            tgt_lang (str): The code of the language to write in.
             include_prompt (bool): Start each text with its prompt.
             skip_special_tokens (bool): Leave special tokens out of the text; true by default.
             batch_size (int): The most prompts that run at once; 16 by default.
@@ -101,7 +125,7 @@ class Pipeline:
             ValueError: An argument has a bad value, or one value per prompt.
             TypeError: An argument has a bad type.
         """
-        call, listed = self._call(generation_config, arguments), list(each_prompt(prompts))
+        call, listed = self._call(generation_config, arguments), list(each_prompt(prompts)[0])
         # The longest go first, so that a request that is too large for the memory fails at the start.
         jobs = sorted(_all_jobs(call, listed), key=lambda job: -len(job.ids))
         results = dict(_schedule.complete(call, jobs, len(jobs)))
@@ -113,13 +137,12 @@ class Pipeline:
     ) -> Iterator[tuple[int, list[GeneratedText]]]:
         """Like a call, but yields `(index, results)` as each prompt finishes, and reads prompts only as it needs them.
 
-        It is for long jobs: memory is bounded by the batch, and an error or an interruption loses nothing that was
-        yielded. At a bad prompt, it finishes those before it and then raises `PromptError`.
+        It is for long jobs: memory is bounded by the batch, and nothing that was made is lost. At a bad prompt, it
+        finishes those before it and then raises `PromptError`. At Ctrl-C, it first yields those that have finished.
         """
-        call, each = self._call(generation_config, arguments), each_prompt(prompts)
-        total = None
-        if isinstance(prompts, Sized):
-            total = sum(1 for _ in each_prompt(prompts))
+        call, (each, is_one) = self._call(generation_config, arguments), each_prompt(prompts)
+        total = 1 if is_one else len(prompts) if isinstance(prompts, Sized) else None
+        if total is not None:
             call.seeds.require_count(total)
         return _schedule.complete(call, itertools.starmap(call.job, enumerate(each)), total)
 
@@ -132,7 +155,9 @@ class Pipeline:
         final once every beam that can still win starts with it, and the other results follow at the end.
         """
         call = self._call(generation_config, arguments)
-        return _schedule.stream(call, _all_jobs(call, list(each_prompt(prompts))))
+        if arguments.get("top_logprobs"):
+            raise ValueError("a stream's chunks hold no top_logprobs: call the pipeline, or use as_completed")
+        return _schedule.stream(call, _all_jobs(call, list(each_prompt(prompts)[0])))
 
     def score(
         self,
@@ -141,43 +166,44 @@ class Pipeline:
         *,
         window: int | None = None,
         stride: int | None = None,
+        top_logprobs: int | None = None,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        src_lang: str | None = None,
+        tgt_lang: str | None = None,
         batch_size: int = BATCH_SIZE,
         progress: bool = False,
     ) -> list[ScoredText]:
         """Scores each continuation after its prompt or, with no continuations, each text by itself.
 
         A decoder's prompt and continuation are tokenised as one text, and scored from the first token that is not the
-        prompt's own. An encoder-decoder's continuation is its whole output, the end token included. A text by itself
-        may have any length, and its first token has no score.
+        prompt's own. An answer to a chat has the tokens that the template gives it as a message. An encoder-decoder's
+        continuation is its whole output, the end token included. A text by itself may have any length, and its first
+        token has no score.
 
         Args:
-            prompts: A string, a list of chat messages, or any number of those.
+            prompts: As for a call.
             continuations: One for each prompt. A prompt or a continuation that is not in a list goes with all the
                 others.
             window: For texts by themselves: how many tokens the model sees at once; its context by default.
             stride: How far the window moves each time; half of it by default. Less is slower, and gives each token
                 more context.
-            batch_size: The most rows that run at once.
+            top_logprobs: As for a call.
+            tools: As for a call.
+            chat_template_kwargs: As for a call.
+            src_lang: As for a call.
+            tgt_lang: As for a call.
+            batch_size: The most sequences that run at once.
             progress: Show a progress bar on standard error.
 
         Raises:
             PromptError: A prompt or its continuation is malformed, empty or too long.
         """
-        batch_size, listed = whole_number("batch_size", batch_size, 1), list(each_prompt(prompts))
-        rules = InputRules(self.model, self._tokenizer, read_config(self.generation_config or {}))
-        passages = []
-        if continuations is None:
-            sizes = _scoring.windows(rules, window, stride)
-            for index, text in enumerate(listed):
-                with blame(index):
-                    passages.append(_scoring.whole_text(rules, render(self._tokenizer, text), *sizes))
-        elif window is not None or stride is not None:
-            raise ValueError("window and stride are for texts by themselves, not for continuations")
-        else:
-            for index, (prompt, text) in enumerate(_pairs(listed, listed == [prompts], continuations)):
-                with blame(index):
-                    passages.append(_scoring.continuation(rules, render(self._tokenizer, prompt), text))
-        return _scoring.score(self.model, passages, batch_size, progress)
+        batch_size, tokenizer = whole_number("batch_size", batch_size, 1), Tokenizer(self._tokenizer)
+        template, languages = template_arguments(tools, chat_template_kwargs), Languages(tokenizer, src_lang, tgt_lang)
+        intake = Intake(self.model, tokenizer, read_config(self.generation_config or {}), template, languages)
+        passages = _scoring.passages(intake, prompts, continuations, window, stride)
+        return _scoring.score(intake, passages, batch_size, top_logprobs, progress)
 
     def perplexity(
         self,
@@ -195,18 +221,9 @@ class Pipeline:
 
     def _call(self, generation_config: Any, arguments: dict[str, Any]) -> Call:
         config = self.generation_config if generation_config is None else generation_config
-        return Call(self.model, self._tokenizer, config, **arguments)
+        return Call(self.model, Tokenizer(self._tokenizer), config, **arguments)
 
 
 def _all_jobs(call: Call, prompts: Sequence[Prompt]) -> list[Job]:
     call.seeds.require_count(len(prompts))
     return [call.job(index, prompt) for index, prompt in enumerate(prompts)]
-
-
-def _pairs(prompts: list[Prompt], is_one_prompt: bool, continuations: Any) -> Iterable[tuple[Prompt, str]]:
-    texts = list(each_prompt(continuations, "continuations"))
-    if is_one_prompt or isinstance(continuations, str):
-        return itertools.product(prompts, texts)
-    if len(prompts) != len(texts):
-        raise ValueError(f"there are {len(texts)} continuations for {len(prompts)} prompts: pass one each")
-    return zip(prompts, texts, strict=True)

@@ -12,6 +12,9 @@ import numpy as np
 from jaxgen.text._html import shaded
 
 Span = tuple[int, int]
+Ending = Literal["stop", "length", "error"]
+
+_PER_TOKEN = ("tokens", "token_texts", "logprobs", "token_scores", "logits", "top_tokens", "top_texts", "top_logprobs")
 
 
 class _Result:
@@ -38,12 +41,17 @@ class GeneratedText(_Result):
         total_logprob: The sum of `logprobs`.
         perplexity: `exp(-total_logprob / len(tokens))`; 1 with no tokens.
         logits: `[tokens, vocab]`, if the config sets `output_logits` (raw) or `output_scores` (processed).
+        top_tokens: With `top_logprobs=k`, the model's k likeliest ids at each token's place.
+        top_texts: The text that each of those would have had there.
+        top_logprobs: Their log-probabilities, before any transform.
+        cached_tokens: How many of the prompt's tokens were not read for it, because a session had kept them or
+            another prompt of the call starts with them.
     """
 
     text: str
     score: float
     finished: bool = dataclasses.field(init=False)
-    finish_reason: Literal["stop", "length", "error"]
+    finish_reason: Ending
     tokens: list[int]
     token_texts: list[str]
     spans: list[Span] = dataclasses.field(init=False)
@@ -52,6 +60,10 @@ class GeneratedText(_Result):
     total_logprob: float = dataclasses.field(init=False)
     perplexity: float = dataclasses.field(init=False)
     logits: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+    top_tokens: list[list[int]] | None = dataclasses.field(default=None, repr=False)
+    top_texts: list[list[str]] | None = dataclasses.field(default=None, repr=False)
+    top_logprobs: list[list[float]] | None = dataclasses.field(default=None, repr=False)
+    cached_tokens: int = dataclasses.field(default=0, compare=False)
 
     def __post_init__(self) -> None:
         vars(self).update(_derived(self), finished=self.finish_reason == "stop")
@@ -66,16 +78,9 @@ class GeneratedText(_Result):
         kept = next((at for at, logprob in enumerate(self.logprobs) if math.exp(logprob) < min_probability), None)
         if kept is None:
             return self
-        return GeneratedText(
-            text=self.text[: self.spans[kept][0]],
-            score=math.fsum(self.token_scores[:kept]),
-            finish_reason="length",
-            tokens=self.tokens[:kept],
-            token_texts=self.token_texts[:kept],
-            logprobs=self.logprobs[:kept],
-            token_scores=self.token_scores[:kept],
-            logits=None if self.logits is None else self.logits[:kept],
-        )
+        cut = {name: field[:kept] for name in _PER_TOKEN if (field := getattr(self, name)) is not None}
+        text, score = self.text[: self.spans[kept][0]], math.fsum(self.token_scores[:kept])
+        return dataclasses.replace(self, text=text, score=score, finish_reason="length", **cut)
 
     def _repr_html_(self) -> str:
         return shaded(_lead(self), self.token_texts, self.logprobs)
@@ -94,6 +99,9 @@ class ScoredText(_Result):
         total_logprob: Their sum.
         perplexity: `exp(-total_logprob / len(tokens))`.
         is_greedy: Whether every token is the model's likeliest.
+        top_tokens: As in `GeneratedText`.
+        top_texts: As in `GeneratedText`.
+        top_logprobs: As in `GeneratedText`.
     """
 
     text: str
@@ -104,6 +112,9 @@ class ScoredText(_Result):
     total_logprob: float = dataclasses.field(init=False)
     perplexity: float = dataclasses.field(init=False)
     is_greedy: bool
+    top_tokens: list[list[int]] | None = dataclasses.field(default=None, repr=False)
+    top_texts: list[list[str]] | None = dataclasses.field(default=None, repr=False)
+    top_logprobs: list[list[float]] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         vars(self).update(_derived(self))
@@ -132,7 +143,7 @@ class TextChunk(_Result):
     tokens: list[int]
     token_texts: list[str]
     logprobs: list[float]
-    finish_reason: Literal["stop", "length", "error"] | None = None
+    finish_reason: Ending | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,7 @@ from jaxgen import transforms as tx
 from jaxgen.text._tokenizer import Tokenizer
 
 
-def strings(name: str, value: Any) -> list[str]:
+def strings(name: str, value: str | Iterable[str]) -> list[str]:
     """One string or several, none of them empty."""
     values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(item, str) for item in values):
@@ -17,7 +17,7 @@ def strings(name: str, value: Any) -> list[str]:
     return values
 
 
-def ban(tokenizer: Tokenizer, bad_words: Any) -> list[tx.Transform]:
+def ban(tokenizer: Tokenizer, bad_words: str | Iterable[str] | None) -> list[tx.Transform]:
     """Bans each word as the tokenizer spells it, both after a space and with none."""
     spellings: dict[tuple[int, ...], None] = {}
     for word in [] if bad_words is None else strings("bad_words", bad_words):
@@ -28,7 +28,7 @@ def ban(tokenizer: Tokenizer, bad_words: Any) -> list[tx.Transform]:
     return [tx.bad_words(spellings)] if spellings else []
 
 
-def constrain(tokenizer: Tokenizer, choices: Any, regex: Any, json_schema: Any) -> list[tx.Transform]:
+def constrain(tokenizer: Tokenizer, choices: object, regex: object, json_schema: object) -> list[tx.Transform]:
     """The one constraint that is asked for, if any."""
     asked = {"choices": choices, "regex": regex, "json_schema": json_schema}
     given = [name for name, value in asked.items() if value is not None]

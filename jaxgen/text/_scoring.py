@@ -2,33 +2,17 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-import jax
-
-from jaxgen import decode
 from jaxgen._arguments import whole_number
-from jaxgen._buckets import power_of_two
-from jaxgen.text._detokenize import token_texts
-from jaxgen.text._inputs import InputRules
-from jaxgen.text._prompts import Rendered, require_unicode
+from jaxgen.text._chats import Chat, require_unicode
+from jaxgen.text._continuations import split
+from jaxgen.text._detokenize import texts_in_place, token_texts
+from jaxgen.text._intake import Checked, Intake
+from jaxgen.text._prompts import Prompt, blame, each_prompt
 from jaxgen.text._results import ScoredText
 from jaxgen.text._schedule import progress_bar
-
-_TOKENS_PER_BATCH = 8192
-
-
-@dataclasses.dataclass(frozen=True)
-class _Pass:
-    """One row of a call of `decode.score`."""
-
-    input_ids: list[int]
-    targets: list[int]
-
-    @property
-    def size(self) -> int:
-        return len(self.input_ids) + len(self.targets)
+from jaxgen.text._score_batches import Pair, PairScores, score_pairs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,117 +20,137 @@ class Passage:
     """A text that is ready to score.
 
     Attributes:
-        passes: Their targets, joined, are the tokens to score.
-        token_texts: The text of each of those.
-        lead: Text before them that is shown, but has no score.
+        pairs: Their targets, joined, are the tokens to score.
+        context: The tokens that the text goes on from; none if it is a text of its own.
+        lead: A token before them that is shown, but has no score.
+        start_token: What an encoder-decoder's output starts from, if it is not the model's own.
     """
 
-    passes: list[_Pass]
-    token_texts: list[str]
-    lead: str = ""
+    pairs: list[Pair]
+    context: Sequence[int] = ()
+    lead: Sequence[int] = ()
+    start_token: int | None = None
 
 
-def continuation(rules: InputRules, prompt: Rendered, text: Any) -> Passage:
+def passages(
+    intake: Intake, prompts: object, continuations: object, window: int | None, stride: int | None
+) -> list[Passage]:
+    """Checks every text, and encodes it."""
+    each, is_one_prompt = each_prompt(prompts)
+    made = []
+    if continuations is None:
+        sizes = _window(intake, window, stride)
+        for index, prompt in enumerate(each):
+            with blame(index):
+                made.append(_whole_text(intake, intake.check(prompt), sizes))
+    elif window is not None or stride is not None:
+        raise ValueError("window and stride are for texts by themselves, not for continuations")
+    else:
+        for index, (prompt, text) in enumerate(_matched(list(each), is_one_prompt, continuations)):
+            with blame(index):
+                made.append(_continuation(intake, intake.check(prompt), text))
+    return made
+
+
+def score(
+    intake: Intake, texts: Sequence[Passage], batch_size: int, top_logprobs: int | None, progress: bool
+) -> list[ScoredText]:
+    pairs = [pair for passage in texts for pair in passage.pairs]
+    arguments: dict[str, object] = {"top_logprobs": top_logprobs}
+    if texts and texts[0].start_token not in (None, intake.model.decoder_start_token_id):
+        arguments["generation_config"] = {"decoder_start_token_id": texts[0].start_token}
+    scores = {}
+    with progress_bar(progress, sum(len(pair.targets) for pair in pairs), "token") as bar:
+        for place, scored in score_pairs(intake.model, pairs, batch_size, **arguments):
+            scores[place] = scored
+            bar.update(len(scored.logprobs))
+    in_order = (scores[place] for place in range(len(pairs)))
+    return [_scored(intake, passage, list(itertools.islice(in_order, len(passage.pairs)))) for passage in texts]
+
+
+def _matched(prompts: list[Prompt], is_one_prompt: bool, continuations: object) -> Iterable[tuple[Prompt, object]]:
+    texts = list(each_prompt(continuations, "continuations")[0])
+    if is_one_prompt or isinstance(continuations, str):
+        return itertools.product(prompts, texts)
+    if len(prompts) != len(texts):
+        raise ValueError(f"there are {len(texts)} continuations for {len(prompts)} prompts: pass one each")
+    return zip(prompts, texts, strict=True)
+
+
+def _continuation(intake: Intake, prompt: Checked, text: object) -> Passage:
     """A text to score after a prompt, or as the output for a source."""
     if not isinstance(text, str):
         raise ValueError(f"its continuation must be a string, got {text!r:.60}")
-    if not require_unicode(text) and not rules.model.is_encoder_decoder:
-        raise ValueError("its continuation is empty, so there is nothing to score")
-    if rules.model.is_encoder_decoder:
-        input_ids, before = rules.input_ids(prompt), []
-        targets = rules.tokenizer.wrapped(text_target=text, verbose=False)["input_ids"]
+    intake.refuse_huge(require_unicode(text))
+    if intake.model.is_encoder_decoder:
+        start_token, targets = intake.languages.target(text)
+        passage, before = Passage([Pair(intake.input_ids(prompt), targets)], start_token=start_token), 1
     else:
-        input_ids, targets = _split(rules, prompt, text)
-        rules.require_known(input_ids)
-        before = input_ids
+        if not text:
+            raise ValueError("its continuation is empty, so there is nothing to score")
+        intake.refuse_huge(prompt)
+        context, targets = split(intake, prompt, text)
+        intake.require_known(context)
+        # An answer is a text of its own, unless it would then lose a space that the caller wrote.
+        is_answer = isinstance(prompt, Chat) and not prompt.is_continued and intake.tokenizer.decode(targets) == text
+        passage, before = Passage([Pair(context, targets)], () if is_answer else context), len(context)
     if not targets:
         raise ValueError(f"its continuation {text!r} has no tokens to score")
-    rules.require_known(targets)
-    length = max(len(before), 1) + len(targets)
+    intake.require_known(targets)
     # The last token is only predicted, so it takes no position.
-    rules.require_room(length - 1, f"with its continuation it has {length} tokens")
-    return Passage([_Pass(input_ids, targets)], token_texts(rules.tokenizer, targets, before))
+    intake.require_room(before + len(targets) - 1, f"with its continuation it has {before + len(targets)} tokens")
+    return passage
 
 
-def _split(rules: InputRules, prompt: Rendered, text: str) -> tuple[list[int], list[int]]:
-    """Tokenises prompt and continuation as one text, and cuts it where it parts from the prompt's own tokens."""
-    # Tokenizers join a space to the word after it. A template's last white space is not the continuation's, though.
-    stem = prompt.text.rstrip() if prompt.is_continued else prompt.text
-    alone, joint = (dataclasses.replace(prompt, text=t).encode(rules.tokenizer) for t in (stem, prompt.text + text))
-    shared = sum(1 for _ in itertools.takewhile(lambda pair: pair[0] == pair[1], zip(alone, joint, strict=False)))
-    why = "it merges with its continuation into one token" if alone else "it is empty"
-    return joint[:shared] or rules.start(why), joint[shared:]
-
-
-def windows(rules: InputRules, window: Any, stride: Any) -> tuple[int | None, int | None]:
+def _window(intake: Intake, window: int | None, stride: int | None) -> tuple[int, int] | None:
     """The checked size of the window and of its steps. `None` where the model has no limit."""
-    if rules.model.is_encoder_decoder:
+    if intake.model.is_encoder_decoder:
         raise ValueError("an encoder-decoder scores a text only given its source: pass prompts and continuations")
-    window = rules.context if window is None else whole_number("window", window, 2)
+    window = intake.context if window is None else whole_number("window", window, 2)
     if window is None:
         if stride is not None:
             raise ValueError("stride needs a window, and this model states no context: pass window too")
-        return None, None
-    rules.require_room(window, f"window is {window}")
+        return None
+    intake.require_room(window, f"window is {window}")
     stride = window // 2 if stride is None else whole_number("stride", stride, 1)
     if stride > window:
         raise ValueError(f"stride ({stride}) must be at most the window ({window}), or tokens would be passed over")
-    # Each window must begin with a token that the last one scored, for its own first token has no score.
+    # Each window must begin with a token that has no score in it: a start token, or one that the last window scored.
     return window, min(stride, window - 1)
 
 
-def whole_text(rules: InputRules, text: Rendered, window: int | None, stride: int | None) -> Passage:
+def _whole_text(intake: Intake, text: Checked, sizes: tuple[int, int] | None) -> Passage:
     """A text whose tokens, but for the first, are each scored once, in the first window that holds them."""
-    ids = text.encode(rules.tokenizer)
+    ids = intake.encode(text)
     if len(ids) < 2:
         raise ValueError(
             f"it has {'one token' if ids else 'no tokens'}, and a text's first token has no score; "
             "score it as the continuation of a prompt, which may be empty"
         )
-    rules.require_known(ids)
-    passes, start, scored = [], 0, 1
+    intake.require_known(ids)
+    # A model that was trained with a start token predicts far worse without one, so it opens every window.
+    has_start = ids[:1] == intake.tokenizer.prefix[:1]
+    (window, stride), pairs, first, scored = sizes or (len(ids), len(ids)), [], 0, 1
     while scored < len(ids):
-        end = start + (window or len(ids))
-        passes.append(_Pass(ids[start:scored], ids[scored:end]))
-        start, scored = start + (stride or 0), end
-    if ids[:1] == rules.tokenizer.prefix:
-        return Passage(passes, token_texts(rules.tokenizer, ids[1:], ()))
-    first, *rest = token_texts(rules.tokenizer, ids, ())
-    return Passage(passes, rest, first)
+        pairs.append(Pair([ids[0 if has_start else first], *ids[first + 1 : scored]], ids[scored : first + window]))
+        first, scored = first + stride, first + window
+    return Passage(pairs, lead=() if has_start else ids[:1])
 
 
-def score(model: decode.Model, passages: Sequence[Passage], batch_size: int, progress: bool) -> list[ScoredText]:
-    passes = [one for passage in passages for one in passage.passes]
-    scores: dict[int, tuple[list[float], bool]] = {}
-    with progress_bar(progress, sum(len(one.targets) for one in passes), "token") as bar:
-        for places in _batches(passes, batch_size):
-            batch = [passes[place] for place in places]
-            result = jax.device_get(
-                decode.score(model, [one.input_ids for one in batch], [one.targets for one in batch])
-            )
-            for row, (place, one) in enumerate(zip(places, batch, strict=True)):
-                scores[place] = result.logprobs[row, : len(one.targets)].tolist(), bool(result.is_greedy[row])
-            bar.update(int(result.mask.sum()))
-
-    in_order = (scores[place] for place in range(len(passes)))
-    return [_scored(passage, list(itertools.islice(in_order, len(passage.passes)))) for passage in passages]
-
-
-def _batches(passes: Sequence[_Pass], batch_size: int) -> Iterator[list[int]]:
-    """The places of passes of about the same size; fewer of them at a time where they are long."""
-    order = sorted(range(len(passes)), key=lambda place: -passes[place].size)
-    start = 0
-    while start < len(order):
-        rows = max(1, min(batch_size, _TOKENS_PER_BATCH // power_of_two(passes[order[start]].size)))
-        yield order[start : start + rows]
-        start += rows
-
-
-def _scored(passage: Passage, scores: list[tuple[list[float], bool]]) -> ScoredText:
+def _scored(intake: Intake, passage: Passage, scores: list[PairScores]) -> ScoredText:
+    tokens = [token for pair in passage.pairs for token in pair.targets]
+    texts, before = (
+        token_texts(intake.tokenizer, [*passage.lead, *tokens], passage.context),
+        [*passage.context, *passage.lead],
+    )
+    top_tokens = [row for part in scores for row in part.top_tokens or ()]
     return ScoredText(
-        text=passage.lead + "".join(passage.token_texts),
-        tokens=[token for one in passage.passes for token in one.targets],
-        token_texts=passage.token_texts,
-        logprobs=[logprob for logprobs, _ in scores for logprob in logprobs],
-        is_greedy=all(is_greedy for _, is_greedy in scores),
+        text="".join(texts),
+        tokens=tokens,
+        token_texts=texts[len(passage.lead) :],
+        logprobs=[logprob for part in scores for logprob in part.logprobs],
+        is_greedy=all(part.is_greedy for part in scores),
+        top_tokens=top_tokens or None,
+        top_texts=texts_in_place(intake.tokenizer, top_tokens, tokens, before) if top_tokens else None,
+        top_logprobs=[row for part in scores for row in part.top_logprobs or ()] or None,
     )

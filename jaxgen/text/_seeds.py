@@ -1,17 +1,22 @@
 """Gives each prompt a random key that does not depend on how prompts are batched."""
 
+import functools
 import secrets
 from collections.abc import Iterable
 from typing import Any
 
 import jax
+import numpy as np
+from jaxtyping import Array, UInt32
 
 from jaxgen._arguments import whole_number
 
-_LIMIT = 2**63
+_LIMIT, _WORD = 2**63, 2**32
 
 
 class Seeds:
+    """One seed for all prompts, one for each, or none."""
+
     def __init__(self, seed: Any) -> None:
         if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
             raise TypeError("seed must be an int, or one per prompt; got a random key")
@@ -30,10 +35,19 @@ class Seeds:
         if self._each is not None and index >= len(self._each):
             raise ValueError(f"seed has only {len(self._each)} values: pass one, or one for each prompt")
 
-    def key(self, index: int) -> jax.Array:
-        if self._each is not None:
-            return jax.random.key(self._each[index])
-        return jax.random.fold_in(jax.random.key(self._shared), index)
+    def key(self, index: int) -> UInt32[np.ndarray, " words"]:
+        """The data of a prompt's key. On the host, keys are stacked with no compilation for each number of them."""
+        seed = self._shared if self._each is None else self._each[index]
+        high = 0 if -_WORD // 2 <= seed < _WORD else (seed // _WORD) % _WORD
+        return np.asarray(_key_data(np.array([high, seed % _WORD, index], np.uint32), folds=self._each is None))
+
+
+@functools.partial(jax.jit, static_argnames="folds")
+def _key_data(words: UInt32[Array, "3"], folds: bool) -> UInt32[Array, " words"]:
+    """`jax.random.key` drops a seed's upper half unless JAX is in 64-bit mode. This puts it where that mode does."""
+    high, low, index = words
+    key = jax.random.wrap_key_data(jax.random.key_data(jax.random.key(low)).at[0].add(high))
+    return jax.random.key_data(jax.random.fold_in(key, index) if folds else key)
 
 
 def _checked(seed: Any) -> int:

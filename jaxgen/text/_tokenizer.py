@@ -1,46 +1,33 @@
-"""Loads a transformers tokenizer, and finds out once how it behaves."""
+"""A transformers tokenizer, with its habits made explicit."""
 
-import os
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
-
-def load_tokenizer(name: str | os.PathLike[str], revision: str | None) -> Any:
-    from transformers import AutoTokenizer
-
-    source = str(folder) if (folder := Path(name).expanduser()).is_dir() else str(name)
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
-    except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
-        reason = " ".join(str(error).split())
-        raise ValueError(f"the tokenizer of {name} could not be loaded: {reason}") from error
-    # For a checkpoint with no tokenizer files, transformers makes a tokenizer that has next to no vocabulary.
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise ValueError(f"the checkpoint {name} has no tokenizer; load one, and use Pipeline(model, tokenizer)")
-    return tokenizer
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Tokenizer:
-    """A transformers tokenizer, with its habits made explicit.
+    """What a tokenizer does at this moment. Its owner may add tokens or change its language, so each call makes one.
 
     Attributes:
         prefix: The special ids that it puts before a text.
         suffix: Those that it puts after.
         special: The text of each special id.
-        known: Every id that it has. A model's vocabulary is often larger.
         tidies: Whether its `decode` takes out the space before punctuation.
     """
 
-    def __init__(self, wrapped: Any) -> None:
-        if not (hasattr(wrapped, "added_tokens_decoder") and callable(wrapped)):
+    def __init__(self, wrapped: "PreTrainedTokenizerBase") -> None:
+        if not (hasattr(wrapped, "all_special_ids") and callable(wrapped)):
             raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(wrapped).__name__}")
         self.wrapped = wrapped
-        self.known = frozenset(wrapped.get_vocab().values())
-        self.special = dict(zip(wrapped.all_special_ids, wrapped.all_special_tokens, strict=True))
-        self.special |= {id: token.content for id, token in wrapped.added_tokens_decoder.items() if token.special}
+        self.special: dict[int, str] = dict(zip(wrapped.all_special_ids, wrapped.all_special_tokens, strict=True))
+        if isinstance(added := wrapped.added_tokens_decoder, Mapping):  # Mistral's own backend has none.
+            self.special |= {id: token.content for id, token in added.items() if token.special}
 
-        probe = self.decode(sorted(self.known - self.special.keys())[-8:])
+        ordinary = (id for id in reversed(range(wrapped.vocab_size)) if id not in self.special and self.has(id))
+        probe = self.decode(list(itertools.islice(ordinary, 8)))
         bare, whole = self.encode(probe), wrapped(probe)["input_ids"]
         start = next(at for at in range(len(whole) + 1) if whole[at : at + len(bare)] == bare)
         self.prefix: list[int] = whole[:start]
@@ -48,6 +35,13 @@ class Tokenizer:
         self.tidies = bool(wrapped.clean_up_tokenization_spaces) and (
             wrapped.decode(spaced := self.encode("a . b")) != self.decode(spaced)
         )
+
+    def has(self, token: int) -> bool:
+        """Whether it can decode this id. A model's vocabulary is often larger than its tokenizer's."""
+        try:
+            return self.wrapped.convert_ids_to_tokens(token) is not None
+        except (LookupError, ValueError):
+            return False
 
     def encode(self, text: str) -> list[int]:
         """The ids of the text alone."""
@@ -57,6 +51,15 @@ class Tokenizer:
         """The ids of the text after the prefix, which a text that was made by a chat template may have already."""
         ids = self.encode(text)
         return ids if ids[: len(self.prefix)] == self.prefix else self.prefix + ids
+
+    def encode_after(self, before: Sequence[int], text: str) -> list[int]:
+        """The ids of a text that follows these tokens and leaves them as they are."""
+        # At the start of a text SentencePiece would add a space.
+        for lead in (self.decode(before[-1:]), "\n"):
+            alone, joint = self.encode(lead), self.encode(lead + text)
+            if alone and joint[: len(alone)] == alone:
+                return joint[len(alone) :]
+        return self.encode(text)
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text of the ids, with nothing skipped or tidied."""

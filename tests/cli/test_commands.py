@@ -1,5 +1,6 @@
 """The two commands, run in this process and compared with the pipeline."""
 
+import copy
 import json
 import math
 import re
@@ -166,6 +167,42 @@ def test_json_lines_may_be_chats_and_keep_their_other_keys(run, recites):
     assert (first["prompt"], first["metadata"], second["prompt"]) == (chat, {"id": 7}, chat)
 
 
+TOOL = {"type": "function", "function": {"name": "add"}}
+
+
+@pytest.fixture
+def with_tools(monkeypatch):
+    """Makes any model's name load one whose template shows what it is given."""
+    pipe = reciting("small", {})
+    tok = copy.deepcopy(pipe.tokenizer)
+    tok.chat_template = "{{ tools[0].function.name if tools }}/{{ mood }}/{{ messages[0].content }}"
+    monkeypatch.setattr(jaxgen.Pipeline, "from_pretrained", lambda _: jaxgen.Pipeline(pipe.model, tok))
+    return jaxgen.Pipeline(pipe.model, tok)
+
+
+@pytest.mark.parametrize("tools", [[TOOL], TOOL, {"tools": [TOOL]}])
+def test_tools_and_template_variables_come_from_flags(run, with_tools, tools):
+    Path("tools.json").write_text(json.dumps(tools, indent=2), encoding="utf-16")
+    for value in ("tools.json", json.dumps(tools)):
+        flags = "--chat", "--tools", value, "--chat-template-kwargs", '{"mood": "b"}'
+        assert run("generate", "model", "a", *SHORT, "--include-prompt", *flags).out.startswith("add/b/a")
+    [record] = run("score", "model", "--prompt", "a", " cat", "--json", "--top-logprobs", 2, *flags).records
+    [expected] = with_tools.score(with_tools.tokenizer.encode("add/b/a")[1:], " cat", top_logprobs=2)
+    assert (record["logprobs"], record["top_texts"]) == (expected.logprobs, expected.top_texts)
+
+
+def test_a_line_may_have_its_own_tools_and_parts_and_token_ids(run, with_tools):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]
+    lines = [
+        {"messages": parts, "tools": [TOOL], "chat_template_kwargs": {"mood": "b"}},
+        {"messages": parts, "tools": None},
+        {"prompt": with_tools.tokenizer.encode("the cat")},
+    ]
+    stdin = "\n".join(map(json.dumps, lines)).encode()
+    records = run("generate", "model", "--max-new-tokens", 0, "--include-prompt", "--json", stdin=stdin).records
+    assert {record["prompt_index"]: record["text"] for record in records} == {0: "add/b/a", 1: "//a", 2: "<s> the cat"}
+
+
 def test_score(run, model):
     pipe = pipeline("small")
     [one] = pipe.score("the cat")
@@ -236,6 +273,15 @@ def test_a_result_that_ends_in_an_error_is_pointed_out(run, recites):
         ("generate . a", None, 1, "has no config.json"),
         ("generate MODEL a --config none.json", None, 1, "there is no none.json"),
         ("generate MODEL a --json-schema none.json", None, 1, "there is no file none.json"),
+        ("generate MODEL a --tools none.json", None, 1, "there is no file none.json"),
+        ("generate MODEL a --tools [{}", None, 1, "--tools is not valid JSON: it breaks off"),
+        ("generate MODEL a --tools [3]", None, 1, "--tools: item 1 must be an object"),
+        ("generate MODEL a --chat-template-kwargs []", None, 1, "--chat-template-kwargs must be a JSON object"),
+        ('generate MODEL a --tools {"name":"f"}', None, 1, "the prompt: it is not a chat"),
+        ("generate MODEL a --top-logprobs 2", None, 2, "--top-logprobs needs --json"),
+        ("generate MODEL a --tgt-lang fr", None, 1, "tokenizers with language tokens"),
+        ("generate MODEL --chat", b'{"prompt": "a", "tools": "[]"}', 1, "line 1: tools must be a list"),
+        ("generate MODEL", b'{"prompt": "a", "Tools": []}', 1, 'line 1: it has the key "Tools"; write "tools"'),
         ("generate MODEL --input none.txt", None, 1, "--input none.txt cannot be read: No such file"),
         ("generate MODEL --input .", None, 1, "--input . cannot be read: Is a directory"),
         ("generate MODEL", b"\n \n", 1, "standard input holds no prompt"),

@@ -10,6 +10,8 @@ import sys
 import pytest
 from support.spelling import checkpoint
 
+from jaxgen.cli._program_cache import after_repair
+
 JAXGEN = [sys.executable, "-m", "jaxgen"]
 
 
@@ -44,6 +46,25 @@ def test_a_closed_pipe_ends_quietly_and_programs_are_kept_in_the_users_cache(tmp
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
     assert any("jaxgen" in folder and files for folder, _, files in os.walk(environment["HOME"]))
+
+
+@pytest.mark.slow
+def test_a_kept_program_that_was_cut_short_is_replaced(tmp_path, environment):
+    environment = {**environment, "XDG_CACHE_HOME": str(tmp_path)}
+    command = [*JAXGEN, "score", checkpoint("smollm2").folder, "the cat"]
+    first = subprocess.run(command, env=environment, capture_output=True, check=True)
+    largest = max((tmp_path / "jaxgen" / "compiled").iterdir(), key=lambda entry: entry.stat().st_size)
+    largest.write_bytes(largest.read_bytes()[:100])
+    second = subprocess.run(command, env=environment, capture_output=True, check=True)
+    assert (second.stdout, second.stderr) == (first.stdout, b"")
+    assert largest.stat().st_size > 1000
+
+
+def test_a_damaged_program_in_the_users_own_folder_is_left_and_the_folder_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))
+    (entry := tmp_path / "jit_f-0a-cache").touch()
+    assert str(tmp_path) in after_repair("Error reading persistent compilation cache entry for 'jit_f': truncated")
+    assert entry.exists()
 
 
 def test_ctrl_c_keeps_whole_lines_and_a_terminal_gets_a_bar(tmp_path, environment):

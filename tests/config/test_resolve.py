@@ -150,6 +150,32 @@ def test_a_checkpoints_unknown_field_warns_even_when_its_config_is_passed_back()
             assert settings(config, checkpoint).max_length == 9
 
 
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("forced_bos_token_id", 0),
+        ("forced_eos_token_id", 2),
+        ("exponential_decay_length_penalty", [1, 2]),
+        ("top_h", 0.5),
+    ],
+)
+def test_false_turns_off_a_rule_that_has_no_neutral_value(name, value):
+    def chain(config, checkpoint):
+        return jax.tree.structure(settings({"do_sample": True, **config}, checkpoint).transform)
+
+    assert chain({name: False}, {name: value}) == chain({}, {}) != chain({}, {name: value})
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_whisper_says_about_its_tokens_is_no_setting():
+    checkpoint = {"no_timestamps_token_id": 9, "lang_to_id": {"<|en|>": 7}, "forced_decoder_ids": [[1, None]]}
+    assert (
+        settings({}, {**checkpoint, "max_length": 9}).max_length
+        == settings({**checkpoint, "max_length": 9}).max_length
+        == 9
+    )
+
+
 @pytest.mark.parametrize(("name", "value", "override"), [("max_time", 5, False), ("num_beams", "4", 1)])
 def test_a_fault_in_the_checkpoints_config_is_blamed_on_it_and_can_be_overridden(name, value, override):
     with pytest.raises(ValueError, match=f"checkpoint's generation config.*{name}|{name} in the checkpoint's"):

@@ -16,7 +16,8 @@ from lm_eval.tasks import TaskManager
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import jaxgen
-from jaxgen.harness import JaxgenLM, _scoring
+from jaxgen import decode
+from jaxgen.harness import JaxgenLM
 
 TASKS = ["choose", "complete", "read", "write"]
 
@@ -133,16 +134,16 @@ def test_texts_around_the_size_of_a_window(ours, theirs, length):
 
 
 def test_choices_share_a_pass_over_their_context_within_the_batch_size(ours, theirs, monkeypatch):
-    shapes, score = [], _scoring.decode.score
+    shapes, score = [], decode.score
 
     def record(model, contexts, targets):
         shapes.append((len(contexts), len(targets[0])))
         return score(model, contexts, targets)
 
-    monkeypatch.setattr(_scoring.decode, "score", record)
+    monkeypatch.setattr(decode, "score", record)
     asked = requests(*[("Count to", f" {number}") for number in range(11)])
     assert ours.loglikelihood(asked) == [pytest.approx(answer, rel=1e-5) for answer in theirs.loglikelihood(asked)]
-    assert shapes == [(1, 4)] * 3
+    assert shapes == [(1, 4), (1, 4), (1, 3)]
 
 
 def test_each_request_has_its_own_generation_settings(ours, theirs):
@@ -160,6 +161,37 @@ def test_each_request_has_its_own_generation_settings(ours, theirs):
     assert texts == theirs.generate_until(asked)
     assert texts[1] == free[: middle - 5]
     assert len(set(texts)) == len(texts)
+
+
+def test_flags_that_hf_takes(checkpoints, ours):
+    asked = requests(("The sea", " is calm"))
+    lm = JaxgenLM.create_from_arg_string(f"pretrained={checkpoints['gpt2']},dtype=auto,trust_remote_code=True")
+    assert lm.loglikelihood(asked) == ours.loglikelihood(asked)
+
+
+def test_a_template_gets_its_arguments_and_no_role_that_it_refuses(checkpoints):
+    template = (
+        "{{ tools[0].name }} {{ enable_thinking }} {% for m in messages %}"
+        "{{ raise_exception('no system') if m.role == 'system' }}{{ m.content }}{% endfor %}"
+    )
+    arguments = {"chat_template_args": {"tools": [{"name": "add"}]}, "enable_thinking": False, "device": "cpu"}
+    ours, theirs = (model(checkpoints["gpt2"], **arguments) for model in (JaxgenLM, HFLM))
+    ours.tokenizer.chat_template = theirs.tokenizer.chat_template = template
+    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hi"}]
+    with pytest.warns(UserWarning, match="system messages are left out.*no system"):
+        assert ours.apply_chat_template(chat) == theirs.apply_chat_template(chat) == "add False Hi"
+
+
+def test_thoughts_are_left_out_of_an_answer(ours, theirs, monkeypatch):
+    asked = requests(("The sea", {"max_gen_toks": 12}))
+    pipe = jaxgen.Pipeline(ours.model, ours.tokenizer)
+    [[free]] = pipe("The sea", max_new_tokens=12).generations
+    for end in (free.tokens[2], free.token_texts[2]):
+        monkeypatch.setattr(theirs, "think_end_token", end)
+        thinking = JaxgenLM(pipe, enable_thinking=True, think_end_token=end)
+        assert thinking.generate_until(asked) == theirs.generate_until(asked) != [free.text]
+    with pytest.raises(ValueError, match="enable_thinking is for tasks that generate"):
+        thinking.loglikelihood(requests(("The sea", " is")))
 
 
 def test_repeats_draw_different_samples_and_the_harness_seed_fixes_them(ours):
@@ -195,6 +227,7 @@ def test_a_pipeline_can_be_evaluated(ours):
         ({"max_length": 33}, ValueError, "max_length is 33, and the model has 32 positions"),
         ({"batch_size": "0"}, ValueError, "batch_size"),
         ({"batch_size": "many"}, TypeError, "batch_size"),
+        ({"enable_thinking": True}, ValueError, "needs think_end_token"),
         ({"device": "mps"}, ValueError, "device is 'mps'"),
         ({"dtype": "float16"}, TypeError, "already loaded, so it takes no dtype"),
     ],

@@ -57,7 +57,7 @@ def _recite(params, tokens):
     return jnp.where(wanted[..., None] == jnp.arange(len(vocabulary)), 20.0, vocabulary)
 
 
-def reciting(name, scripts, **options):
+def reciting(name, scripts, ends=None, **options):
     """A pipeline whose model answers each prompt with the given text or ids, and then with the end token."""
     tok = tokenizer(name)
     table = np.full((_SCRIPTS, _LENGTH + 1), tok.eos_token_id)
@@ -69,7 +69,7 @@ def reciting(name, scripts, **options):
     # The others differ a little, so that no search meets a tie.
     others = np.random.default_rng(0).random(len(tok), np.float32)
     params = jax.device_put((table, others))
-    model = from_function(_recite, params, eos_token_id=tok.eos_token_id, max_positions=_LENGTH)
+    model = from_function(_recite, params, eos_token_id=ends or tok.eos_token_id, max_positions=_LENGTH)
     return jaxgen.Pipeline(model, tok, **options)
 
 

@@ -18,6 +18,7 @@ import jaxgen
 from jaxgen import decode
 from jaxgen import transforms as tx
 from jaxgen.text import PromptError
+from jaxgen.text._seeds import Seeds
 
 PROMPTS = ["the cat", "b", "sat on the mat", "a", "é", "the cat", "on a mat the cat sat"]
 SAMPLE = {"do_sample": True, "top_k": 0, "max_new_tokens": 8}
@@ -62,6 +63,70 @@ def test_seeds_are_the_documented_keys():
         assert tokens(pipe(PROMPTS, seed=seed)) == decode.generate(
             pipe.model, rows, key=key, generation_config=SAMPLE
         ).tolist()  # fmt: skip
+
+
+def test_every_bit_of_a_seed_counts():
+    pipe, seeds = pipeline("small", SAMPLE), [0, 2**32, 2**33, -(2**32), 2**31, 2**63 - 1, -1]
+    assert len({str(row) for row in tokens(pipe(["a"] * 7, seed=seeds))}) == 7
+    assert tokens(pipe(PROMPTS, seed=0)) != tokens(pipe(PROMPTS, seed=2**32))
+    for seed in (-1, -(2**31), 2**32 - 1):
+        np.testing.assert_array_equal(Seeds([seed]).key(0), jax.random.key_data(jax.random.key(seed)))
+
+
+def test_a_prompt_may_be_token_ids():
+    pipe, rows = pipeline("small", SAMPLE), tokenizer("small")(PROMPTS)["input_ids"]
+    expected = pipe(PROMPTS, seed=3).generations
+    assert pipe([np.array(rows[0]), jax.numpy.array(rows[1]), *rows[2:]], seed=3).generations == expected
+    assert (
+        pipe(rows[0], seed=3).generations
+        == pipe(np.array(rows[:1]), seed=3).generations
+        == pipe(PROMPTS[0], seed=3).generations
+    )
+    assert pipe.score(np.array(rows[0]), [" sat", "s"]) == pipe.score(PROMPTS[0], [" sat", "s"])
+
+
+@pytest.mark.parametrize("extra", [{}, {"stop": "sat"}, {"batch_size": 1}])
+def test_the_likeliest_tokens_come_with_their_texts(extra):
+    pipe = reciting("small", {"a": " the cat sat on", "b": " on"})
+    [result], _ = pipe(["a", "b"], max_new_tokens=8, top_logprobs=2, **extra).generations
+    assert [row[0] for row in result.top_tokens] == result.tokens
+    assert [row[0] for row in result.top_texts[:3]] == [" the", " cat", " sat"]
+    expected = decode.score(pipe.model, [tokenizer("small")("a")["input_ids"]], [result.tokens], top_logprobs=2)
+    np.testing.assert_allclose(result.top_logprobs, expected.top_logprobs[0], atol=1e-5)
+    [scored] = pipe.score("a", " the cat", top_logprobs=2)
+    assert (scored.top_tokens, scored.top_texts) == (result.top_tokens[:2], result.top_texts[:2])
+    np.testing.assert_allclose(scored.top_logprobs, result.top_logprobs[:2], atol=1e-5)
+    assert result.truncate(1.0).top_tokens == result.top_tokens[: len(result.truncate(1.0).tokens)]
+
+
+def after_two_tokens(context):
+    return context.num_generated >= 2
+
+
+def test_stop_when_ends_a_result():
+    pipe, call = reciting("small", {"a": " the cat sat"}), {"max_new_tokens": 8, "stop_when": after_two_tokens}
+    expected = {(0, 0): (" the cat", ids("small", "the cat"), [" the", " cat"], "stop")}
+    assert as_joined(pipe("a", **call)) == joined(pipe.stream("a", **call)) == expected
+
+
+@pytest.mark.parametrize("form", ["text", "chat", "prompt to score", "continuation"])
+def test_a_huge_text_is_refused_from_its_start(form, monkeypatch):
+    pipe, huge, sizes = pipeline("small"), "the cat " * 2_500_000, []
+    encode = type(pipe.tokenizer).__call__
+    monkeypatch.setattr(type(pipe.tokenizer), "__call__", lambda *a, **k: sizes.append(len(a[1])) or encode(*a, **k))
+    with pytest.raises(PromptError, match=r"of its 20,000,0\d\d characters .* the model has 48 positions"):
+        {
+            "text": lambda: pipe(huge),
+            "chat": lambda: pipe([{"role": "user", "content": huge}]),
+            "prompt to score": lambda: pipe.score(huge, "a"),
+            "continuation": lambda: pipe.score("a", huge),
+        }[form]()
+    assert sum(sizes) < 100_000
+
+
+def test_a_long_text_of_few_tokens_is_taken():
+    pipe = reciting("t5", [(ids("t5", "The cat"), "sat")])
+    assert pipe("The" + " " * 100_000 + "cat", max_new_tokens=8).generations[0][0].text == " sat"
 
 
 def test_without_a_seed_each_call_draws_anew():
@@ -240,8 +305,12 @@ def test_an_empty_prompt_starts_from_the_start_token(given):
     [
         (None, {}, TypeError, "prompts must be a string.*got NoneType"),
         ({"role": "user", "content": "a"}, {}, TypeError, "got dict"),
-        (["a", 7], {}, PromptError, "prompt 1: it must be a string or a list of chat messages, got 7"),
-        (["a", [1, 2]], {}, PromptError, "prompt 1: it must be a string"),
+        (["a", 7], {}, PromptError, "prompt 1: it must be a string, a list of chat messages or .* got 7"),
+        (["a", [1, 2.0]], {}, PromptError, "prompt 1: it must be a string"),
+        (["a", [1, -2]], {}, PromptError, "prompt 1: it holds the id -2, and the model's ids are 0 to"),
+        ([1, 2**70], {}, PromptError, f"prompt 0: it holds the id {2**70},"),
+        ("a", {"top_logprobs": -1}, ValueError, "top_logprobs must be at least 0"),
+        ("a", {"stop_when": 3}, TypeError, "stop_when must be a function"),
         (["a", [{"role": "user"}]], {}, PromptError, "prompt 1: a chat message needs a role and a string"),
         ([{"role": "User ", "content": "a"}], {}, PromptError, "the role 'User '; write 'user'"),
         ([{"role": "tool", "content": "a"}], {}, PromptError, "the chat template refuses it: no tools here"),

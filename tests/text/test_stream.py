@@ -33,7 +33,7 @@ def test_characters_that_span_tokens_arrive_whole(name):
 
 
 def test_sentencepiece_spaces_are_kept_after_the_prompt_and_between_chunks():
-    pipe = reciting("t5", {"The cat": "sat on the mat"})
+    pipe = reciting("t5", [(ids("t5", "The cat"), "sat on the mat")])
     chunks = pipe.stream("The cat", max_new_tokens=12)
     assert [chunk.text for chunk in chunks] == [" s", "at", " on", " the", " mat", ""]
 

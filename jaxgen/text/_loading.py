@@ -1,0 +1,79 @@
+"""Loads a checkpoint's model and its tokenizer, side by side."""
+
+import concurrent.futures
+import importlib
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from jaxgen._json import read_json
+from jaxgen._model import Model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+PLAIN_CASES: dict[tuple[str, str | None], str] = {
+    ("bart", None): "RobertaTokenizer",
+    ("gemma2", "GemmaTokenizer"): "GemmaTokenizer",
+    ("gemma3_text", "GemmaTokenizer"): "GemmaTokenizer",
+    ("gpt2", None): "GPT2Tokenizer",
+    ("gpt2", "GPT2Tokenizer"): "GPT2Tokenizer",
+    ("gpt_neox", "GPTNeoXTokenizer"): "GPTNeoXTokenizer",
+    ("llama", "GPT2Tokenizer"): "GPT2Tokenizer",
+    ("llama", "PreTrainedTokenizer"): "TokenizersBackend",
+    ("llama", "TokenizersBackend"): "TokenizersBackend",
+    ("opt", "GPT2Tokenizer"): "GPT2Tokenizer",
+    ("qwen2", "Qwen2Tokenizer"): "Qwen2Tokenizer",
+    ("qwen3", "Qwen2Tokenizer"): "Qwen2Tokenizer",
+    ("t5", None): "T5Tokenizer",
+    ("t5", "T5Tokenizer"): "T5Tokenizer",
+}
+"""The class that transformers 5's `AutoTokenizer` chooses, by the model's type and the class that the checkpoint names.
+
+To find that out it imports PyTorch, if that is installed, which takes longer than reading a small model. A test holds
+each row to `AutoTokenizer`, which every other case is left to.
+"""
+
+
+def load(
+    name: str | os.PathLike[str], place: dict[str, Any], **options: Any
+) -> tuple[Model, "PreTrainedTokenizerBase"]:
+    """Takes the arguments of `load_model`, of which `place` has those that say where the files are."""
+    from jaxgen.models import load_model
+
+    # Both threads use this package, and two that enter one circle of imports at once can see half-made modules.
+    importlib.import_module("huggingface_hub.hf_api")
+    place = {key: value for key, value in place.items() if value is not None}
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        tokenizer = pool.submit(load_tokenizer, name, **place)
+        # The weights stay on the caller's thread, to which JAX's default device and mesh belong.
+        return load_model(name, **place, **options), tokenizer.result()
+
+
+def load_tokenizer(name: str | os.PathLike[str], **place: Any) -> "PreTrainedTokenizerBase":
+    source = str(folder) if (folder := Path(name).expanduser()).is_dir() else str(name)
+    try:
+        tokenizer = tokenizer_class(source, **place).from_pretrained(source, trust_remote_code=False, **place)
+    except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
+        reason = " ".join(str(error).split())
+        raise ValueError(f"the tokenizer of {name} could not be loaded: {reason}") from error
+    # For a checkpoint with no tokenizer files, transformers makes a tokenizer that has next to no vocabulary.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise ValueError(f"the checkpoint {name} has no tokenizer; load one, and use Pipeline(model, tokenizer)")
+    return tokenizer
+
+
+def tokenizer_class(source: str, **place: Any) -> "type[PreTrainedTokenizerBase]":
+    import transformers
+
+    def read(filename: str) -> dict[str, Any]:
+        path = transformers.utils.cached_file(source, filename, _raise_exceptions_for_missing_entries=False, **place)
+        return {} if path is None else read_json(Path(path))
+
+    if transformers.__version__.startswith("5."):
+        config, own = read("config.json"), read("tokenizer_config.json")
+        named = own.get("tokenizer_class") or config.get("tokenizer_class")
+        case = config.get("model_type", ""), named and named.removesuffix("Fast")
+        if case in PLAIN_CASES and "auto_map" not in own:
+            return getattr(transformers, PLAIN_CASES[case])
+    return transformers.AutoTokenizer

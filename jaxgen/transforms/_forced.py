@@ -1,0 +1,62 @@
+"""Lets a constraint on the text run beside a config's forced first and last tokens."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgen._pytree import static, where_rows
+from jaxgen.transforms._base import Logits, Setup, Transform
+from jaxgen.transforms._context import Context
+
+
+class TextRule(Transform):
+    """A transform that spells out the whole new text, and so would ban a special token that is forced around it."""
+
+
+def beside_forced(transform: Transform, *, first: bool, last: bool) -> Transform:
+    """The transform, in which each `TextRule` leaves the forced steps alone."""
+
+    def with_room(part: Any) -> Any:
+        return _BesideForced(part, first, last) if isinstance(part, TextRule) else part
+
+    if not (first or last):
+        return transform
+    return jax.tree.map(with_room, transform, is_leaf=lambda part: isinstance(part, TextRule))
+
+
+class _BesideForced(Transform):
+    """The rule sees a run that starts after the forced first token, and whose budget ends before the last."""
+
+    rule: TextRule
+    first: bool = static()
+    last: bool = static()
+
+    def __call__(self, logits: Logits, context: Any = None) -> Logits:
+        is_forced = self._is_first(context.length) | (self.last & (context.remaining == 1))
+        return jnp.where(is_forced[..., None], logits, self.rule(logits, self._shortened(context)))
+
+    def init(self, context: Context) -> Any:
+        return self.rule.init(self._shortened(context))
+
+    def update(self, tokens: Int[Array, "batch n"], token_scores: Float[Array, "batch n"], context: Context) -> Any:
+        updated = self.rule.update(tokens, token_scores, self._shortened(context))
+        return where_rows(self._is_first(context.length - 1), context.state, updated)
+
+    def check(self, setup: Setup) -> None:
+        self.rule.check(setup)
+        if setup.budgets is None or setup.prompt_lengths is None:
+            return
+        forced = (self.first & (setup.prompt_lengths == 1)).astype(int) + self.last
+        try:
+            self.rule.check(dataclasses.replace(setup, budgets=setup.budgets - forced))
+        except ValueError as error:
+            raise ValueError(f"{error}, and {forced.max()} more for the tokens that the config forces") from None
+
+    def _is_first(self, length: Int[Array, "batch n"]) -> Bool[Array, "batch n"]:
+        return self.first & (length == 1)
+
+    def _shortened(self, context: Context) -> Context:
+        return context.replace(remaining=context.remaining - self.last)

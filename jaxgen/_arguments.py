@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -15,6 +16,11 @@ def is_traced(*trees: Any) -> bool:
         for leaf in jax.tree.leaves(trees)
         if isinstance(leaf, jax.Array)
     )
+
+
+def numpy_for(*trees: Any) -> Any:
+    """NumPy where the values are known, since each small operation of JAX's would be compiled; else `jax.numpy`."""
+    return jnp if is_traced(*trees) else np
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:

@@ -10,3 +10,14 @@ def bucket(size: int) -> int:
 def power_of_two(size: int, minimum: int = 1) -> int:
     """The least power of two that holds `size`, for things whose filler costs next to nothing."""
     return max(minimum, 1 << max(size - 1, 0).bit_length())
+
+
+def rung(size: int, minimum: int = 1) -> int:
+    """The ladder 1, 2, 3, 4, 6, 8, 12, 16, 24, ...: two steps per doubling, so under a third of a rung is filler."""
+    top = power_of_two(size)
+    return max(minimum, top * 3 // 4 if size <= top * 3 // 4 and top > 2 else top)
+
+
+def largest_divisor(size: int, most: int) -> int:
+    """The size of the largest equal parts, of up to `most`, that `size` can be cut into."""
+    return max(part for part in range(1, min(max(most, 1), size) + 1) if size % part == 0)

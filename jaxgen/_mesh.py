@@ -1,11 +1,8 @@
 """Where arrays live when a model's weights are on a mesh. With no mesh, nothing here does anything."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 T = TypeVar("T")
@@ -35,22 +32,8 @@ def with_automatic_axes(model: T) -> T:
     return jax.tree.map(lambda leaf: moved(leaf) if is_explicit(leaf) else leaf, model)
 
 
-def jit(function: Callable[..., T], donate: str | tuple[()] = ()) -> Callable[..., T]:
-    """`jax.jit`, with the axes of the caller's current mesh, if there is one, taken as automatic."""
-    compiled = jax.jit(function, donate_argnames=donate)
-
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> T:
-        if not (mesh := jax.sharding.get_abstract_mesh()).explicit_axes:
-            return compiled(*args, **kwargs)
-        with jax.sharding.use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))):
-            return compiled(*args, **kwargs)
-
-    return call
-
-
 def mesh_of(tree: Any) -> Any:
-    """Inside a compiled function: the abstract mesh that these arrays came from, or `None`."""
+    """The abstract mesh that these arrays are on, or `None`."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
     return next((mesh for mesh in meshes if not mesh.empty and mesh.are_all_axes_auto), None)
 
@@ -80,8 +63,3 @@ def replicated(tree: T) -> T:
 def rows_for(mesh: Any, batch: int) -> int:
     """The batch, rounded up until the mesh divides it."""
     return batch if mesh is None else batch + -batch % mesh.shape.get(DATA, 1)
-
-
-def pad_rows(tree: T, rows: int) -> T:
-    """Appends rows of zeros."""
-    return jax.tree.map(lambda x: jnp.pad(x, [(0, rows - len(x))] + [(0, 0)] * (x.ndim - 1)), tree)

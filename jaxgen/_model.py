@@ -1,44 +1,15 @@
-"""What the loop asks of a model and of its cache."""
+"""What the loop asks of a model."""
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import Any, Self
+from typing import Any, ClassVar
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._pytree import PyTree, place_rows, take_hypotheses
+from jaxgen._cache import Cache
+from jaxgen._programs import Program
 
-
-class Cache(PyTree):
-    """What a model remembers between calls. A subclass is a frozen dataclass and a pytree.
-
-    Every leaf has the prompts on its first axis. The methods here suit leaves shaped `[batch, n, ...]`, such as a
-    recurrent state, so such a subclass only declares its fields.
-    """
-
-    def fork(self, width: int, slots: int, reorders: bool) -> Self:
-        """Turns the cache of the prompts (`n` = 1) into that of `width` hypotheses per prompt.
-
-        Args:
-            width: The number of hypotheses per prompt.
-            slots: How many more tokens each one may be fed.
-            reorders: Whether `follow` will be called.
-        """
-        return jax.tree.map(lambda leaf: jnp.repeat(leaf, width, axis=1), self)
-
-    def follow(self, parents: Int[Array, "batch n"]) -> Self:
-        """Gives each hypothesis the memory of its parent, a hypothesis of the same prompt."""
-        return take_hypotheses(self, parents)
-
-    def rewind(self, lengths: Int[Array, " batch"]) -> Self:
-        """Forgets all but the first `lengths` tokens of each prompt's hypotheses. Only a draft needs it."""
-        raise TypeError(f"a draft needs a cache that can drop its last tokens, and {type(self).__name__} has no rewind")
-
-    def place(self, row: Int[Array, ""], other: Self) -> Self:
-        """Overwrites the rows from `row` on with `other`, whose slots may be fewer. Only `generate_many` needs it."""
-        return place_rows(self, row, other)
+__all__ = ["Cache", "Model"]
 
 
 class Model:
@@ -64,13 +35,20 @@ class Model:
     source_vocab_size: int | None = None
     generation_config: Mapping[str, Any] = MappingProxyType({})
 
+    _pays_for_slots: ClassVar[bool] = False  # Whether an empty slot of the cache costs a step as much as a token.
+    _rotation_limit: int | None = None  # The length past which all positions are rotated in another way.
+
     @property
     def is_encoder_decoder(self) -> bool:
         """Whether `input_ids` is a source for `encode`."""
         return self.decoder_start_token_id is not None
 
-    def encode(self, source: Int[Array, "batch length"], mask: Bool[Array, "batch length"]) -> Any:
-        """Encoder-decoders only: reads the right-padded source once. The result is handed to `init_cache`."""
+    def encode(self, source: Any, mask: Any) -> Any:
+        """Encoder-decoders only: reads the source once. The result is handed to `init_cache`.
+
+        `source` is right-padded `[batch, length]` ids, and `mask` marks the real ones. If the call had `source=`, it is
+        that pytree, and `mask` is `None`.
+        """
         raise NotImplementedError(f"{type(self).__name__} has a decoder_start_token_id, so it must define encode")
 
     def init_cache(self, batch: int, slots: int, encoded: Any = None) -> Cache:
@@ -87,10 +65,40 @@ class Model:
         """Feeds new tokens to each hypothesis, and returns their hidden states and the cache that includes them.
 
         Positions count a row's real tokens from 0. Real tokens come first; those whose `mask` is false must leave no
-        trace in the cache, and their positions may lie past the position table.
+        trace in the cache. No position lies outside the position table.
         """
         raise NotImplementedError(f"{type(self).__name__} must define __call__")
 
     def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
         """Projects hidden states onto the vocabulary."""
         raise NotImplementedError(f"{type(self).__name__} must define logits")
+
+    @property
+    def _origin_of_cache(self) -> Any:
+        """The weights whose shapes tell whether a prefix fits this model."""
+        return self
+
+    # The passes over many tokens call these two, so that a model may run them as several small programs.
+
+    def _read(self, tokens: Array, positions: Array, mask: Array, cache: Any, *, hidden: bool) -> tuple[Any, Cache]:
+        """`__call__`, compiled. It uses up the cache that it is given, and returns hidden states only if asked to."""
+        return _call(self, tokens, positions, mask, cache, hidden=hidden)
+
+    def _read_source(self, source: Any, mask: Any) -> Any:
+        """`encode`, compiled."""
+        return _encode(self, source, mask)
+
+
+def _read_tokens(
+    model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache, *, hidden: bool
+) -> tuple[Array | None, Cache]:
+    states, cache = model(tokens, positions, mask, cache)
+    return states if hidden else None, cache
+
+
+_call = Program(_read_tokens, donate=4)
+
+
+@Program
+def _encode(model: Model, source: Any, mask: Any) -> Any:
+    return model.encode(source, mask)

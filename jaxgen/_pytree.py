@@ -7,6 +7,7 @@ from typing import Any, Self, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
 T = TypeVar("T")
@@ -70,6 +71,11 @@ def expand_to(array: Any, rank: int) -> Any:
     return array.reshape(array.shape + (1,) * (rank - array.ndim))
 
 
+def first(count: Any, width: int) -> Any:
+    """The mask of each row's first `count` slots. It is a NumPy array if `count` is one."""
+    return count[..., None] > (np if isinstance(count, np.ndarray) else jnp).arange(width)
+
+
 def where_rows(condition: Bool[Array, "..."], chosen: T, other: T) -> T:
     """Picks between two pytrees along the leading axes of their leaves."""
     return jax.tree.map(lambda a, b: jnp.where(expand_to(condition, a.ndim), a, b), chosen, other)
@@ -80,7 +86,7 @@ def take_hypotheses(tree: T, indices: Int[Array, "batch k"]) -> T:
     return jax.tree.map(lambda leaf: jax.vmap(lambda rows, wanted: rows[wanted])(leaf, indices), tree)
 
 
-def place_rows(tree: T, row: Int[Array, ""], other: T) -> T:
+def place_rows(tree: T, row: Int[Array, ""] | int, other: T) -> T:
     """Overwrites the rows from `row` on with those of `other`, padded with zeros where its other axes are shorter."""
 
     def place(leaf: Array, rows: Array) -> Array:

@@ -1,11 +1,15 @@
 """Generating, streaming and scoring, for any model that implements `Model`."""
 
-from jaxgen._model import Cache, Model
+from jaxgen._cache import Cache
+from jaxgen._model import Model
 from jaxgen.decode._drafts import DraftModel, PromptLookup
-from jaxgen.decode._generate import State, finalize, generate, init, step
+from jaxgen.decode._generate import finalize, generate, init, step
 from jaxgen.decode._generate_many import generate_many
+from jaxgen.decode._prefill import prefill
+from jaxgen.decode._prefix import Prefix
 from jaxgen.decode._results import Generation, Scores, Step, StepInfo
 from jaxgen.decode._score import score
+from jaxgen.decode._state import State
 from jaxgen.decode._stream import Stream, stream
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._beam import Beam
@@ -27,6 +31,7 @@ __all__ = [
     "Greedy",
     "Hypotheses",
     "Model",
+    "Prefix",
     "PromptLookup",
     "Sample",
     "Scores",
@@ -40,6 +45,7 @@ __all__ = [
     "generate",
     "generate_many",
     "init",
+    "prefill",
     "score",
     "step",
     "stream",

@@ -1,16 +1,20 @@
 """Cheap guesses at the next tokens, for speculative decoding."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxgen._arguments import whole_number
-from jaxgen._model import Cache, Model
-from jaxgen._pytree import PyTree, static
-from jaxgen.decode._inputs import Inputs, checked_model, feed, logits_of, prefill
+from jaxgen._cache import Cache
+from jaxgen._model import Model
+from jaxgen._pytree import static
+from jaxgen.decode._inputs import checked_model
 from jaxgen.decode._plan import Draft, Plan
+from jaxgen.decode._reader import feed, logits_of
 from jaxgen.decode._records import Recording
 from jaxgen.decode._search import Search, choose, rules_of, token_after
 
@@ -34,6 +38,10 @@ class PromptLookup(Draft):
         for name in ("num_tokens", "max_ngram_size"):
             vars(self)[name] = whole_number(name, getattr(self, name), 1)
 
+    @property
+    def guesses(self) -> int:
+        return self.num_tokens
+
     def propose(self, plan: Plan, search: Search, state: None) -> tuple[Array, Array, None]:
         context = rules_of(plan, search.prompts).context(search.live)
         text, end = jnp.where(context.mask, context.tokens, -1), context.length[..., None]
@@ -55,7 +63,7 @@ class PromptLookup(Draft):
         return guesses, (search.live.running & (matched.max(axis=-1) >= min(2, self.max_ngram_size))).any(), None
 
 
-class _DraftState(PyTree):
+class _DraftState(Cache):
     cache: Cache
     fed: Int[Array, " batch"]  # How many steps' inputs the cache holds.
 
@@ -74,6 +82,10 @@ class DraftModel(Draft):
     def __post_init__(self) -> None:
         vars(self).update(model=checked_model(self.model), num_tokens=whole_number("num_tokens", self.num_tokens, 1))
 
+    @property
+    def guesses(self) -> int:
+        return self.num_tokens
+
     def check(self, model: Model) -> None:
         if self.model.vocab_size != model.vocab_size:
             sizes = f"{self.model.vocab_size} tokens against {model.vocab_size}"
@@ -81,9 +93,8 @@ class DraftModel(Draft):
         if self.model.is_encoder_decoder != model.is_encoder_decoder:
             raise ValueError("the draft model and the model must both be decoders, or both encoder-decoders")
 
-    def start(self, inputs: Inputs, width: int, slots: int) -> _DraftState:
-        prompts, cache = prefill(self.model, inputs)
-        return _DraftState(cache.fork(width, slots, False), jnp.zeros_like(prompts.lengths))
+    def start(self, batch: int, read: Callable[[Model], Cache]) -> _DraftState:
+        return _DraftState(read(self.model), jax.device_put(np.zeros(batch, np.int32)))
 
     def propose(self, plan: Plan, search: Search, state: _DraftState) -> tuple[Array, None, _DraftState]:
         plan = plan.replace(recording=Recording(0, None))
@@ -103,7 +114,7 @@ class DraftModel(Draft):
             return after, _DraftState(cache, state.fed + wanted(trial))
 
         fed = jnp.minimum(state.fed, search.steps)
-        state = _DraftState(state.cache.rewind(search.prompts.lengths - 1 + fed), fed)
+        state = _DraftState(state.cache.rewind(jnp.maximum(search.prompts.lengths - 1 + fed, 0)), fed)
         trial, state = jax.lax.while_loop(
             lambda loop: wanted(loop[0]).any(), guess, (search.replace(records={}), state)
         )

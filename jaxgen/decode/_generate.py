@@ -1,33 +1,34 @@
 """`generate`, and the three functions that it is made of."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import jax
-from jaxtyping import Array, Bool
+import numpy as np
+from jaxtyping import Array
 
-from jaxgen._mesh import jit
 from jaxgen._model import Model
-from jaxgen._pytree import PyTree, static
+from jaxgen._programs import Program
+from jaxgen._pytree import Flattened
 from jaxgen.decode import _loop
 from jaxgen.decode._inputs import checked_model
 from jaxgen.decode._plan import Draft, Plan
-from jaxgen.decode._request import Request, prepare
+from jaxgen.decode._prefill import caught_up
+from jaxgen.decode._prefix import Prefix
+from jaxgen.decode._request import Request, make_request, split_arguments
 from jaxgen.decode._results import Generation, StepInfo, trim
+from jaxgen.decode._state import State, prefix_of, start, start_traced
 from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._base import TransformLike
-from jaxgen.transforms._context import Context
-
-_start = jit(_loop.start)
-_step = jit(_loop.step)
+from jaxgen.transforms._context import UNLIMITED, Context
 
 
 def generate(
     model: Model,
-    input_ids: Any,
+    input_ids: Any = None,
     *,
     attention_mask: Any = None,
-    max_new_tokens: int | None = None,
+    max_new_tokens: int | Sequence[int] | None = None,
     max_length: int | None = None,
     strategy: Strategy | None = None,
     transform: "TransformLike | None" = None,
@@ -40,6 +41,10 @@ def generate(
     top_logprobs: int | None = None,
     return_logits: Literal["raw", "processed"] | None = None,
     generation_config: Any = None,
+    prefix: Prefix | None = None,
+    return_prefix: bool = False,
+    capacity: int | None = None,
+    source: Any = None,
 ) -> Generation:
     """Generates for a batch of prompts in one compiled loop.
 
@@ -48,9 +53,9 @@ def generate(
     Args:
         model: From `jaxgen.load_model`, or any `Model`.
         input_ids: `[batch, length]` ids (JAX, NumPy or torch), one flat sequence, or ragged lists. For an
-            encoder-decoder, the source.
+            encoder-decoder, the source. After a `prefix` it may be `None`, or have empty rows.
         attention_mask: 1 on real tokens, with padding on either side. Without it every token is real.
-        max_new_tokens: The most tokens to add to each prompt.
+        max_new_tokens: The most tokens to add to each prompt: one number, or one for each.
         max_length: The most tokens in a row, its own real prompt tokens included. With both lengths, the first one
             reached ends the row.
         strategy: The search method; `Greedy()` by default.
@@ -67,42 +72,68 @@ def generate(
         return_logits: Also return the whole distribution at each position, before or after the transforms.
         generation_config: A `transformers.GenerationConfig`, a dict, a JSON file or a folder. Arguments override it,
             and it overrides the checkpoint's. Without one, only the checkpoint's token ids are used.
+        prefix: What comes before `input_ids`, already read: one row for all prompts, or one for each. The result is
+            that of the joined prompts.
+        return_prefix: Also return each prompt followed by each of its results, as `Generation.prefix`.
+        capacity: The most tokens that a row will ever hold; by default the prefix's. With one result per prompt, the
+            prefix that is returned then has the shapes of the one given.
+        source: For an encoder that does not read tokens, in place of `input_ids`: any pytree of arrays with one row
+            per prompt.
 
     Raises:
         ValueError: An argument has a bad value. Raised before anything compiles.
         TypeError: An argument has a bad type.
+
+    Example:
+        ```python
+        out = decode.generate(model, [[464, 3139, 286, 4881, 318]], max_new_tokens=8, strategy=decode.Beam(4))
+        print(out.tolist(), out.scores)
+        ```
     """
-    model, plan, request, steps = prepare(**locals())
-    return trim(_run(model, plan, request), steps)
+    arguments = {name: value for name, value in locals().items() if name not in ("model", "input_ids")}
+    model, plan, given = split_arguments(model, arguments)
+    return generate_planned(model, plan, input_ids, **given)
 
 
-@jit
-def _run(model: Model, plan: Plan, request: Request) -> Generation:
-    carry = jax.lax.while_loop(
-        lambda carry: carry.search.active.any(),
-        lambda carry: _loop.advance(model, plan, carry),
-        _loop.start(model, plan, request),
+def generate_planned(model: Model, plan: Plan, input_ids: Any, **given: Any) -> Generation:
+    """`generate`, for a checked model and its plan. It takes the other arguments, which belong to the prompts."""
+    request = make_request(model, plan, input_ids, **given)
+    if request.is_traced:  # The same program serves every budget of a bucket.
+        state = _run_traced(model, plan.for_device, request.replace(steps=0)).replace(_steps=request.steps)
+    else:
+        state = _run_to_end(model, plan.for_device, request)
+    return results_of(model, state)
+
+
+def _run_to_end(model: Model, plan: Plan, request: Request) -> State:
+    state = start(model, plan, request)
+    model, plan = jax.lax.stop_gradient((model, plan)) if request.is_traced else (model, plan)
+    progress, memory = _loop.run(
+        Flattened.of(model),
+        plan,
+        state._progress,
+        state._memory,
+        np.int32(UNLIMITED),
+        np.zeros(request.sizes.rows, bool),
     )
-    return _loop.finish(plan, carry.search)
+    return state.replace(_progress=progress, _memory=memory if request.return_prefix else None)
 
 
-class State(PyTree):
-    """A run between two steps. It is a pytree, whose contents are private."""
-
-    _plan: Plan
-    _carry: _loop.Carry
-    _steps: int = static()
-
-    @property
-    def done(self) -> Bool[Array, ""]:
-        """Whether every prompt is done."""
-        return ~_loop.shown_search(self._plan, self._carry).active.any()
+_run_traced = Program(_run_to_end)
 
 
-def init(model: Model, input_ids: Any, **arguments: Any) -> State:
+def results_of(model: Model, state: State) -> Generation:
+    """`finalize`, with the model at hand to read the results that a prefix lacks."""
+    results = finalize(state)
+    return results if results.prefix is None else results.replace(prefix=caught_up(model, results.prefix))
+
+
+def init(model: Model, input_ids: Any = None, **arguments: Any) -> State:
     """Reads the prompts, and returns the state before the first token. Takes the arguments of `generate`."""
-    model, plan, request, steps = prepare(model, input_ids, **arguments)
-    return State(plan, _start(model, plan, request), steps)
+    model, plan, given = split_arguments(model, arguments)
+    request = make_request(model, plan, input_ids, **given, is_stepped=True)
+    begin = start_traced if request.is_traced else start
+    return begin(model, plan.for_device, request.replace(steps=0)).replace(_steps=request.steps)
 
 
 def step(model: Model, state: State) -> tuple[State, StepInfo]:
@@ -110,15 +141,12 @@ def step(model: Model, state: State) -> tuple[State, StepInfo]:
 
     Shapes stay the same and the old state stays usable. Once `state.done`, a step changes no result.
     """
-    carry, info = _step(checked_model(model), state._plan, state._carry)
-    return state.replace(_carry=carry), info
+    model = checked_model(model)
+    (progress, memory), info = _loop.step(model, state._plan, state._progress, state._memory, batch=state._batch)
+    return state.replace(_progress=progress, _memory=memory), info
 
 
 def finalize(state: State) -> Generation:
     """Returns the results so far. Hypotheses that are still running end with `LENGTH`."""
-    return trim(finish_shown(state._plan, state._carry), state._steps)
-
-
-@jit
-def finish_shown(plan: Plan, carry: _loop.Carry) -> Generation:
-    return _loop.finish(plan, _loop.shown_search(plan, carry))
+    results = trim(_loop.finish(state._plan, state._progress), state._batch, state._steps)
+    return results.replace(prefix=prefix_of(state, results))

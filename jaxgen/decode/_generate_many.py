@@ -1,7 +1,6 @@
 """Continuous batching: a batch whose rows take the next prompt as soon as they finish."""
 
-import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sized
 from typing import Any
 
 import jax
@@ -9,24 +8,28 @@ import numpy as np
 
 from jaxgen._arguments import is_traced, whole_number
 from jaxgen._model import Model
-from jaxgen.config._resolve import Settings
-from jaxgen.decode._inputs import checked_model, read_inputs
+from jaxgen._programs import Program
+from jaxgen.decode._inputs import checked_capacity, checked_features, checked_model
 from jaxgen.decode._plan import Plan
-from jaxgen.decode._request import check_plan, checked_key, make_plan, make_request
+from jaxgen.decode._planning import make_plan
+from jaxgen.decode._prefix import Prefix, checked_prefix
+from jaxgen.decode._request import Request, checked_keys, make_request
 from jaxgen.decode._results import Generation
-from jaxgen.decode._rolling_batch import Job, RollingBatch
-from jaxgen.transforms._base import Setup
+from jaxgen.decode._rolling_batch import RollingBatch
 
 
 def generate_many(
     model: Model,
-    prompts: Iterable[Any],
+    prompts: Iterable[Any] | None = None,
     *,
     batch_size: int,
     max_new_tokens: int | Callable[[int], int] | None = None,
     capacity: int | None = None,
     key: Any = None,
     decoder_input_ids: Any = None,
+    prefix: Prefix | None = None,
+    return_prefix: bool = False,
+    source: Any = None,
     **arguments: Any,
 ) -> Iterator[tuple[int, Generation]]:
     """Generates for any number of prompts, and yields `(index, result)` as each one finishes.
@@ -40,82 +43,153 @@ def generate_many(
         batch_size: How many prompts run at a time.
         max_new_tokens: An int, or a function of the prompt's index.
         capacity: The most tokens that a prompt and its budget may take together, which bounds the memory. By default
-            the model's context.
+            the prefix's, else the model's context.
         key: One key, from which prompt i draws with `jax.random.fold_in(key, i)`; or a function from i to its key.
         decoder_input_ids: For an encoder-decoder: one forced start for all prompts.
+        prefix: One row that comes before every prompt and is held once, or one row for each prompt.
+        return_prefix: Also return each prompt followed by its results.
+        source: In place of `prompts`, for an encoder that does not read tokens: arrays with one row per prompt.
         **arguments: The other arguments of `generate`, but for `attention_mask`.
 
     Raises:
         ValueError: At once for a bad argument. For a bad prompt, with its index, once every prompt before it has been
             yielded. The same goes for an error that `prompts` itself raises.
+
+    Example:
+        ```python
+        for index, result in decode.generate_many(model, [[464], [15496, 11], [40]], batch_size=2, max_new_tokens=4):
+            print(index, result.tolist())
+        ```
     """
     model = checked_model(model)
-    if is_traced(model):
+    if is_traced(model, prefix):
         raise TypeError("generate_many runs from Python; inside jit, use generate")
-    batch_size = whole_number("batch_size", batch_size, 1)
-    capacity = (
-        model.max_positions or model.trained_positions if capacity is None else whole_number("capacity", capacity, 1)
+    plan = make_plan(model, max_new_tokens=1 if callable(max_new_tokens) else max_new_tokens, **arguments)
+    if isinstance(plan.limits.max_new_tokens, tuple):
+        raise ValueError("here max_new_tokens is one number, or a function of the prompt's index")
+    prefix = None if prefix is None else checked_prefix(model, prefix)
+    return generate_many_planned(
+        model,
+        plan,
+        prompts,
+        batch_size=whole_number("batch_size", batch_size, 1),
+        budget=max_new_tokens if callable(max_new_tokens) else None,
+        limit=checked_capacity(capacity, prefix) or model.max_positions or model.trained_positions,
+        key=key,
+        decoder_input_ids=decoder_input_ids,
+        prefix=prefix,
+        return_prefix=return_prefix,
+        source=source,
     )
-    plan, settings = make_plan(model, max_new_tokens=1 if callable(max_new_tokens) else max_new_tokens, **arguments)
-    if settings.max_new_tokens is None and settings.max_length is None:
-        raise ValueError("pass max_new_tokens or max_length, as an argument or in a generation config")
-    for checked in (plan.strategy, plan.transform):
-        checked.check(Setup(model.vocab_size, settings.eos_token_ids, None))
-    if not callable(key) and (key := checked_key(key, None, plan.strategy)) is not None:
-        key = functools.partial(_fold_in, key)
-
-    def job(index: int, prompt: Any) -> Job:
-        try:
-            budget = settings.max_new_tokens
-            if callable(max_new_tokens):
-                budget = whole_number("max_new_tokens", max_new_tokens(index), 0)
-            own_key = checked_key(None if key is None else key(index), None, plan.strategy)
-            return _job(model, plan, settings, capacity, index, prompt, decoder_input_ids, budget, own_key)
-        except (TypeError, ValueError) as error:
-            raise (TypeError if isinstance(error, TypeError) else ValueError)(f"prompt {index}: {error}") from error
-
-    jobs = (job(index, prompt) for index, prompt in enumerate(prompts))
-    return _run(RollingBatch(model, plan, batch_size, capacity), jobs)
 
 
-_fold_in = jax.jit(jax.random.fold_in)
-_as_batch = jax.jit(lambda key: key[None])
-
-
-def _job(
+def generate_many_planned(
     model: Model,
     plan: Plan,
-    settings: Settings,
-    capacity: int | None,
-    index: int,
-    prompt: Any,
-    decoder_input_ids: Any,
-    budget: int | None,
-    key: Any,
-) -> Job:
-    inputs = read_inputs(model, prompt, None, decoder_input_ids, settings.decoder_start_token_id)
-    if len(inputs.prompt.ids) != 1:
-        raise ValueError(f"a prompt must be one sequence of ids, got {len(inputs.prompt.ids)} rows")
-    request, steps = make_request(
-        model, plan, inputs, budget, settings.max_length, None if key is None else _as_batch(key)
-    )
-    needed = min(int(inputs.prompt.known_lengths[0]) + steps, int(request.max_length))
-    needed = max(needed, 0 if inputs.source is None else int(np.max(inputs.source.known_lengths)))
-    if capacity is not None and needed > capacity:
-        raise ValueError(f"it needs room for {needed} tokens, and capacity is {capacity}")
-    check_plan(model, plan, settings, request, None)
-    return Job(index, request, steps)
+    prompts: Iterable[Any] | None,
+    *,
+    batch_size: int,
+    budget: Callable[[int], int] | None = None,
+    limit: int | None = None,
+    key: Any = None,
+    prefix: Prefix | None = None,
+    source: Any = None,
+    **given: Any,
+) -> Iterator[tuple[int, Generation]]:
+    """`generate_many`, for a checked model and its plan. `budget` replaces the plan's `max_new_tokens`."""
+    if budget is None:
+        plan.limits.steps(1)
+    plan.check(model, None)
+    if not callable(key) and (data := checked_keys(key, None, plan.strategy)) is not None:
+        impl = jax.random.key_impl(key) if jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key) else None
+        impl = impl or ("threefry2x32" if len(data) == 2 else "rbg")
+
+        def key(index: int) -> jax.Array:
+            return _fold_in(data, np.uint32(index), impl=impl)
+
+    rows = 1 if prefix is None else len(prefix.lengths)
+    if source is not None:
+        if prompts is not None:
+            raise ValueError("with source, prompts must be None")
+        source, count = checked_features(source)
+        prompts = [None] * count
+    elif prompts is None:
+        if prefix is None:
+            raise TypeError("pass prompts, a prefix or a source")
+        prompts = [[]] * rows
+    if rows > 1 and isinstance(prompts, Sized):
+        _require_rows(rows, len(prompts))
+
+    def request(index: int, prompt: Any) -> Request:
+        own = (
+            plan
+            if budget is None
+            else plan.with_limits(max_new_tokens=whole_number("max_new_tokens", budget(index), 0))
+        )
+        if 1 < rows <= index:
+            _require_rows(rows, index + 1)
+        start = prefix if prefix is None or rows == 1 else prefix.take([index])
+        features = jax.tree.map(lambda leaf: np.asarray(leaf)[index : index + 1], source)
+        own_key = checked_keys(None if key is None else key(index), None, plan.strategy)
+        return _checked(
+            limit,
+            make_request(
+                model,
+                own,
+                prompt,
+                key=None if own_key is None else own_key[None],
+                prefix=start,
+                source=features,
+                batch_size=batch_size,
+                shares_prefix=rows == 1,
+                **given,
+            ),
+        )
+
+    def requests(prompts: Iterable[Any]) -> Iterator[tuple[int, Request]]:
+        index = -1
+        for index, prompt in enumerate(prompts):
+            try:
+                checked = request(index, prompt)
+            except (TypeError, ValueError) as error:
+                raise (TypeError if isinstance(error, TypeError) else ValueError)(f"prompt {index}: {error}") from error
+            yield index, checked
+        if rows > 1:
+            _require_rows(rows, index + 1)
+
+    return _run(RollingBatch(model, plan, batch_size), requests(prompts))
 
 
-def _run(batch: RollingBatch, jobs: Iterator[Job]) -> Iterator[tuple[int, Generation]]:
+@Program
+def _fold_in(data: jax.Array, index: jax.Array, *, impl: Any) -> jax.Array:
+    return jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(data, impl=impl), index))
+
+
+def _require_rows(rows: int, prompts: int) -> None:
+    if rows != prompts:
+        raise ValueError(f"the prefix has {rows} rows for {prompts} prompts: pass one row, or one each")
+
+
+def _checked(limit: int | None, request: Request) -> Request:
+    inputs = request.inputs
+    if (lengths := inputs.known_lengths) is None or inputs.batch != 1:
+        raise ValueError(f"a prompt must be one sequence of ids, got {inputs.batch} rows")
+    needed = min(int(lengths[0]) + request.steps, int(request.max_length))
+    needed = max(needed, 0 if inputs.source is None else int(inputs.source.known_lengths[0]))
+    if limit is not None and needed > limit:
+        raise ValueError(f"it needs room for {needed} tokens, and capacity is {limit}")
+    return request
+
+
+def _run(batch: RollingBatch, requests: Iterator[tuple[int, Request]]) -> Iterator[tuple[int, Generation]]:
     failure = None
     while True:
-        arrivals: list[Job] = []
+        arrivals: list[tuple[int, Request]] = []
         try:
-            while len(arrivals) < batch.free and (job := next(jobs, None)) is not None:
-                arrivals.append(job)
+            while len(arrivals) < batch.free and (arrival := next(requests, None)) is not None:
+                arrivals.append(arrival)
         except Exception as error:
-            failure = error  # It also ends `jobs`, so the rows in flight run out and nothing new is started.
+            failure = error  # It also ends `requests`, so the rows in flight run out and nothing new is started.
         batch.admit(arrivals)
         if batch.is_empty:
             break

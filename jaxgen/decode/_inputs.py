@@ -1,29 +1,76 @@
-"""A model's input: checked on the host, then read into the cache on the device."""
+"""A model's input, checked on the host."""
 
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Int
 
-from jaxgen._arguments import check_in_vocabulary, is_traced, whole_number
+from jaxgen._arguments import check_in_vocabulary, is_traced, numpy_for, whole_number
 from jaxgen._mesh import with_automatic_axes
-from jaxgen._model import Cache, Model
-from jaxgen._pytree import PyTree
+from jaxgen._model import Model
+from jaxgen._pytree import PyTree, first
 from jaxgen._warn import warn
-from jaxgen.decode._tokens import Tokens
+from jaxgen.decode._prefix import Prefix, checked_prefix
+from jaxgen.decode._tokens import Tokens, appended
 from jaxgen.strategies._prompts import Prompts
-from jaxgen.transforms._context import UNLIMITED, first
-
-_PREFILL_CHUNK = 512
+from jaxgen.transforms._context import UNLIMITED
 
 
 class Inputs(PyTree):
-    """The decoder's prompts and, for an encoder-decoder, the source."""
+    """What a call gives the model to read.
+
+    Attributes:
+        prompt: The decoder's tokens, after any prefix.
+        prefix: With one row, or one for each prompt.
+        source: The tokens for an encoder.
+        features: For an encoder that reads no tokens, the caller's `source=`.
+    """
 
     prompt: Tokens
+    prefix: Prefix | None = None
     source: Tokens | None = None
+    features: Any = None
+
+    @property
+    def batch(self) -> int:
+        return len(self.prompt.ids)
+
+    @property
+    def known_lengths(self) -> np.ndarray | None:
+        """The tokens in each prompt, those of its prefix included, or `None` if that is traced."""
+        if self.prefix is None or (own := self.prompt.known_lengths) is None:
+            return self.prompt.known_lengths
+        return None if is_traced(self.prefix.lengths) else own + np.asarray(self.prefix.lengths)
+
+    def with_rows(self, rows: int) -> "Inputs":
+        """With rows of filler, which have no real token."""
+        source = None if self.source is None else self.source.with_rows(rows)
+        features = self.features
+        if rows > self.batch:
+            features = jax.tree.map(lambda leaf: leaf[np.arange(rows) % self.batch], features)
+        return self.replace(prompt=self.prompt.with_rows(rows), source=source, features=features)
+
+    def joined(self, model: Model, slots: int) -> tuple[Prompts, Int[Array, " batch"]]:
+        """The prompts, each after its prefix and `slots` wide, and how many tokens of each have been fed."""
+        xp = numpy_for(self.prompt)
+        new, count, valid = self.prompt.packed(model.vocab_size)
+        before = xp.zeros((self.batch, 1), np.int32)
+        start = fed = xp.zeros_like(count)
+        if (prefix := self.prefix) is not None:
+            rows = np.arange(self.batch) % len(prefix.lengths)
+            fields = prefix.tokens, prefix.lengths, prefix._fed, prefix._valid
+            before, start, fed, was_valid = (xp.asarray(field)[rows] for field in fields)
+            valid &= was_valid
+        limit = UNLIMITED if model.max_positions is None else model.max_positions
+        lengths = start + count
+        valid &= lengths <= min(limit, slots)
+        prompts = Prompts(appended(before, start, new, count, slots), lengths, xp.full_like(lengths, UNLIMITED), valid)
+        if self.source is not None:
+            source, count, valid = self.source.packed(model.source_vocab_size or model.vocab_size)
+            valid &= prompts.valid & (count > 0) & (count <= limit)
+            prompts = prompts.replace(source=source, source_mask=first(count, source.shape[1]), valid=valid)
+        return prompts, fed
 
 
 def checked_model(model: Any) -> Model:
@@ -37,27 +84,77 @@ def checked_model(model: Any) -> Model:
     return with_automatic_axes(model)
 
 
-def read_inputs(model: Model, input_ids: Any, attention_mask: Any, decoder_input_ids: Any, start: int | None) -> Inputs:
-    """Checks everything that is known about the input, and pads it to its compile bucket."""
-    given = Tokens.read("input_ids", input_ids, "attention_mask", attention_mask).require_tokens("input_ids")
-    if not model.is_encoder_decoder:
-        if decoder_input_ids is not None:
-            raise ValueError("decoder_input_ids is for encoder-decoders; put a decoder's forced start in input_ids")
-        return Inputs(given.require_vocabulary("input_ids", model.vocab_size).padded())
+def read_inputs(
+    model: Model,
+    input_ids: Any,
+    *,
+    attention_mask: Any = None,
+    prefix: Any = None,
+    source: Any = None,
+    decoder_input_ids: Any = None,
+    start: int | None = None,
+    may_be_empty: bool = False,
+) -> Inputs:
+    """Checks everything that is known about the input. `start` is an encoder-decoder's start token."""
+    if input_ids is None and attention_mask is not None:
+        raise ValueError("attention_mask marks the real tokens of input_ids, and input_ids is None")
+    if model.is_encoder_decoder:
+        if prefix is not None:
+            raise ValueError("a prefix is for decoders; an encoder-decoder takes a forced start in decoder_input_ids")
+        return _with_source(model, input_ids, attention_mask, source, decoder_input_ids, start)
+    if decoder_input_ids is not None:
+        raise ValueError("decoder_input_ids is for encoder-decoders; put a decoder's forced start in input_ids")
+    if source is not None:
+        raise ValueError("source is for encoder-decoders, and this model is a decoder")
 
-    source = given.require_vocabulary("input_ids", model.source_vocab_size or model.vocab_size).padded()
-    check_positions(model, source.known_lengths, "the source")
+    prefix = None if prefix is None else checked_prefix(model, prefix)
+    if prefix is not None and input_ids is None:
+        input_ids = np.zeros((len(prefix.lengths), 0), np.int32)
+    given = Tokens.read("input_ids", input_ids, "attention_mask", attention_mask)
+    inputs = Inputs(given.require_vocabulary("input_ids", model.vocab_size), prefix)
+    if prefix is not None and len(prefix.lengths) not in (1, inputs.batch):
+        raise ValueError(
+            f"the prefix has {len(prefix.lengths)} rows for {inputs.batch} prompts: pass one row, or one each"
+        )
+    if may_be_empty:
+        return inputs
+    if prefix is None:
+        given.require_tokens("input_ids")
+    elif (lengths := inputs.known_lengths) is not None and (empty := lengths <= np.asarray(prefix._fed)).any():
+        raise ValueError(f"row {empty.argmax()} of input_ids has no real token, and its prefix has none to go on from")
+    return inputs
+
+
+def _with_source(model: Model, input_ids: Any, mask: Any, features: Any, decoder_input_ids: Any, start: Any) -> Inputs:
+    source = None
+    if features is None:
+        source = Tokens.read("input_ids", input_ids, "attention_mask", mask).require_tokens("input_ids")
+        source.require_vocabulary("input_ids", model.source_vocab_size or model.vocab_size)
+        check_positions(model, source.known_lengths, "the source")
+        batch = len(source.ids)
+    elif input_ids is not None:
+        raise ValueError("with source, input_ids must be None; the forced start of the output is decoder_input_ids")
+    else:
+        features, batch = checked_features(features)
+
     start = whole_number("decoder_start_token_id", start, 0)
     check_in_vocabulary("decoder_start_token_id", start, model.vocab_size)
-    batch = len(source.ids)
     prompt = Tokens.read("decoder_input_ids", [start] if decoder_input_ids is None else decoder_input_ids)
     prompt.require_tokens("decoder_input_ids").require_vocabulary("decoder_input_ids", model.vocab_size)
     if len(prompt.ids) not in (1, batch):
         raise ValueError(f"decoder_input_ids has {len(prompt.ids)} rows for {batch} sources: pass one, or one each")
     if not is_traced(prompt) and (wrong := prompt.ids[:, 0] != start).any():
         raise ValueError(f"decoder_input_ids must begin with the start token {start}, got {prompt.ids[wrong, 0][0]}")
-    prompt = jax.tree.map(lambda rows: rows.repeat(batch // len(rows), axis=0), prompt)
-    return Inputs(prompt.padded(1 if prompt.ids.shape[1] == 1 else None), source)
+    return Inputs(jax.tree.map(lambda rows: rows.repeat(batch // len(rows), axis=0), prompt), None, source, features)
+
+
+def checked_features(source: Any) -> tuple[Any, int]:
+    """The caller's `source=` with arrays that JAX takes, and its number of rows."""
+    source = jax.tree.map(lambda leaf: leaf.detach().cpu().numpy() if hasattr(leaf, "detach") else leaf, source)
+    shapes: list[tuple[int, ...]] = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(source)]
+    if len({shape[:1] for shape in shapes}) != 1 or not all(shape and shape[0] for shape in shapes):
+        raise ValueError(f"source must be arrays that each have one row per prompt, got shapes {shapes[:8]}")
+    return source, shapes[0][0]
 
 
 def check_positions(model: Model, needed: Any, what: str) -> None:
@@ -72,56 +169,13 @@ def check_positions(model: Model, needed: Any, what: str) -> None:
         warn(message)
 
 
-def prefill(model: Model, inputs: Inputs, *, read: bool = True) -> tuple[Prompts, Cache]:
-    """Reads all of each prompt but its last token, which is the input of the first step. No logits are computed."""
-    tokens, lengths, valid = inputs.prompt.packed(model.vocab_size)
-    limit = UNLIMITED if model.max_positions is None else model.max_positions
-    prompts = Prompts(tokens, lengths, jnp.full_like(lengths, UNLIMITED), valid & (lengths > 0) & (lengths <= limit))
-    encoded = None
-    if inputs.source is not None:
-        source, count, valid = inputs.source.packed(model.source_vocab_size or model.vocab_size)
-        mask = first(count, source.shape[1])
-        prompts = prompts.replace(
-            source=source, source_mask=mask, valid=prompts.valid & valid & (count > 0) & (count <= limit)
-        )
-        encoded = model.encode(source, mask)
-    batch, width = tokens.shape
-    cache = model.init_cache(batch, 0 if width == 1 else width, encoded)
-    return prompts, _read_in_chunks(model, prompts, cache) if read and width > 1 else cache
+def checked_capacity(capacity: Any, prefix: Prefix | None) -> int | None:
+    """The call's capacity, else that of its prefix."""
+    if capacity is not None:
+        return whole_number("capacity", capacity, 1)
+    return None if prefix is None else prefix._capacity
 
 
-def _read_in_chunks(model: Model, prompts: Prompts, cache: Cache) -> Cache:
-    batch, width = prompts.tokens.shape
-    chunks = -(-width // _PREFILL_CHUNK)
-    size = -(-width // chunks)
-    tokens = jnp.pad(prompts.tokens, ((0, 0), (0, chunks * size - width)))[:, None]
-
-    def read(cache: Cache, start: Any) -> tuple[Cache, None]:
-        chunk = jax.lax.dynamic_slice_in_dim(tokens, start, size, axis=2)
-        count = prompts.lengths[:, None] - 1 - start
-        return feed(model, chunk, jnp.full(batch, start), first(count, size), cache)[1], None
-
-    return read(cache, 0)[0] if chunks == 1 else jax.lax.scan(read, cache, jnp.arange(chunks) * size)[0]
-
-
-def feed(
-    model: Model,
-    tokens: Int[Array, "batch n new"],
-    start: Int[Array, " batch"],
-    mask: Bool[Array, "batch n new"],
-    cache: Cache,
-) -> tuple[Array, Cache]:
-    """Calls the model on tokens that follow each other from position `start`."""
-    positions = jnp.maximum(start, 0)[:, None, None] + jnp.arange(tokens.shape[2])
-    return model(tokens, jnp.broadcast_to(positions, tokens.shape).astype(jnp.int32), mask, cache)
-
-
-def last_prompt_token(prompts: Prompts) -> Int[Array, "batch 1"]:
-    return jnp.take_along_axis(prompts.tokens, jnp.maximum(prompts.lengths - 1, 0)[:, None], axis=1)
-
-
-def logits_of(model: Model, hidden: Array) -> Array:
-    logits = model.logits(hidden)
-    if logits.shape != (expected := (*hidden.shape[:-1], model.vocab_size)):
-        raise ValueError(f"{type(model).__name__}.logits must return shape {expected}, got {logits.shape}")
-    return logits.astype(jnp.float32)
+def check_capacity(capacity: int | None, needed: np.ndarray, what: str) -> None:
+    if capacity is not None and needed.max() > capacity:
+        raise ValueError(f"in row {needed.argmax()}, {what} would take {needed.max()} tokens; capacity is {capacity}")

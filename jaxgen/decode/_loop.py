@@ -1,81 +1,92 @@
-"""The one step function, and what comes before the first step and after the last."""
+"""The one step function, and the loop that runs it."""
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxgen._cache import Cache
 from jaxgen._mesh import DATA, mesh_of, place, replicated
-from jaxgen._model import Cache, Model
-from jaxgen._pytree import PyTree, where_rows
-from jaxgen.decode._inputs import feed, logits_of, prefill
-from jaxgen.decode._memory import require_memory, size_of
+from jaxgen._model import Model
+from jaxgen._programs import Program
+from jaxgen._pytree import Flattened, PyTree, first, place_rows, static, where_rows
 from jaxgen.decode._plan import Plan
-from jaxgen.decode._request import Request, describe
+from jaxgen.decode._reader import feed, logits_of
 from jaxgen.decode._results import Generation, StepInfo
-from jaxgen.decode._search import Search, begin, choose, rank, token_after
-from jaxgen.strategies._hypotheses import RUNNING, FinishReason, Hypotheses, parents_of
-from jaxgen.transforms._context import first
+from jaxgen.decode._search import Search, choose, rank, token_after
+from jaxgen.strategies._hypotheses import RUNNING, FinishReason, parents_of
 
 
-class Carry(PyTree):
-    """All that a step changes."""
+class Memory(PyTree):
+    """The large part of a run, which the loop updates in place."""
 
-    search: Search
     cache: Cache
     draft_state: Any
-    shown: Int[Array, " batch"]  # The positions that `step` has handed out. With a draft, the search runs ahead of it.
+    rows_per_prompt: int = static()  # More than 1 where each of several samples has a row of the cache to itself.
+
+    def take(self, rows: Int[Array, " rows"]) -> Self:
+        of_cache = (rows[:, None] * self.rows_per_prompt + jnp.arange(self.rows_per_prompt)).reshape(-1)
+        draft_state = None if self.draft_state is None else self.draft_state.take(rows)
+        return self.replace(cache=self.cache.take(of_cache), draft_state=draft_state)
+
+    def place(self, row: Int[Array, ""], other: Self) -> Self:
+        draft_state = None if self.draft_state is None else self.draft_state.place(row, other.draft_state)
+        return self.replace(cache=self.cache.place(row * self.rows_per_prompt, other.cache), draft_state=draft_state)
 
 
-def start(model: Model, plan: Plan, request: Request, *, read: bool = True) -> Carry:
-    """Reads the prompts. Without `read`, it only makes room for them."""
-    model, plan = _without_gradient((model, plan))
-    prompts, cache = prefill(model, request.inputs, read=read)
-    batch, width = len(prompts.lengths), plan.strategy.width
-    max_length = jnp.minimum(request.max_length, model.max_positions or request.max_length)
-    budgets = jnp.clip(max_length - prompts.lengths, 0, request.max_new_tokens)
-    prompts = prompts.replace(budgets=budgets, keys=_keys_per_prompt(request.key, batch))
-    search, shown = place(mesh_of(model), (begin(plan, prompts, request.slots, model.vocab_size), 0 * budgets), DATA)
+class Progress(PyTree):
+    """The small part of a run. Every leaf has one row per prompt."""
 
-    slots = request.slots + (0 if plan.draft is None else vars(plan.draft)["num_tokens"])
-    draft_state = None if plan.draft is None else plan.draft.start(request.inputs, width, slots)
-    carry = Carry(search, cache.fork(width, slots, plan.strategy.reorders), draft_state, shown)
-    require_memory(size_of(carry) + 4 * batch * width * model.vocab_size, describe(batch, width, request.slots))
-    return carry
+    search: Search
+    shown: Int[Array, " batch"]  # The positions that have been handed out. With a draft, the search runs ahead of it.
+    fed: Int[Array, "batch n"]  # The tokens that the cache holds for each hypothesis.
+
+    def take(self, rows: Int[Array, " rows"]) -> Self:
+        return jax.tree.map(lambda leaf: jnp.take(leaf, rows, axis=0), self)
+
+    def place(self, row: Int[Array, ""], other: Self) -> Self:
+        return place_rows(self, row, other)
+
+
+Carry = tuple[Progress, Memory]
 
 
 def advance(model: Model, plan: Plan, carry: Carry) -> Carry:
     """Adds a token to each running hypothesis; with a draft, one more for each guess that holds."""
-    model, plan = _without_gradient((model, plan))
+    # A `while_loop` has no reverse derivative, so a run inside a loss must not depend on what is differentiated.
+    model, plan = jax.lax.stop_gradient((model, plan))
     if plan.draft is None:
         carry = _extend(model, plan, None, carry)
     else:
-        guesses, worthwhile, draft_state = plan.draft.propose(plan, carry.search, carry.draft_state)
-        carry = carry.replace(draft_state=draft_state)
+        progress, memory = carry
+        guesses, worthwhile, draft_state = plan.draft.propose(plan, progress.search, memory.draft_state)
+        carry = progress, memory.replace(draft_state=draft_state)
         if worthwhile is None:
             carry = _extend(model, plan, guesses, carry)
         else:
             carry = _when(worthwhile, functools.partial(_extend, model, plan, guesses), carry)
             carry = _when(~worthwhile, functools.partial(_extend, model, plan, None), carry)
-    return carry.replace(search=place(mesh_of(model), carry.search, DATA))
+    return place(mesh_of(model), carry[0], DATA), carry[1]
 
 
 def _extend(model: Model, plan: Plan, guesses: Int[Array, "batch n guesses"] | None, carry: Carry) -> Carry:
     """Runs the model once, on the newest token and the guesses after it."""
-    search = carry.search
+    progress, memory = carry
+    search, spread = progress.search, memory.rows_per_prompt
     newest, position = token_after(search, search.steps)
     tokens = newest[..., None] if guesses is None else jnp.concatenate([newest[..., None], guesses], axis=-1)
     room = jnp.where(search.live.running, (search.prompts.budgets - search.steps)[:, None], 0)
-    hidden, cache = feed(model, tokens, position, first(room, tokens.shape[-1]), carry.cache)
-    logits = logits_of(model, hidden)
+    mask, shape = first(room, tokens.shape[-1]), (len(tokens) * spread, -1, tokens.shape[-1])
+    hidden, cache = feed(model, tokens.reshape(shape), position.repeat(spread), mask.reshape(shape), memory.cache)
+    logits = logits_of(model, hidden).reshape(*tokens.shape, -1)
+    fed = progress.fed + mask.sum(axis=-1, dtype=jnp.int32)
     if guesses is None:
         search = choose(plan, search, logits[:, :, 0], search.active)
-        return carry.replace(
-            search=search, cache=cache.follow(parents_of(search.live)) if plan.strategy.reorders else cache
-        )
+        cache = cache.follow(parents_of(search.live)) if plan.strategy.reorders else cache
+        return progress.replace(search=search, fed=fed), memory.replace(cache=cache)
 
     # Each token is chosen exactly as without a draft. A guess that equals it only means that the next logits are ready.
     def verify(loop: tuple[Array, Search, Array]) -> tuple[Array, Search, Array]:
@@ -85,47 +96,85 @@ def _extend(model: Model, plan: Plan, guesses: Int[Array, "batch n guesses"] | N
         return index + 1, search, ready & search.active & held.all(axis=1) & (index < guesses.shape[-1])
 
     _, search, _ = jax.lax.while_loop(lambda loop: loop[2].any(), verify, (jnp.int32(0), search, search.active))
-    return carry.replace(search=search, cache=cache.rewind(token_after(search, search.steps)[1]))
+    fed = fed_for(search, fed)
+    cache = cache.rewind(fed.reshape(shape[:2]).max(axis=1))
+    return progress.replace(search=search, fed=fed), memory.replace(cache=cache)
 
 
-def step(model: Model, plan: Plan, carry: Carry) -> tuple[Carry, StepInfo]:
-    """Hands out the next token position, and advances if some prompt has not reached it."""
-    index, search = carry.shown, carry.search
+def fed_for(search: Search, fed: Int[Array, "batch n"]) -> Int[Array, "batch n"]:
+    """How many of the tokens that were fed are a hypothesis's own, and not its last."""
+    return jnp.clip(search.prompts.lengths[:, None] - 1 + search.live.lengths, 0, fed)
+
+
+def _run(
+    model: Flattened, plan: Plan, progress: Progress, memory: Memory, shows: Array, watched: Bool[Array, " batch"]
+) -> Carry:
+    """Steps until `shows` more positions can be handed out, every prompt is done, or one that is watched is done.
+
+    `generate`, `stream` and `generate_many` all run this one program.
+    """
+    goal = progress.shown + shows
+
+    def goes_on(carry: Carry) -> Array:
+        search = carry[0].search
+        return (search.active & (search.steps < goal)).any() & (search.active | ~watched).all()
+
+    step = functools.partial(advance, model.rebuild(), plan)
+    progress, memory = jax.lax.while_loop(goes_on, step, (progress, memory))
+    return progress.replace(shown=jnp.minimum(goal, progress.search.steps)), memory
+
+
+run = Program(_run, donate=3)
+
+
+@Program
+def step(model: Model, plan: Plan, progress: Progress, memory: Memory, *, batch: int) -> tuple[Carry, StepInfo]:
+    """Hands out the next position, and advances if some prompt has not reached it."""
+    index, search = progress.shown, progress.search
     if plan.draft is None:
-        carry = advance(model, plan, carry)
+        progress, memory = advance(model, plan, (progress, memory))
     else:
-        carry = _when((search.active & (search.steps <= index)).any(), functools.partial(advance, model, plan), carry)
-    carry = carry.replace(shown=jnp.minimum(index + 1, carry.search.steps))
-    return carry, replicated(_info(plan, shown_search(plan, carry).live, index))
+        lags = (search.active & (search.steps <= index)).any()
+        progress, memory = _when(lags, functools.partial(advance, model, plan), (progress, memory))
+    progress = progress.replace(shown=jnp.minimum(index + 1, progress.search.steps))
+    info = info_at(plan, shown_search(plan, progress), index)
+    return (progress, memory), replicated(jax.tree.map(lambda field: field[:batch], info))
 
 
-def shown_search(plan: Plan, carry: Carry) -> Search:
-    """The search as far as `step` has handed it out."""
+def shown_search(plan: Plan, progress: Progress) -> Search:
+    """The search as far as it has been handed out."""
     if plan.draft is None:
-        return carry.search
-    live, count = carry.search.live, carry.shown[:, None]
+        return progress.search
+    live, count = progress.search.live, progress.shown[:, None]
     kept = first(count, live.tokens.shape[-1])
     cut = {name: jnp.where(kept, getattr(live, name), 0) for name in ("tokens", "logprobs", "token_scores")}
     earlier = live.replace(
         **cut, lengths=count, totals=cut["token_scores"].sum(axis=-1), finish_reason=jnp.int32(RUNNING)
     )
-    failed = (live.finish_reason == FinishReason.ERROR) & carry.search.prompts.valid[:, None]
-    return carry.search.replace(live=where_rows(live.lengths + failed > count, earlier, live))
+    failed = (live.finish_reason == FinishReason.ERROR) & progress.search.prompts.valid[:, None]
+    return progress.search.replace(live=where_rows(live.lengths + failed > count, earlier, live))
 
 
-def finish(plan: Plan, search: Search) -> Generation:
-    """Ranks the results. What is still running ends with `LENGTH`."""
-    return _without_gradient(replicated(rank(plan, search)))
+@Program
+def finish(plan: Plan, progress: Progress) -> Generation:
+    """Ranks what has been handed out. What is still running ends with `LENGTH`."""
+    return jax.lax.stop_gradient(replicated(rank(plan, shown_search(plan, progress))))
 
 
-def _info(plan: Plan, live: Hypotheses, index: Int[Array, " batch"]) -> StepInfo:
+def info_at(plan: Plan, search: Search, index: Int[Array, " batch"]) -> StepInfo:
     """What the live hypotheses hold at one position."""
-    index = index[:, None]
+    live, index = search.live, index[:, None]
     mask = live.lengths > index
 
     def entry(values: Array, otherwise: Any) -> Array:
         return jnp.where(mask, jnp.take_along_axis(values, index[..., None], axis=-1, mode="clip")[..., 0], otherwise)
 
+    parents = entry(live._path, jnp.arange(mask.shape[1], dtype=jnp.int32))
+    seen = {
+        name: record[jnp.arange(len(mask))[:, None], parents, index]
+        for name, record in search.records.items()
+        if name != "logits"
+    }
     return StepInfo(
         tokens=entry(live.tokens, plan.pad_token_id),
         logprobs=entry(live.logprobs, 0.0),
@@ -133,28 +182,11 @@ def _info(plan: Plan, live: Hypotheses, index: Int[Array, " batch"]) -> StepInfo
         totals=live.totals,
         mask=mask,
         finished=~live.running,
-        parents=entry(live._path, jnp.arange(mask.shape[1], dtype=jnp.int32)),
+        parents=parents,
+        **where_rows(mask, seen, jax.tree.map(jnp.zeros_like, seen)),
     )
 
 
 def _when(condition: Bool[Array, ""], change: Callable[[Carry], Carry], carry: Carry) -> Carry:
     """A loop of at most one turn. XLA updates a loop's cache in place, where it copies that of a `cond`."""
     return jax.lax.while_loop(lambda loop: loop[0], lambda loop: (~loop[0], change(loop[1])), (condition, carry))[1]
-
-
-def _without_gradient(tree: Any) -> Any:
-    """A `while_loop` has no reverse derivative, so a run inside a loss must not depend on what is differentiated."""
-    return jax.lax.stop_gradient(tree)
-
-
-def _keys_per_prompt(key: Array | None, batch: int) -> Array | None:
-    if key is None:
-        return None
-    keys = jax.vmap(_threefry)(key.reshape(-1))
-    return keys if key.ndim else jax.vmap(functools.partial(jax.random.fold_in, keys[0]))(jnp.arange(batch))
-
-
-def _threefry(key: Array) -> Array:
-    """Other generators draw different numbers under `vmap`, which would tie a row's draws to its neighbours."""
-    data = jax.random.key_data(key)
-    return functools.reduce(jax.random.fold_in, data[2:], jax.random.wrap_key_data(data[:2], impl="threefry2x32"))

@@ -1,38 +1,98 @@
-"""How to decode: everything about a run that is the same for every prompt."""
+"""How to decode: everything about a call that is checked once, whatever its prompts are."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from jaxtyping import Array, Int
 
+from jaxgen._cache import Cache
 from jaxgen._model import Model
-from jaxgen._pytree import PyTree
-from jaxgen.decode._inputs import Inputs
+from jaxgen._pytree import PyTree, static
 from jaxgen.decode._records import Recording
 from jaxgen.strategies._base import Strategy
-from jaxgen.transforms._base import Transform
-from jaxgen.transforms._context import Context
+from jaxgen.transforms._base import Setup, Transform
+from jaxgen.transforms._context import UNLIMITED, Context
+
+if TYPE_CHECKING:
+    from jaxgen.decode._search import Search
 
 
 class Draft(PyTree):
-    """A source of guesses at the next tokens. A subclass has the field `num_tokens`."""
+    """A source of guesses at the next tokens."""
+
+    @property
+    def guesses(self) -> int:
+        """How many tokens it guesses at a time."""
+        raise NotImplementedError
 
     def check(self, model: Model) -> None:
         """Raises if the draft cannot serve this model."""
 
-    def start(self, inputs: Inputs, width: int, slots: int) -> Any:
-        """The draft's own state, with one row per prompt."""
+    def start(self, batch: int, read: Callable[[Model], Cache]) -> Any:
+        """The draft's own state, with one row per prompt. `read` has another model read the prompts."""
 
-    def propose(self, plan: "Plan", search: Any, state: Any) -> tuple[Int[Array, "batch n guesses"], Array | None, Any]:
+    def propose(self, plan: "Plan", search: "Search", state: Any) -> tuple[Int[Array, "batch n k"], Array | None, Any]:
         """The guesses; whether any is worth checking, or `None` if they always are; and the next state."""
         raise NotImplementedError
 
 
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The settings that only the host needs. `max_new_tokens` is one number, or one per prompt."""
+
+    max_new_tokens: int | tuple[int, ...] | None = None
+    max_length: int | None = None
+    decoder_start_token_id: int | None = None
+
+    def budgets(self, lengths: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " batch"]:
+        """How many tokens prompts of these lengths may get."""
+        if self.max_length is not None and self.max_length <= lengths.max():
+            raise ValueError(f"max_length ({self.max_length}) leaves no room after a prompt of {lengths.max()} tokens")
+        return np.minimum(self.new_tokens(len(lengths)), min(self.max_length or UNLIMITED, UNLIMITED) - lengths)
+
+    def new_tokens(self, batch: int) -> Int[np.ndarray, " batch"]:
+        """`max_new_tokens` for each prompt."""
+        each = (self.max_new_tokens,) * batch if not isinstance(self.max_new_tokens, tuple) else self.max_new_tokens
+        if len(each) != batch:
+            raise ValueError(f"max_new_tokens has {len(each)} values for {batch} prompts: pass one, or one each")
+        return np.array([UNLIMITED if new is None else min(new, UNLIMITED) for new in each], np.int32)
+
+    def steps(self, shortest: int) -> int:
+        """The length of the results' token axis."""
+        if self.max_new_tokens is not None:
+            return max(self.max_new_tokens) if isinstance(self.max_new_tokens, tuple) else self.max_new_tokens
+        if self.max_length is None:
+            raise ValueError("pass max_new_tokens or max_length, as an argument or in a generation config")
+        return self.max_length - shortest
+
+
 class Plan(PyTree):
+    """A call's arguments and its generation config, resolved and checked. Any number of batches can run on one."""
+
     strategy: Strategy
     transform: Transform
     stop_when: Callable[[Context], Array] | None
     draft: Draft | None
-    eos_token_ids: Int[Array, " ends"]
-    pad_token_id: Int[Array, ""]
+    eos_token_ids: Any  # `[ends]`, like the next a NumPy array on the host.
+    pad_token_id: Any
     recording: Recording
+    limits: Limits = static(default=Limits())
+
+    def with_limits(self, **changes: Any) -> "Plan":
+        """The same plan with another `max_new_tokens`, `max_length` or `decoder_start_token_id`."""
+        return self.replace(limits=dataclasses.replace(self.limits, **changes))
+
+    @property
+    def for_device(self) -> "Plan":
+        """Without the limits, so that new ones compile nothing."""
+        return self.replace(limits=Limits())
+
+    def check(
+        self, model: Model, batch_size: int | None, lengths: np.ndarray | None = None, budgets: np.ndarray | None = None
+    ) -> None:
+        """Lets the strategy and the transform object to a run. The arguments are the fields of `Setup`."""
+        setup = Setup(model.vocab_size, tuple(self.eos_token_ids.tolist()), batch_size, lengths, budgets)
+        self.strategy.check(setup)
+        self.transform.check(setup)

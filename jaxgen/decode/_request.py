@@ -1,172 +1,183 @@
-"""Checks the arguments of a run on the host, and turns them into the pytree that the compiled loop takes."""
+"""Checks a batch of prompts against a plan, and chooses the shapes in which it runs."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Int, UInt32
 
-from jaxgen._arguments import is_traced
-from jaxgen._buckets import bucket
+from jaxgen._arguments import is_traced, numpy_for
+from jaxgen._buckets import bucket, rung
 from jaxgen._model import Model
+from jaxgen._programs import is_tracing
 from jaxgen._pytree import PyTree, static
-from jaxgen.config._resolve import Settings, resolve
-from jaxgen.decode._drafts import PromptLookup
-from jaxgen.decode._inputs import Inputs, check_positions, checked_model, read_inputs
+from jaxgen._warn import warn
+from jaxgen.decode import _planning, _sizes
+from jaxgen.decode._inputs import Inputs, check_capacity, check_positions, checked_capacity, checked_model, read_inputs
 from jaxgen.decode._memory import require_memory
-from jaxgen.decode._plan import Draft, Plan
-from jaxgen.decode._records import Recording
+from jaxgen.decode._plan import Plan
 from jaxgen.strategies._base import Strategy
-from jaxgen.transforms._base import Setup, traceable
 from jaxgen.transforms._context import UNLIMITED
+
+make_plan = _planning.plan_and_settings
+
+_BYTES_PER_TOKEN = 29  # Four 32-bit records in the loop, and three and a mask in the result.
+_OF_PROMPTS = ("attention_mask", "prefix", "source", "decoder_input_ids", "key", "capacity", "return_prefix")
 
 
 class Request(PyTree):
-    """What to decode, padded to its compile buckets."""
+    """A checked batch of prompts, with all that belongs to them and not to the plan.
+
+    Attributes:
+        inputs: What the model reads.
+        max_new_tokens: For each prompt.
+        max_length: The most tokens in a row, by any of the limits.
+        keys: The data of one random key, or of one for each prompt.
+        sizes: The shapes in which the prompts are read.
+        slots: The room for each hypothesis's new tokens.
+        steps: The length of the results' token axis.
+        capacity: As the caller or the prefix gave it.
+        return_prefix: As the caller gave it.
+        is_traced: Whether the values are unknown, so that the call is one program.
+    """
 
     inputs: Inputs
-    max_new_tokens: Int[Array, ""]
+    max_new_tokens: Int[Array, " batch"]
     max_length: Int[Array, ""]
-    key: Array | None
+    keys: UInt32[Array, "*batch words"] | None
+    sizes: _sizes.Sizes = static()
     slots: int = static()
+    steps: int = static()
+    capacity: int | None = static()
+    return_prefix: bool = static()
+    is_traced: bool = static()
 
 
-def prepare(
-    model: Model,
-    input_ids: Any,
-    *,
-    attention_mask: Any = None,
-    decoder_input_ids: Any = None,
-    key: Any = None,
-    **options: Any,
-) -> tuple[Model, Plan, Request, int]:
-    """Returns what the loop takes, and the length of the results' token axis."""
+def split_arguments(model: Model, arguments: dict[str, Any]) -> tuple[Model, Plan, dict[str, Any]]:
+    """The checked model, the plan for the arguments of `generate`, and those of them that `make_request` takes."""
     model = checked_model(model)
-    plan, settings = make_plan(model, **options)
-    inputs = read_inputs(model, input_ids, attention_mask, decoder_input_ids, settings.decoder_start_token_id)
-    request, steps = make_request(model, plan, inputs, settings.max_new_tokens, settings.max_length, key)
-    check_plan(model, plan, settings, request, len(inputs.prompt.ids))
-    return model, plan, request, steps
-
-
-def make_plan(
-    model: Model,
-    *,
-    max_new_tokens: Any = None,
-    max_length: Any = None,
-    strategy: Any = None,
-    transform: Any = None,
-    stop_when: Any = None,
-    draft: Any = None,
-    eos_token_id: Any = None,
-    pad_token_id: Any = None,
-    top_logprobs: Any = None,
-    return_logits: Any = None,
-    generation_config: Any = None,
-    **unknown: Any,
-) -> tuple[Plan, Settings]:
-    if unknown:
-        raise TypeError(f"unexpected argument {', '.join(unknown)}; the arguments are those of decode.generate")
-    settings = resolve(
-        model,
-        generation_config,
-        strategy=strategy,
-        transform=transform,
-        max_new_tokens=max_new_tokens,
-        max_length=max_length,
-        eos_token_id=eos_token_id,
-        pad_token_id=pad_token_id,
-        return_logits=return_logits,
-    )
-    plan = Plan(
-        strategy=settings.strategy,
-        transform=settings.transform,
-        stop_when=None if stop_when is None else traceable("stop_when", stop_when),
-        draft=_checked_draft(model, draft, settings),
-        eos_token_ids=_int32(settings.eos_token_ids),
-        pad_token_id=_int32(settings.pad_token_id),
-        recording=Recording.of(top_logprobs, settings.return_logits, model.vocab_size),
-    )
-    return plan, settings
+    plan = _planning.make_plan(model, **{name: value for name, value in arguments.items() if name not in _OF_PROMPTS})
+    return model, plan, {name: value for name, value in arguments.items() if name in _OF_PROMPTS}
 
 
 def make_request(
-    model: Model, plan: Plan, inputs: Inputs, max_new_tokens: int | None, max_length: int | None, key: Any
-) -> tuple[Request, int]:
-    if max_new_tokens is None and max_length is None:
-        raise ValueError("pass max_new_tokens or max_length, as an argument or in a generation config")
-    batch, lengths = len(inputs.prompt.ids), inputs.prompt.known_lengths
-    if max_length is not None and max_length <= (longest := 1 if lengths is None else lengths.max()):
-        raise ValueError(f"max_length ({max_length}) leaves no room after a prompt of {longest} tokens")
-    if max_new_tokens is not None:
-        steps = max_new_tokens
-    else:
-        assert max_length is not None
-        steps = max_length - (1 if is_traced(inputs) else int(lengths.min()))
+    model: Model,
+    plan: Plan,
+    input_ids: Any,
+    *,
+    key: Any = None,
+    capacity: Any = None,
+    return_prefix: bool = False,
+    batch_size: int | None = None,
+    shares_prefix: bool | None = None,
+    is_stepped: bool = False,
+    **given: Any,
+) -> Request:
+    """Makes every check that can be made before anything compiles.
 
-    most_new, most_total = (min(UNLIMITED, UNLIMITED if n is None else n) for n in (max_new_tokens, max_length))
-    # With a traced mask, only a request that not even the shortest possible prompt could meet is sure to be wrong.
+    `batch_size` and `shares_prefix` are for one prompt that will be a row of a larger batch. `is_stepped` is for a
+    state that the caller gets, which each step may copy, so that filler is not cheap.
+    """
+    inputs = read_inputs(model, input_ids, **given, start=plan.limits.decoder_start_token_id)
+    if not isinstance(return_prefix, bool):
+        raise TypeError(f"return_prefix must be True or False, got {return_prefix!r}")
+    if return_prefix and model.is_encoder_decoder:
+        raise ValueError("return_prefix is for decoders; an encoder-decoder takes a forced start in decoder_input_ids")
+    batch, lengths, capacity = inputs.batch, inputs.known_lengths, checked_capacity(capacity, inputs.prefix)
+    traced = is_tracing() or is_traced(model, plan, inputs, key)
+
+    # With unknown lengths, only a request that not even the shortest possible prompt could meet is sure to be wrong.
     least = np.ones(batch, int) if lengths is None else lengths
+    steps = plan.limits.steps(1 if is_traced(inputs) else int(least.min()))
+    budgets, what = plan.limits.budgets(least), "the prompt and its new tokens"
     if model.max_positions is not None:
-        check_positions(model, np.minimum(least + most_new, most_total), "the prompt and its new tokens")
+        check_positions(model, least + budgets, what)
+    if not traced:
+        check_capacity(capacity, least + budgets, what)
     per_position = _BYTES_PER_TOKEN + 2 * plan.recording.bytes_per_position(model.vocab_size)
     require_memory(batch * plan.strategy.width * steps * per_position, describe(batch, plan.strategy.width, steps))
     if model.max_positions is None:
-        check_positions(model, np.minimum(least + most_new, most_total), "the prompt and its new tokens")
+        check_positions(model, least + budgets, what)
+    _warn_of_rotation(model, inputs, budgets)
+    keys = checked_keys(key, batch, plan.strategy)
+    plan.check(model, None if batch_size else batch, lengths, None if lengths is None else budgets)
 
-    key = checked_key(key, batch, plan.strategy)
-    return Request(inputs, _int32(most_new), _int32(most_total), key, bucket(steps)), steps
+    limits = plan.limits.max_length, model.max_positions, capacity, UNLIMITED
+    max_length = np.asarray(min(limit for limit in limits if limit is not None), np.int32)
+    fields: tuple[Any, Any, Any] = plan.limits.new_tokens(batch), max_length, keys
+    # The cache takes the new tokens as it took the prompt, unless hypotheses fork from it and nothing is kept.
+    grows = return_prefix or not forks(plan.strategy, False)
+    shares = not return_prefix and (batch > 1 if shares_prefix is None else shares_prefix)
+    guesses = 0 if plan.draft is None else plan.draft.guesses
+    is_built_in = _sizes.is_built_in(plan.strategy, plan.transform, plan.stop_when)
+    is_cheap, rows = is_built_in and not (is_stepped or traced), batch_size or batch
+    if is_built_in and not (return_prefix or batch_size):
+        rows = _sizes.rows_on_mesh(
+            model, _sizes.padded_rows(model, inputs, plan.strategy.width == 1) if is_cheap else batch
+        )
+    if traced:
+        inputs, slots = _sizes.bucketed(inputs), bucket(steps)
+        sizes = _sizes.traced_sizes(inputs, rows, (slots + guesses) * grows, shares=shares, capacity=capacity)
+    else:
+        needed = int((least + (budgets + guesses) * grows).max())
+        # A prefix that is returned will grow, turn by turn.
+        roomy = _sizes.ROOMY * (2 if return_prefix and rows == 1 else 1) if is_cheap else _sizes.LEAST_SLOTS
+        sizes = _sizes.sizes_from_python(model, inputs, rows, needed, roomy, shares=shares, capacity=capacity)
+        slots = _slots(model, plan, sizes, steps, is_cheap and not forks(plan.strategy, return_prefix))
+    sizes = dataclasses.replace(sizes, forks=not grows)
+    return Request(inputs, *fields, sizes, slots, steps, capacity, return_prefix, traced)
 
 
-def check_plan(model: Model, plan: Plan, settings: Settings, request: Request, batch_size: int | None) -> None:
-    """Lets the strategy and the transform object to the run."""
-    lengths = request.inputs.prompt.known_lengths
-    budgets = None if lengths is None else np.minimum(request.max_new_tokens, request.max_length - lengths)
-    setup = Setup(model.vocab_size, settings.eos_token_ids, batch_size, lengths, budgets)
-    plan.strategy.check(setup)
-    plan.transform.check(setup)
+def _warn_of_rotation(model: Model, inputs: Inputs, budgets: np.ndarray) -> None:
+    if (limit := model._rotation_limit) is None or (lengths := inputs.known_lengths) is None:
+        return
+    kept = lengths if inputs.prefix is None else np.asarray(inputs.prefix.lengths)
+    if (passes := (kept <= limit) & (lengths + budgets > limit)).any():
+        warn(
+            f"row {passes.argmax()} may pass the {limit} tokens at which this model changes its rotation, and its "
+            "earlier tokens would keep the old one; read the text again from its start to go on from there"
+        )
+
+
+def forks(strategy: Strategy, return_prefix: bool) -> bool:
+    """Whether hypotheses share their prompt's cache. If not, each has a row of the cache to itself."""
+    return strategy.reorders or (strategy.width > 1 and (strategy.ranks or not return_prefix))
+
+
+def _slots(model: Model, plan: Plan, sizes: _sizes.Sizes, steps: int, is_cheap: bool) -> int:
+    """Where slots cost a few numbers each, there are as many as the cache has, so that budgets share a program."""
+    if plan.recording.return_logits:
+        return bucket(steps)
+    if is_cheap and steps <= (sizes.own or sizes.slots):
+        return sizes.own or sizes.slots
+    return rung(steps, 16 if model._pays_for_slots else _sizes.LEAST_SLOTS)
 
 
 def describe(batch: int, width: int, steps: int) -> str:
     return f"generating {batch} x {width} sequences of up to {steps:,} new tokens (max_new_tokens, max_length)"
 
 
-_BYTES_PER_TOKEN = 29  # Four 32-bit records in the loop, and three and a mask in the result.
-
-
-def _int32(value: Any) -> Any:
-    return np.asarray(value, np.int32)
-
-
-def _checked_draft(model: Model, draft: Any, settings: Settings) -> Draft | None:
-    if draft is None and settings.prompt_lookup_num_tokens:
-        draft = PromptLookup(settings.prompt_lookup_num_tokens, settings.max_matching_ngram_size or 3)
-    if draft is None:
-        return None
-    if not isinstance(draft, Draft):
-        raise TypeError(f"draft must be a decode.PromptLookup or a decode.DraftModel, got {type(draft).__name__}")
-    if settings.strategy.reorders:
-        name = type(settings.strategy).__name__
-        raise ValueError(
-            f"a draft (or prompt_lookup_num_tokens) works with greedy search and sampling, not with {name}"
-        )
-    draft.check(model)
-    return draft
-
-
-def checked_key(key: Any, batch: int | None, strategy: Strategy) -> Any:
+def checked_keys(key: Any, batch: int | None, strategy: Strategy) -> Any:
+    """The data of one key or of `batch` keys, on the host if it is known."""
     if key is None:
         if strategy.samples:
             raise ValueError(f"{type(strategy).__name__} draws random numbers: pass key=jax.random.key(seed)")
         return None
-    if isinstance(key, list | tuple) and key and all(isinstance(one, jax.Array) for one in key):
-        key = jnp.stack(key)
-    if hasattr(key, "dtype") and key.dtype == np.uint32 and key.shape[-1:] in ((2,), (4,)):
-        key = jax.random.wrap_key_data(key, impl="threefry2x32" if key.shape[-1] == 2 else "rbg")
-    if not (hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)):
-        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0); got {key!r}")
-    if key.shape not in ((), (batch,)):
+    if isinstance(key, list | tuple) and key and all(hasattr(one, "dtype") for one in key):
+        data = numpy_for(key).stack([_key_data(one) for one in key])
+    else:
+        data = _key_data(key)
+    if data.shape[:-1] not in ((), (batch,)):
         each = "" if batch is None else f", or {batch} for {batch} prompts"
-        raise ValueError(f"key must be one key{each}; got shape {key.shape}")
-    return key
+        raise ValueError(f"key must be one key{each}; got shape {data.shape[:-1]}")
+    return data
+
+
+def _key_data(key: Any) -> Any:
+    if hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    elif not (hasattr(key, "dtype") and key.dtype == np.uint32 and key.shape[-1:] in ((2,), (4,))):
+        raise TypeError(f"key must be a JAX random key, such as jax.random.key(0); got {key!r}")
+    return numpy_for(key).asarray(key)

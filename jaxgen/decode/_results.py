@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._pytree import PyTree
+from jaxgen.decode._prefix import Prefix
 
 
 class Generation(PyTree):
@@ -28,6 +29,7 @@ class Generation(PyTree):
         top_tokens: With `top_logprobs=k`, the model's k likeliest tokens at each position.
         top_logprobs: Their log-probabilities, before any transform.
         logits: With `return_logits`, the distribution at each position along the result's own path.
+        prefix: With `return_prefix`, a row for each result: row `b * N + n` is prompt b followed by its result n.
     """
 
     tokens: Int[Array, "batch n steps"]
@@ -42,6 +44,7 @@ class Generation(PyTree):
     top_tokens: Int[Array, "batch n steps k"] | None = None
     top_logprobs: Float[Array, "batch n steps k"] | None = None
     logits: Float[Array, "batch n steps vocab"] | None = None
+    prefix: Prefix | None = None
 
     def tolist(self) -> list[list[list[int]]]:
         """The real tokens, as `[batch][n][length]` lists."""
@@ -88,6 +91,8 @@ class StepInfo(PyTree):
     mask: Bool[Array, "batch n"]
     finished: Bool[Array, "batch n"]
     parents: Int[Array, "batch n"]
+    top_tokens: Int[Array, "batch n k"] | None = None
+    top_logprobs: Float[Array, "batch n k"] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -106,6 +111,8 @@ class Step:
         sequences: Each hypothesis so far.
         committed: For each prompt, the tokens that all its results will start with. It only grows.
         committed_logprobs: The model's own log-probabilities of those.
+        top_tokens: With `top_logprobs=k`, the model's k likeliest tokens at this position.
+        top_logprobs: Their log-probabilities, before any transform.
     """
 
     index: int
@@ -119,6 +126,15 @@ class Step:
     sequences: Int[np.ndarray, "batch n steps"]
     committed: list[np.ndarray]
     committed_logprobs: list[np.ndarray]
+    top_tokens: Int[np.ndarray, "batch n k"] | None = dataclasses.field(default=None, init=False)
+    top_logprobs: Float[np.ndarray, "batch n k"] | None = dataclasses.field(default=None, init=False)
+
+    @classmethod
+    def _of(cls, **fields: Any) -> "Step":
+        """The optional fields are attributes of a step only if they were asked for."""
+        step = cls(**{field.name: fields.pop(field.name) for field in dataclasses.fields(cls) if field.init})
+        vars(step).update(fields)
+        return step
 
 
 Result = TypeVar("Result", Generation, Scores)
@@ -128,14 +144,14 @@ def perplexity(total_logprob: Array, count: Array) -> Array:
     return jnp.exp(-total_logprob / jnp.maximum(count, 1))
 
 
-def trim(result: Result, steps: int) -> Result:
-    """Cuts the filler of the compile bucket off the per-token fields."""
-    axis = result.total_logprob.ndim
+def trim(result: Result, batch: int, steps: int) -> Result:
+    """Cuts off the rows of filler, and the filler of the per-token fields."""
+    axis: int = result.total_logprob.ndim
 
     def cut(field: Any) -> Any:
-        if field.ndim <= axis or field.shape[axis] == steps:
+        if len(field) == batch and (field.ndim <= axis or field.shape[axis] == steps):
             return field
-        index = (slice(None),) * axis + (slice(steps),)
+        index = (slice(batch), *(slice(None),) * (axis - 1), slice(steps))[: field.ndim]
         if (
             isinstance(field, jax.core.Tracer)
             or not getattr(field, "is_fully_addressable", False)

@@ -1,128 +1,112 @@
 """A batch on the device whose rows are filled and emptied one at a time."""
 
 import dataclasses
-import functools
 from collections.abc import Iterator
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxgen._buckets import bucket, power_of_two
-from jaxgen._mesh import jit, replicated
-from jaxgen._model import Cache, Model
-from jaxgen._pytree import Flattened, place_rows
+from jaxgen._buckets import power_of_two
+from jaxgen._mesh import DATA, mesh_of, place, replicated
+from jaxgen._model import Model
+from jaxgen._programs import Program
+from jaxgen._pytree import Flattened
 from jaxgen.decode import _loop
-from jaxgen.decode._inputs import Inputs
+from jaxgen.decode._generate import results_of
 from jaxgen.decode._plan import Plan
 from jaxgen.decode._request import Request
-from jaxgen.decode._results import Generation, trim
-from jaxgen.decode._search import Search
-from jaxgen.decode._tokens import Tokens
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """One checked prompt."""
-
-    index: int
-    request: Request
-    steps: int
-
-
-@dataclasses.dataclass(frozen=True)
-class _Size:
-    """The room in each row. It only grows, and by doubling, because each size is compiled."""
-
-    prompt: int = 0
-    source: int = 0
-    slots: int = 0
-
-    def grown(self, request: Request, capacity: int | None) -> "_Size":
-        def room(held: int, needed: int) -> int:
-            doubled = power_of_two(needed, 32) if needed > 1 else needed
-            return max(held, needed, min(doubled, bucket(capacity or doubled)))
-
-        prompt, source = (0 if tokens is None else tokens.ids.shape[1] for tokens in vars(request.inputs).values())
-        return _Size(room(self.prompt, prompt), room(self.source, source), room(self.slots, request.slots))
+from jaxgen.decode._results import Generation
+from jaxgen.decode._sizes import Sizes
+from jaxgen.decode._state import State, start
+from jaxgen.strategies._hypotheses import FinishReason
+from jaxgen.transforms._context import UNLIMITED
 
 
 class RollingBatch:
-    def __init__(self, model: Model, plan: Plan, rows: int, capacity: int | None) -> None:
-        self._setup, self._capacity = Flattened.of((model, plan)), capacity
-        self._jobs: list[Job | None] = [None] * rows
-        self._size = _Size()
-        self._carry: Any = None
+    """The room in its rows only grows, and by doubling, because each size is compiled."""
+
+    def __init__(self, model: Model, plan: Plan, rows: int) -> None:
+        self._model, self._flat_model, self._plan = model, Flattened.of(model), plan.for_device
+        # Each row's index among the prompts, and its first state without the parts that the batch has taken over.
+        self._rows: list[tuple[int, State] | None] = [None] * rows
+        self._room: tuple[Sizes, int] | None = None
+        self._carry: _loop.Carry | None = None
 
     @property
     def free(self) -> int:
-        return sum(job is None for job in self._jobs)
+        return sum(row is None for row in self._rows)
 
     @property
     def is_empty(self) -> bool:
-        return self.free == len(self._jobs)
+        return self.free == len(self._rows)
 
-    def admit(self, jobs: list[Job]) -> None:
+    def admit(self, arrivals: list[tuple[int, Request]]) -> None:
         """Reads each prompt on its own, and puts it in a free row."""
-        size = functools.reduce(lambda size, job: size.grown(job.request, self._capacity), jobs, self._size)
-        if size != self._size:
-            empty = _empty(self._setup, _blank_request(jobs[0].request, len(self._jobs), size))
-            self._carry, self._size = empty if self._carry is None else _place(empty, 0, self._carry), size
-        for job in jobs:
-            row = next(row for row, held in enumerate(self._jobs) if held is None)
-            self._carry = _place(self._carry, row, _start(self._setup, job.request.replace(slots=size.slots)))
-            self._jobs[row] = job
+        before = self._room
+        for _, request in arrivals:
+            self._room = self._grown(request)
+        for index, request in arrivals:
+            assert self._room is not None
+            state = start(self._model, self._plan, request.replace(sizes=self._room[0], slots=self._room[1]))
+            one = state._progress, state._memory
+            if self._carry is None or self._room != before:
+                empty, before = _repeat(one, rows=len(self._rows)), self._room
+                self._carry = empty if self._carry is None else _place(empty, np.int32(0), self._carry)
+            row = self._rows.index(None)
+            self._carry = _place(self._carry, np.int32(row), one)
+            self._rows[row] = index, state.replace(_progress=None, _memory=None)
 
     def run_until_some_finish(self) -> Iterator[tuple[int, Generation]]:
-        occupied = np.array([job is not None for job in self._jobs])
-        self._carry, active = _run(self._setup, self._carry, occupied)
-        for row, (job, is_active) in enumerate(zip(self._jobs, np.asarray(active), strict=True)):
-            if job is not None and not is_active:
-                self._jobs[row] = None
-                yield job.index, trim(_result(self._setup, self._carry.search, row), job.steps)
+        assert self._carry is not None
+        occupied = np.array([row is not None for row in self._rows])
+        self._carry = progress, memory = _loop.run(
+            self._flat_model, self._plan, *self._carry, np.int32(UNLIMITED), occupied
+        )
+        for row, (held, is_active) in enumerate(zip(self._rows, np.asarray(_active(progress)), strict=True)):
+            if held is None or is_active:
+                continue
+            (index, state), self._rows[row] = held, None
+            prompts = None if self._plan.strategy.ranks else state._prompts
+            own = _take(progress, None if prompts is None else memory, np.array([row], np.int32))
+            if prompts is not None:  # The cache may have grown since the prompt was read.
+                state = state.replace(_prompts=prompts.replace(tokens=own[0].search.prompts.tokens))
+            yield index, results_of(self._model, state.replace(_progress=own[0], _memory=own[1]))
+
+    def _grown(self, request: Request) -> tuple[Sizes, int]:
+        held, slots = self._room or (Sizes(1, 0), 0)
+
+        def room(held: int, needed: int) -> int:
+            return held if needed <= held else max(needed, min(power_of_two(needed), 2 * held))
+
+        wanted = request.sizes
+        own = None if wanted.own is None else room(held.own or 0, wanted.own)
+        total = room(held.slots, wanted.slots) if own is None or wanted.own is None else wanted.slots - wanted.own + own
+        sizes = dataclasses.replace(wanted, rows=1, slots=total, own=own, source=room(held.source, wanted.source))
+        return sizes, room(slots, request.slots)
 
 
-def _blank_request(like: Request, rows: int, size: _Size) -> Request:
-    """A request whose rows have no real token, so that they end at once."""
-
-    def blank(width: int) -> Any:
-        return jax.tree.map(lambda leaf: np.zeros((rows, width), leaf.dtype), like.inputs.prompt)
-
-    source: Tokens | None = None if like.inputs.source is None else blank(size.source)
-    key = None if like.key is None else like.key[0]
-    return like.replace(inputs=Inputs(blank(size.prompt), source), key=key, slots=size.slots)
+@Program
+def _repeat(one: _loop.Carry, *, rows: int) -> _loop.Carry:
+    """A batch of copies of one prompt, which have all ended."""
+    progress, memory = one[0].take(zeros := jnp.zeros(rows, jnp.int32)), one[1].take(zeros)
+    search = progress.search.replace(live=progress.search.live.end(True, FinishReason.ERROR))
+    return place(mesh_of(one), progress.replace(search=search), DATA), memory
 
 
-@jit
-def _start(setup: Flattened, request: Request) -> _loop.Carry:
-    model, plan = setup.rebuild()
-    return _loop.start(model, plan, request)
+def _place_rows(carry: _loop.Carry, row: Array, other: _loop.Carry) -> _loop.Carry:
+    return place(mesh_of(carry), carry[0].place(row, other[0]), DATA), carry[1].place(row, other[1])
 
 
-@jit
-def _empty(setup: Flattened, request: Request) -> _loop.Carry:
-    model, plan = setup.rebuild()
-    return _loop.start(model, plan, request, read=False)
+_place = Program(_place_rows, donate=0)
 
 
-@functools.partial(jit, donate="carry")
-def _place(carry: _loop.Carry, row: Array, other: _loop.Carry) -> _loop.Carry:
-    def place(part: Any, new: Any) -> Any:
-        new = jax.tree.map(lambda leaf: leaf[: len(other.shown)], new)  # On a mesh, a cache may have rows of padding.
-        return part.place(row, new) if isinstance(part, Cache) else place_rows(part, row, new)
-
-    return jax.tree.map(place, carry, other, is_leaf=lambda part: isinstance(part, Cache))
+@Program
+def _active(progress: _loop.Progress) -> Array:
+    return replicated(progress.search.active)
 
 
-@functools.partial(jit, donate="carry")
-def _run(setup: Flattened, carry: _loop.Carry, occupied: Array) -> tuple[_loop.Carry, Array]:
-    advance = functools.partial(_loop.advance, *setup.rebuild())
-    carry = jax.lax.while_loop(lambda carry: (carry.search.active | ~occupied).all(), advance, carry)
-    return carry, replicated(carry.search.active)
-
-
-@jit
-def _result(setup: Flattened, search: Search, row: Array) -> Generation:
-    return _loop.finish(setup.rebuild()[1], jax.tree.map(lambda leaf: jnp.take(leaf, row[None], axis=0), search))
+@Program
+def _take(progress: _loop.Progress, memory: _loop.Memory | None, rows: Array) -> tuple[_loop.Progress, Any]:
+    return progress.take(rows), None if memory is None else memory.take(rows)

@@ -7,15 +7,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._logits import log_normalizer
-from jaxgen._pytree import PyTree, where_rows
-from jaxgen.decode._inputs import last_prompt_token
+from jaxgen._programs import Program
+from jaxgen._pytree import PyTree, first, where_rows
 from jaxgen.decode._plan import Plan
 from jaxgen.decode._results import Generation, perplexity
 from jaxgen.strategies._frontier import Frontier, usable
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest, unstarted
 from jaxgen.strategies._prompts import Prompts, Rules
 from jaxgen.transforms._base import apply, initial_state
-from jaxgen.transforms._context import first
 
 
 class Search(PyTree):
@@ -54,10 +53,11 @@ def begin(plan: Plan, prompts: Prompts, slots: int, vocab_size: int) -> Search:
 def token_after(search: Search, steps: Int[Array, " batch"]) -> tuple[Int[Array, "batch n"], Int[Array, " batch"]]:
     """Each hypothesis's last token after so many steps, which is the next step's input, and its position."""
     count = jnp.broadcast_to(steps[:, None], search.live.lengths.shape)
-    tokens = jnp.where(count > 0, newest(search.live.tokens, count), last_prompt_token(search.prompts))
+    tokens = jnp.where(count > 0, newest(search.live.tokens, count), search.prompts.last_token)
     return tokens, search.prompts.lengths - 1 + steps
 
 
+@Program
 def choose(plan: Plan, search: Search, raw: Float[Array, "batch n vocab"], active: Bool[Array, " batch"]) -> Search:
     """Transforms the logits and lets the strategy pick, for the active prompts."""
     rules, strategy = rules_of(plan, search.prompts), plan.strategy

@@ -1,6 +1,5 @@
 """Runs the step function from Python, as an iterator."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -9,42 +8,54 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxgen._mesh import jit, replicated
+from jaxgen._mesh import replicated
 from jaxgen._model import Model
-from jaxgen._pytree import Flattened, PyTree, where_rows
+from jaxgen._programs import Program
+from jaxgen._pytree import Flattened, PyTree, first, where_rows
 from jaxgen.decode import _loop
-from jaxgen.decode._generate import finish_shown
+from jaxgen.decode._generate import finalize, results_of
 from jaxgen.decode._plan import Plan
-from jaxgen.decode._request import Request, prepare
-from jaxgen.decode._results import Generation, Step, StepInfo, trim
+from jaxgen.decode._prefill import prefill
+from jaxgen.decode._prefix import Prefix
+from jaxgen.decode._request import Request, make_request, split_arguments
+from jaxgen.decode._results import Generation, Step, StepInfo
 from jaxgen.decode._search import Search, stop
+from jaxgen.decode._state import start, start_traced
 from jaxgen.strategies._hypotheses import FinishReason
-from jaxgen.transforms._context import first
 
 
-def stream(model: Model, input_ids: Any, **arguments: Any) -> "Stream":
+def stream(model: Model, input_ids: Any = None, **arguments: Any) -> "Stream":
     """Like `generate`, with the same arguments and results, but yields a `Step` for each token position.
 
     The arguments are checked and the prompts are read at once. After that, work is done only when a step is asked for.
+
+    Example:
+        ```python
+        for step in decode.stream(model, [[464, 3139, 286, 4881, 318]], max_new_tokens=8):
+            print(step.tokens, step.logprobs)
+        ```
     """
-    model, plan, request, steps = prepare(model, input_ids, **arguments)
-    return Stream(model, plan, request, steps)
+    model, plan, given = split_arguments(model, arguments)
+    return stream_planned(model, plan, input_ids, **given)
+
+
+def stream_planned(model: Model, plan: Plan, input_ids: Any, **given: Any) -> "Stream":
+    """`stream`, for a checked model and its plan. It takes the other arguments, which belong to the prompts."""
+    return Stream(model, plan.for_device, make_request(model, plan, input_ids, **given))
 
 
 class Stream(Iterator[Step]):
     """An iterator of `Step`, made by `stream`. As a context manager it closes itself."""
 
-    def __init__(self, model: Model, plan: Plan, request: Request, steps: int) -> None:
+    def __init__(self, model: Model, plan: Plan, request: Request) -> None:
         self._model: Flattened | None = Flattened.of(model)
-        self._plan, self._steps = Flattened.of(plan), steps
-        # Tracing finds a transform of the wrong shape now, and not at the first step.
-        jax.eval_shape(_advance, self._model, self._plan, jax.eval_shape(_start, self._model, self._plan, request))
-        self._carry = carry = _start(self._model, self._plan, request)
-        if isinstance(carry.shown, jax.core.Tracer):
+        self._state = (start_traced if request.is_traced else start)(model, plan, request)
+        if isinstance(self._state._progress.shown, jax.core.Tracer):
             raise TypeError("stream runs from Python; inside jit, use generate, or init, step and finalize")
-        self._index, self._done = 0, steps == 0
-        batch = len(carry.search.steps)
-        self._committed = [(np.zeros(0, np.int32), np.zeros(0, np.float32))] * batch
+        self._batch, self._steps = request.inputs.batch, request.steps
+        self._unwatched = np.zeros(request.sizes.rows, bool)
+        self._index, self._done = 0, self._steps == 0
+        self._committed = [(np.zeros(0, np.int32), np.zeros(0, np.float32))] * self._batch
 
     def __len__(self) -> int:
         """The most steps that the stream can take."""
@@ -54,15 +65,17 @@ class Stream(Iterator[Step]):
         if self._done:
             self.close()
             raise StopIteration
-        self._carry, report = _advance(self._model, self._plan, self._carry)
-        report = jax.device_get(report)
+        before = self._state._progress.shown
+        self._step()
+        report = jax.device_get(_report(self._state._plan, self._state._progress, before))
+        report = jax.tree.map(lambda field: field[: self._batch], report)
         index, self._index, self._done = self._index, self._index + 1, bool(report.info.finished.all())
         for row, count in enumerate(report.committed_lengths):
             if count > len(self._committed[row][0]):
                 self._committed[row] = report.committed[row, :count], report.committed_logprobs[row, :count]
-        return Step(
+        return Step._of(
             index=index,
-            **{name: np.array(field) for name, field in vars(report.info).items()},
+            **{name: np.array(field) for name, field in vars(report.info).items() if field is not None},
             sequences=np.array(report.sequences[..., : index + 1]),
             committed=[np.array(tokens) for tokens, _ in self._committed],
             committed_logprobs=[np.array(logprobs) for _, logprobs in self._committed],
@@ -73,24 +86,50 @@ class Stream(Iterator[Step]):
 
         Under beam search it ends each prompt whose live beams are all marked, and they compete with its other results.
         """
-        mask, shape = np.asarray(mask), self._carry.search.live.lengths.shape
+        mask, shape = np.asarray(mask), (self._batch, self._state._plan.strategy.width)
         if mask.shape != shape or not np.isin(mask, (0, 1)).all():
             raise ValueError(
                 f"mask must be booleans shaped like a step's tokens, {shape}; got {mask.dtype} {mask.shape}"
             )
         if not self._done:
-            search, active = _stop(self._plan, self._carry.replace(cache=None, draft_state=None), mask.astype(bool))
-            self._carry, self._done = self._carry.replace(search=search), not active
+            mask = np.pad(mask.astype(bool), ((0, len(self._unwatched) - self._batch), (0, 0)))
+            progress, active = _stop(self._state._plan, self._state._progress, mask)
+            self._state, self._done = self._state.replace(_progress=progress), not active
 
     def close(self) -> None:
-        """Stops the work and frees the cache. `result` then gives what was made so far."""
-        self._model, self._carry, self._done = None, self._carry.replace(cache=None, draft_state=None), True
+        """Stops the work and frees the cache, unless it is to be returned. `result` gives what was made so far."""
+        self._done = True
+        if self._state._prompts is None:
+            self._model, self._state = None, self._state.replace(_memory=None)
 
     def result(self) -> Generation:
         """Runs the steps that are left, and returns what `generate` returns."""
         for _ in self:
             pass
-        return trim(finish_shown(self._plan.rebuild(), self._carry), self._steps)
+        if self._model is None:
+            return finalize(self._state)
+        model, state = self._model.rebuild(), self._state
+        if self._has_memory() or state._plan.strategy.ranks:
+            results = results_of(model, state)
+            if results.prefix is None or np.all(results.prefix._valid):
+                return results
+        results = finalize(state.replace(_prompts=None))
+        return results.replace(prefix=_read_again(model, state._prompts, results))
+
+    def _step(self) -> None:
+        state = self._state
+        try:
+            progress, memory = _loop.run(
+                self._model, state._plan, state._progress, state._memory, np.int32(1), self._unwatched
+            )
+            self._state = state.replace(_progress=progress, _memory=memory)
+        except BaseException:
+            # The step may have used up the cache. The progress is never given away, so the results so far are whole.
+            self._done = True
+            raise
+
+    def _has_memory(self) -> bool:
+        return not any(leaf.is_deleted() for leaf in jax.tree.leaves(self._state._memory))
 
     def __enter__(self) -> Self:
         return self
@@ -109,28 +148,30 @@ class _Report(PyTree):
     committed_lengths: Int[Array, " batch"]
 
 
-@jit
-def _start(model: Flattened, plan: Flattened, request: Request) -> _loop.Carry:
-    return _loop.start(model.rebuild(), plan.rebuild(), request)
+def _read_again(model: Model, prompts: Prefix | None, results: Generation) -> Prefix:
+    """The results' prefix, where an interruption has lost the cache or a draft has run too far past them."""
+    assert prompts is not None
+    starts = (
+        tokens[:length].tolist()
+        for tokens, length in zip(*jax.device_get((prompts.tokens, prompts.lengths)), strict=True)
+    )
+    rows = [start + new for start, group in zip(starts, results.tolist(), strict=True) for new in group]
+    return prefill(model, rows, capacity=prompts._capacity)
 
 
-# The carry is private to the stream, so the cache can be updated in place.
-@functools.partial(jit, donate="carry")
-def _advance(model: Flattened, flat_plan: Flattened, carry: _loop.Carry) -> tuple[_loop.Carry, _Report]:
-    plan = flat_plan.rebuild()
-    carry, info = _loop.step(model.rebuild(), plan, carry)
-    shown = _loop.shown_search(plan, carry)
+@Program
+def _report(plan: Plan, progress: _loop.Progress, index: Array) -> _Report:
+    shown = _loop.shown_search(plan, progress)
     sequences = jnp.where(first(shown.live.lengths, shown.live.tokens.shape[-1]), shown.live.tokens, plan.pad_token_id)
-    return carry, replicated(_Report(info, sequences, *_committed(plan, shown)))
+    return replicated(_Report(_loop.info_at(plan, shown, index), sequences, *_committed(plan, shown)))
 
 
-@jit
-def _stop(flat_plan: Flattened, carry: _loop.Carry, mask: Array) -> tuple[Search, Array]:
+@Program
+def _stop(plan: Plan, progress: _loop.Progress, mask: Array) -> tuple[_loop.Progress, Array]:
     """Ends hypotheses where the consumer saw them, and drops what a draft has added to them since."""
-    plan = flat_plan.rebuild()
-    live = where_rows(mask, _loop.shown_search(plan, carry).live, carry.search.live)
-    search = stop(plan, carry.search.replace(live=live), mask, FinishReason.STOP)
-    return search, replicated(_loop.shown_search(plan, carry.replace(search=search)).active.any())
+    live = where_rows(mask, _loop.shown_search(plan, progress).live, progress.search.live)
+    progress = progress.replace(search=stop(plan, progress.search.replace(live=live), mask, FinishReason.STOP))
+    return progress, replicated(_loop.shown_search(plan, progress).active.any())
 
 
 def _committed(plan: Plan, search: Search) -> tuple[Array, Array, Array]:

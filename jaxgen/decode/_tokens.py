@@ -7,10 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxgen._arguments import is_traced
+from jaxgen._arguments import is_traced, numpy_for
 from jaxgen._buckets import bucket
-from jaxgen._pytree import PyTree
-from jaxgen.transforms._context import close_gaps
+from jaxgen._pytree import PyTree, first
 
 IGNORED_LABEL = -100
 
@@ -43,6 +42,10 @@ class Tokens(PyTree):
             raise ValueError(f"{name} must be one sequence or {axes} with at least one row, got shape {ids.shape}")
         return cls(ids, present)
 
+    @classmethod
+    def of_lengths(cls, ids: Int[Array, "*rows width"], lengths: Int[Array, "*rows"]) -> Self:
+        return cls(ids, first(lengths, ids.shape[-1]))
+
     @property
     def known_lengths(self) -> Any:
         """The number of real tokens in each row, or `None` if the mask is traced."""
@@ -64,14 +67,32 @@ class Tokens(PyTree):
         """As int32, with filler up to the compile bucket."""
         width = bucket(self.ids.shape[-1]) if width is None else width
         widths = [(0, 0)] * (self.ids.ndim - 1) + [(0, width - self.ids.shape[-1])]
-        ids, mask = ((jnp if is_traced(array) else np).pad(array, widths) for array in (self.ids, self.mask))
+        ids, mask = (numpy_for(array).pad(array, widths) for array in (self.ids, self.mask))
         return type(self)(ids.astype(np.int32), mask)
 
+    def with_rows(self, rows: int) -> Self:
+        """With more rows, which have no real token."""
+        widths = [(0, rows - len(self.ids))] + [(0, 0)] * (self.ids.ndim - 1)
+        return type(self)(*(numpy_for(array).pad(array, widths) for array in (self.ids, self.mask)))
+
     def packed(self, vocab_size: int) -> tuple[Int[Array, "*rows width"], Int[Array, "*rows"], Bool[Array, "*rows"]]:
-        """On the device: the rows with their padding on the right, their lengths, and which hold only valid ids."""
-        ids = close_gaps(self.ids, self.mask)
+        """The rows with their padding on the right, their lengths, and which hold only valid ids."""
+        xp = numpy_for(self)
+        order = xp.argsort(~self.mask, axis=-1, stable=True)
+        ids = xp.take_along_axis(xp.where(self.mask, self.ids, 0), order, axis=-1).astype(np.int32)
         inside = (ids >= 0) & (ids < vocab_size)
-        return jnp.where(inside, ids, 0), self.mask.sum(axis=-1, dtype=jnp.int32), inside.all(axis=-1)
+        return xp.where(inside, ids, 0), self.mask.sum(axis=-1, dtype=np.int32), inside.all(axis=-1)
+
+
+def appended(
+    tokens: Int[Array, "rows width"], lengths: Array, new: Int[Array, "rows new"], count: Array, slots: int
+) -> Int[Array, "rows slots"]:
+    """Each row's first `lengths` tokens, then the first `count` of `new`, then zeros."""
+    xp = numpy_for(tokens, lengths, new, count)
+    offset = xp.arange(slots) - lengths[:, None]
+    before = xp.pad(tokens, ((0, 0), (0, max(0, slots - tokens.shape[1]))))[:, :slots]
+    after = xp.take_along_axis(xp.pad(new, ((0, 0), (0, 1))), xp.clip(offset, 0, new.shape[1]), axis=1)
+    return xp.where(offset < 0, before, after * (offset < count[:, None])).astype(np.int32)
 
 
 def _rectangular(name: str, value: Any) -> tuple[Any, Any]:
@@ -100,7 +121,7 @@ def _rectangular(name: str, value: Any) -> tuple[Any, Any]:
     )
 
     def stack(arrays: Sequence[Any]) -> Any:
-        xp = jnp if is_traced(arrays) else np
+        xp = numpy_for(arrays)
         return xp.stack([xp.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, width - a.shape[-1])]) for a in arrays])
 
     return stack([array.astype(dtype) for array, _ in rows]), stack([present for _, present in rows])

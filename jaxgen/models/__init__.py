@@ -1,8 +1,18 @@
 """Checkpoints as models, and the pieces for bringing a model of your own."""
 
+from jaxgen.models._caches import Caches, FullCache, KVCache, RecurrentCache, SourceCache, WindowCache
 from jaxgen.models._from_function import from_function
-from jaxgen.models._kv_cache import KVCache
 from jaxgen.models._load import load_model
 from jaxgen.models._save import save_model
 
-__all__ = ["KVCache", "from_function", "load_model", "save_model"]
+__all__ = [
+    "Caches",
+    "FullCache",
+    "KVCache",
+    "RecurrentCache",
+    "SourceCache",
+    "WindowCache",
+    "from_function",
+    "load_model",
+    "save_model",
+]

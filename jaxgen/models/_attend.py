@@ -1,42 +1,63 @@
-"""Attention over stretches of keys and values that hypotheses either share or own."""
+"""Attention over stretches of keys and values that a batch shares, a prompt's hypotheses share, or each one owns."""
 
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._buckets import largest_divisor
 from jaxgen._mesh import mesh_of
 from jaxgen._pytree import PyTree, static
 
 _SCORES_PER_CHUNK = {"cpu": 2**22, "default": 2**27}
 """A CPU is fastest when a chunk's scores stay in its caches; an accelerator needs large products to be busy."""
 
+_FEW_QUERIES = 8
+_BLOCK = 64
+_LEAST_SKIPPED_BYTES = 2**24
+"""A branch makes an accelerator wait for the host, which takes about as long as reading this much."""
+
 
 class Segment(PyTree):
-    """Keys and values. The third axis has size 1 if all of a prompt's hypotheses look at the same ones."""
+    """Keys and values. The first axis has size 1 if a batch shares them, and the third if a prompt's hypotheses do."""
 
-    keys: Float[Array, "batch heads #n slots size"]
-    values: Float[Array, "batch heads #n slots size"]
+    keys: Float[Array, "#batch heads #n slots size"]
+    values: Float[Array, "#batch heads #n slots size"]
     positions: Int[Array, "#batch slots"]
     visible: Bool[Array, "#batch #n slots"]
+    filled: Int[Array, " #batch"] | None = None  # No query needs the slots from here on, so they may be skipped.
+
+    @property
+    def slots(self) -> int:
+        return self.keys.shape[3]
+
+    def part(self, start: Int[Array, ""] | int, size: int) -> "Segment":
+        """So many slots from `start` on. Those past the end are not visible."""
+        cut = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
+        visible = cut(self.visible, axis=2)
+        if self.slots % size:  # The last part is moved back to fit.
+            visible &= cut(jnp.arange(self.slots)) >= start
+        return Segment(cut(self.keys, axis=3), cut(self.values, axis=3), cut(self.positions, axis=1), visible)
 
 
 class Pattern(PyTree):
-    """Which keys a query sees, and how their scores are biased.
+    """Which keys a query sees, and what is done to their scores.
 
     Attributes:
         causal: No key after the query.
         window: No key this far behind the query, or further.
         bias: One number per head for each offset from query to key, centred on 0 and clipped at the ends.
+        soft_cap: Scores become `soft_cap * tanh(scores / soft_cap)`, before the bias.
     """
 
     causal: bool = static()
     window: int | None = static(default=None)
     bias: Float[Array, "offsets heads"] | None = None
+    soft_cap: float | None = static(default=None)
 
 
 def attend(
@@ -46,63 +67,152 @@ def attend(
     pattern: Pattern,
 ) -> Float[Array, "batch n new heads size"]:
     """One softmax over all the segments, for scaled queries. A query that sees nothing gets a finite result."""
-    scores = math.prod(queries.shape[:-1]) * sum(segment.keys.shape[3] for segment in segments)
+    segments = [segment for segment in segments if segment.slots]
+    new = queries.shape[2]
+    if not any(_is_worth_skipping(segment, new) for segment in segments):
+        return _in_full(queries, positions, segments, pattern)
+    on_cpu = _in_blocks if new <= _FEW_QUERIES else functools.partial(_in_spans, 0)
+    elsewhere = functools.partial(_in_spans, _LEAST_SKIPPED_BYTES)
+    return jax.lax.platform_dependent(queries, positions, segments, pattern, cpu=on_cpu, default=elsewhere)
+
+
+def _is_worth_skipping(segment: Segment, new: int) -> bool:
+    return segment.filled is not None and segment.slots > max(2 * _BLOCK, new)
+
+
+def _in_spans(least_bytes: int, queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
+    """Reads the longest segment as far as the shortest of a few spans that holds its filled slots."""
+    *others, longest = sorted(segments, key=lambda segment: segment.slots * (segment.filled is not None))
+    per_slot = 2 * longest.keys.dtype.itemsize * longest.keys.size // longest.slots
+    spans = [2 * _BLOCK << step for step in range(longest.slots.bit_length())]
+    spans = [s for s in spans if queries.shape[2] <= s <= longest.slots // 2 and s * per_slot >= least_bytes]
+    if not spans or longest.filled is None:
+        return _in_full(queries, positions, segments, pattern)
+
+    def within(span: int) -> Array:
+        return _in_full(queries, positions, [*others, longest.part(0, span)], pattern)
+
+    branches = [functools.partial(within, span) for span in (*spans, longest.slots)]
+    return jax.lax.switch((longest.filled.max() > jnp.asarray(spans)).sum(), branches)
+
+
+@jax.custom_jvp
+def _in_blocks(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
+    """Loops over the filled slots. Unlike a branch for each span, it is compiled once however many slots there are."""
+    grouped, softmax = _grouped(queries, segments), None
+    for segment in sorted(segments, key=lambda segment: _is_worth_skipping(segment, 1)):
+        if segment.filled is None or not _is_worth_skipping(segment, 1):
+            softmax = _with_segment(softmax, grouped, positions, segment, pattern)
+            continue
+
+        def block(loop: tuple[Array, _Softmax], segment: Segment = segment) -> tuple[Array, _Softmax]:
+            start, softmax = loop
+            return start + _BLOCK, _with_segment(softmax, grouped, positions, segment.part(start, _BLOCK), pattern)
+
+        def unfinished(loop: tuple[Array, _Softmax], end: Array = segment.filled.max()) -> Array:  # noqa: B008
+            return loop[0] < end
+
+        _, softmax = jax.lax.while_loop(unfinished, block, (jnp.int32(0), softmax or _Softmax.of_nothing(grouped)))
+    assert softmax is not None
+    return softmax.result()
+
+
+# A loop of unknown length has no reverse derivative.
+_in_blocks.defjvp(lambda primals, tangents: jax.jvp(_in_full, primals, tangents))
+
+
+def _in_full(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
+    scores = math.prod(queries.shape[:-1]) * sum(segment.slots for segment in segments)
     if scores <= min(_SCORES_PER_CHUNK.values()):
-        return _attend(queries, positions, segments, pattern)
+        return _at_once(queries, positions, segments, pattern)
     forms = {
         platform: functools.partial(_in_chunks, queries.shape[2] * limit // scores)
         for platform, limit in _SCORES_PER_CHUNK.items()
     }
-    return jax.lax.platform_dependent(queries, positions, list(segments), pattern, **forms)
+    return jax.lax.platform_dependent(queries, positions, segments, pattern, **forms)
 
 
-def _in_chunks(most: int, queries: Array, positions: Array, segments: Sequence[Segment], pattern: Pattern) -> Array:
+def _in_chunks(most: int, queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
     new = queries.shape[2]
-    size = max(size for size in range(1, min(max(most, 16), new) + 1) if new % size == 0)
-    if size == new:
-        return _attend(queries, positions, segments, pattern)
+    if (size := largest_divisor(new, max(most, 16))) == new:
+        return _at_once(queries, positions, segments, pattern)
 
     # A few queries at a time, so that memory grows with the length and not with its square. Results replace their
     # queries: XLA would make each layer's empty array for them at the start, and hold them all at once.
     def chunk(index: Array, rows: Array) -> Array:
         these, at = (jax.lax.dynamic_slice_in_dim(array, index * size, size, axis=2) for array in (rows, positions))
-        mixed = jax.checkpoint(_attend, prevent_cse=False)(these, at, segments, pattern)
+        mixed = jax.checkpoint(_at_once, prevent_cse=False)(these, at, segments, pattern)
         return jax.lax.dynamic_update_slice_in_dim(rows, mixed, index * size, axis=2)
 
     return jax.lax.fori_loop(0, new // size, chunk, queries.astype(jnp.float32))
 
 
-def _attend(queries: Array, positions: Array, segments: Sequence[Segment], pattern: Pattern) -> Array:
-    batch, n, new, heads, size = queries.shape
-    if _is_fusable(queries, segments, pattern) and (implementation := _fused_implementation()):
-        keys, values = (array[:, :, 0].swapaxes(1, 2) for array in (segments[0].keys, segments[0].values))
-        mask = jnp.broadcast_to(_seen(positions, segments[0], pattern), (batch, 1, new, keys.shape[1]))
-        fused = jax.nn.dot_product_attention(
-            queries[:, 0].astype(keys.dtype), keys, values, mask=mask, scale=1.0, implementation=implementation
-        )
-        return fused[:, None].astype(jnp.float32)
+def _at_once(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
+    if _is_fusable(queries, segments, pattern) and _fused_implementation():
+        return jax.lax.platform_dependent(queries, positions, segments, pattern, cuda=_fused, default=_plain)
+    return _plain(queries, positions, segments, pattern)
 
-    kv_heads, dtype = segments[0].keys.shape[1], segments[0].keys.dtype
-    # Query heads that share a key head become more queries of it, so keys are read once and never repeated.
-    grouped = queries.reshape(batch, n, new, kv_heads, -1, size).transpose(0, 3, 1, 4, 2, 5).astype(dtype)
 
-    def product(equation: str, rows: Array, other: Array) -> Array:
-        merged = rows.reshape(*other.shape[:3], -1, rows.shape[-1])
-        return jnp.einsum(equation, merged, other, preferred_element_type=jnp.float32).reshape(*rows.shape[:-1], -1)
+def _plain(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
+    grouped = _grouped(queries, segments)
+    softmax = _with_segment(None, grouped, positions, segments[0], pattern)
+    for segment in segments[1:]:
+        softmax = _with_segment(softmax, grouped, positions, segment, pattern)
+    return softmax.result()
 
-    scores = [_masked(product("bhnqd,bhnsd->bhnqs", grouped, s.keys), positions, s, pattern) for s in segments]
-    top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [part.max(axis=-1, keepdims=True) for part in scores]))
-    weights = [jnp.exp(part - top) for part in scores]
-    mixed: Any = sum(
-        product("bhnqs,bhnsd->bhnqd", w.astype(dtype), s.values) for w, s in zip(weights, segments, strict=True)
-    )
-    mixed = mixed / sum(part.sum(axis=-1, keepdims=True) for part in weights)
-    return jnp.transpose(mixed, (0, 2, 4, 1, 3, 5)).reshape(batch, n, new, heads, size)
+
+class _Softmax(NamedTuple):
+    """Attention over the keys so far, with weights that are relative to the top score and not yet normalised."""
+
+    top: Float[Array, "batch kv_heads n group new 1"]
+    total: Float[Array, "batch kv_heads n group new 1"]
+    mixed: Float[Array, "batch kv_heads n group new size"]
+
+    @classmethod
+    def of_nothing(cls, grouped: Array) -> "_Softmax":
+        mixed = jnp.zeros(grouped.shape, jnp.float32)
+        return cls(jnp.full_like(mixed[..., :1], jnp.finfo(jnp.float32).min), jnp.ones_like(mixed[..., :1]), mixed)
+
+    def result(self) -> Float[Array, "batch n new heads size"]:
+        mixed = jnp.transpose(self.mixed / self.total, (0, 2, 4, 1, 3, 5))
+        return mixed.reshape(*mixed.shape[:3], -1, mixed.shape[-1])
+
+
+def _grouped(queries: Array, segments: list[Segment]) -> Float[Array, "batch kv_heads n group new size"]:
+    """Query heads that share a key head become more queries of it, so keys are read once and never repeated."""
+    keys = segments[0].keys
+    grouped = queries.reshape(*queries.shape[:3], keys.shape[1], -1, queries.shape[-1])
+    return grouped.transpose(0, 3, 1, 4, 2, 5).astype(keys.dtype)
+
+
+def _with_segment(
+    before: _Softmax | None, grouped: Array, positions: Array, segment: Segment, pattern: Pattern
+) -> _Softmax:
+    scores = _masked(_product("bhnqd,bhnsd->bhnqs", grouped, segment.keys), positions, segment, pattern)
+    top = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True))
+    top = top if before is None else jnp.maximum(top, before.top)
+    weights = jnp.exp(scores - top)
+    total = weights.sum(axis=-1, keepdims=True)
+    mixed = _product("bhnqs,bhnsd->bhnqd", weights.astype(grouped.dtype), segment.values)
+    if before is None:
+        return _Softmax(top, total, mixed)
+    kept = jnp.exp(before.top - top)
+    return _Softmax(top, total + kept * before.total, mixed + kept * before.mixed)
+
+
+def _product(equation: str, rows: Array, other: Array) -> Array:
+    """All the rows that share `other` are multiplied by it together."""
+    if len(other) < len(rows):
+        return _product(equation, rows.swapaxes(0, 1)[None], other)[0].swapaxes(0, 1)
+    merged = rows.reshape(*other.shape[:3], -1, rows.shape[-1])
+    return jnp.einsum(equation, merged, other, preferred_element_type=jnp.float32).reshape(*rows.shape[:-1], -1)
 
 
 def _masked(
     scores: Float[Array, "batch kv_heads n group new slots"], positions: Array, segment: Segment, pattern: Pattern
 ) -> Array:
+    if pattern.soft_cap is not None:
+        scores = pattern.soft_cap * jnp.tanh(scores / pattern.soft_cap)
     if pattern.bias is not None:
         offsets = _offsets(positions, segment)
         bias = jnp.take(pattern.bias.T, offsets + len(pattern.bias) // 2, axis=1, mode="clip")
@@ -121,15 +231,32 @@ def _seen(positions: Array, segment: Segment, pattern: Pattern) -> Bool[Array, "
     return seen if pattern.window is None else seen & (offsets > -pattern.window)
 
 
-def _is_fusable(queries: Array, segments: Sequence[Segment], pattern: Pattern) -> bool:
+def _is_fusable(queries: Array, segments: list[Segment], pattern: Pattern) -> bool:
     """Whether this is a pass over many tokens, in half precision and on one device, of a shape that cuDNN takes."""
     (_, n, new, _, size), keys = queries.shape, segments[0].keys
-    is_plain = n == len(segments) == 1 and pattern.bias is None and mesh_of(keys) is None
+    is_plain = n == len(segments) == 1 and pattern.bias is None and pattern.soft_cap is None and mesh_of(keys) is None
     return is_plain and keys.dtype.itemsize == 2 and new % 16 == keys.shape[3] % 2 == size % 8 == 0 and size <= 128
 
 
-def _fused_implementation() -> Any:
-    """cuDNN's kernel needs an NVIDIA GPU from Ampere on. JAX looks for it while tracing, so this choice cannot wait."""
+@jax.custom_jvp
+def _fused(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
+    keys, values = (array[:, :, 0].swapaxes(1, 2) for array in (segments[0].keys, segments[0].values))
+    mask = jnp.broadcast_to(_seen(positions, segments[0], pattern), (len(keys), 1, queries.shape[2], keys.shape[1]))
+    return _kernel(queries[:, 0].astype(keys.dtype), keys, values, mask)[:, None].astype(jnp.float32)
+
+
+# cuDNN's wrapper has no forward derivative.
+_fused.defjvp(lambda primals, tangents: jax.jvp(_plain, primals, tangents))
+
+
+@jax.custom_batching.sequential_vmap  # cuDNN's wrapper raises on a mapped mask.
+def _kernel(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
+    implementation = _fused_implementation()
+    return jax.nn.dot_product_attention(queries, keys, values, mask=mask, scale=1.0, implementation=implementation)
+
+
+def _fused_implementation() -> Literal["cudnn"] | None:
+    """cuDNN's kernel needs an NVIDIA GPU from Ampere on, and JAX looks for one while it traces."""
     device = jax.local_devices()[0]
     has_kernel = "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
     return "cudnn" if has_kernel else None

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen.models._attend import Pattern, Segment, attend
-from jaxgen.models._kv_cache import KVCache
+from jaxgen.models._caches import FullCache, SourceCache, WindowCache
 from jaxgen.models._layers import Linear, Norm
 from jaxgen.models._positions import Rotary
 
@@ -48,25 +46,29 @@ class SelfAttention(nnx.Module):
     def kv_heads(self) -> int:
         return self.qkv.weight.get_value().shape[0] // sum(self.qkv.sizes) * self.qkv.sizes[1] // self.head_size
 
+    def init_cache(self, batch: int, slots: int) -> FullCache | WindowCache:
+        heads = self.kv_heads
+        sizes = {"batch": batch, "slots": slots, "heads": heads, "head_size": self.head_size, "dtype": self.qkv.dtype}
+        return FullCache.empty(**sizes) if self.window is None else WindowCache.empty(window=self.window, **sizes)
+
     def __call__(
         self,
         x: Float[Array, "batch n new width"],
         positions: Int[Array, "#batch #n new"],
         mask: Bool[Array, "batch n new"],
-        cache: KVCache | None,
+        cache: FullCache | WindowCache | None,
         bias: Array | None,
-    ) -> tuple[Float[Array, "batch n new width"], Any]:
+    ) -> tuple[Float[Array, "batch n new width"], FullCache | WindowCache | None]:
         queries, keys, values = (_heads(part, self.head_size) for part in self.qkv.parts(x))
         if self.query_norm is not None:
             queries, keys = self.query_norm(queries), self.key_norm(keys)
         if self.rotary is not None:
             queries, keys = self.rotary(queries, positions), self.rotary(keys, positions)
-        pattern = Pattern(causal=cache is not None, window=self.window, bias=bias)
         if cache is None:
-            mixed = attend(queries * self.scale, positions, [_segment(keys, values, mask, self.qkv.dtype)], pattern)
+            itself = SourceCache.of(keys[:, 0], values[:, 0], mask[:, 0], dtype=self.qkv.dtype)
+            mixed = itself.attend(queries, positions, scale=self.scale, bias=bias)
         else:
-            cache = cache._write(keys, values, positions, mask)
-            mixed = cache._read(queries * self.scale, positions, mask, pattern)
+            mixed, cache = cache.attend(queries, keys, values, positions, mask, scale=self.scale, bias=bias)
         return self.out(mixed.reshape(*x.shape[:-1], -1)), cache
 
 
@@ -80,21 +82,14 @@ class CrossAttention(nnx.Module):
             linear.split_outputs(query.weight.get_value().shape[0] // head_size)
         out.split_inputs()
 
-    def remember(self, encoded: Float[Array, "batch 1 length width"], mask: Bool[Array, "batch 1 length"]) -> Segment:
+    def remember(self, encoded: Float[Array, "batch length width"], mask: Bool[Array, "batch length"]) -> SourceCache:
         keys, values = (_heads(part, self.head_size) for part in self.kv.parts(encoded))
-        return _segment(keys, values, mask, self.kv.dtype)
+        return SourceCache.of(keys, values, mask, dtype=self.kv.dtype)
 
-    def __call__(self, x: Float[Array, "batch n new width"], positions: Array, source: Segment) -> Array:
-        queries = _heads(self.query(x), self.head_size) * self.scale
-        return self.out(attend(queries, positions, [source], Pattern(causal=False)).reshape(*x.shape[:-1], -1))
+    def __call__(self, x: Float[Array, "batch n new width"], source: SourceCache) -> Array:
+        mixed = source.attend(_heads(self.query(x), self.head_size), scale=self.scale)
+        return self.out(mixed.reshape(*x.shape[:-1], -1))
 
 
 def _heads(x: Array, size: int) -> Array:
     return x.reshape(*x.shape[:-1], -1, size)
-
-
-def _segment(keys: Array, values: Array, mask: Bool[Array, "batch 1 length"], dtype: Any) -> Segment:
-    keys, values = (
-        jnp.where(mask[..., None, None], x, 0).transpose(0, 3, 1, 2, 4).astype(dtype) for x in (keys, values)
-    )
-    return Segment(keys, values, jnp.broadcast_to(jnp.arange(mask.shape[-1]), mask[:, 0].shape), mask)

@@ -1,14 +1,15 @@
 """A plain function as a model."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxgen._arguments import token_ids, whole_number
-from jaxgen._model import Cache, Model
+from jaxgen._cache import Cache
+from jaxgen._model import Model
 from jaxgen._pytree import PyTree, static
 
 
@@ -60,6 +61,8 @@ class _FunctionModel(PyTree, Model):
     eos_token_id: tuple[int, ...] = static()
     pad_token_id: int | None = static()
     max_positions: int | None = static()
+
+    _pays_for_slots: ClassVar[bool] = True
 
     def init_cache(self, batch: int, slots: int, encoded: Any = None) -> _Sequences:
         return _Sequences(jnp.zeros((batch, 1, slots), jnp.int32))

@@ -38,6 +38,11 @@ class Strategy(PyTree):
         """Whether the strategy needs a key, and a config's temperature and truncation apply."""
         return False
 
+    @property
+    def ranks(self) -> bool:
+        """Whether the results may be other than the live hypotheses, each in its own slot."""
+        return self.reorders or type(self).results is not Strategy.results
+
     def check(self, setup: Setup) -> None:
         """Runs on the host before anything compiles, and raises if the strategy cannot serve this run."""
         check_settings(self, setup.batch_size)

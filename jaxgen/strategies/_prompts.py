@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxgen._arguments import numpy_for
 from jaxgen._pytree import PyTree, take_hypotheses
 from jaxgen.strategies._hypotheses import Hypotheses, newest, parents_of
 from jaxgen.transforms._base import Transform
@@ -22,6 +23,11 @@ class Prompts(PyTree):
     source: Int[Array, "batch source"] | None = None
     source_mask: Bool[Array, "batch source"] | None = None
     keys: Array | None = None
+
+    @property
+    def last_token(self) -> Int[Array, "batch 1"]:
+        xp = numpy_for(self.tokens)
+        return xp.take_along_axis(self.tokens, xp.clip(self.lengths - 1, 0, self.tokens.shape[1] - 1)[:, None], axis=1)
 
     def context(self, new: Int[Array, "batch n slots"], count: Int[Array, "batch n"], eos_token_ids: Array) -> Context:
         """The context of hypotheses that go on from these prompts with the first `count` of `new`."""

@@ -102,6 +102,10 @@ def chain(*transforms: TransformLike) -> Transform:
     return _Chain(tuple(as_transform("each argument of chain", transform) for transform in transforms))
 
 
+def is_identity(transform: Transform) -> bool:
+    return isinstance(transform, _Chain) and all(map(is_identity, transform.members))
+
+
 def as_transform(name: str, transform: "TransformLike | None") -> Transform:
     if transform is None:
         return _Chain(())

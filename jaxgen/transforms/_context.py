@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxgen._pytree import PyTree, expand_to
+from jaxgen._pytree import PyTree, expand_to, first
 
 UNLIMITED = 2**30
 """The budget where there is none. It leaves room for arithmetic in int32."""
@@ -14,11 +14,6 @@ UNLIMITED = 2**30
 def close_gaps(tokens: Int[Array, "*rows width"], mask: Bool[Array, "*rows width"]) -> Int[Array, "*rows width"]:
     """Moves each row's real tokens to its start, in order, and puts 0 after them."""
     return jnp.take_along_axis(jnp.where(mask, tokens, 0), jnp.argsort(~mask, axis=-1, stable=True), axis=-1)
-
-
-def first(count: Int[Array, "*rows"], width: int) -> Bool[Array, "*rows width"]:
-    """The mask of each row's first `count` slots."""
-    return jnp.arange(width) < count[..., None]
 
 
 class Context(PyTree):

@@ -65,20 +65,60 @@ def test_new_values_and_nearby_sizes_do_not_recompile(run, arguments, compilatio
     assert not compilations
 
 
+def loops(compilations):
+    return compilations.count("jit(_run)")
+
+
 @pytest.mark.parametrize(
-    "change",
+    ("change", "compiles"),
     [
-        {"input_ids": [[1] * 17]},
-        {"input_ids": [[1], [1]]},
-        {"max_new_tokens": 17},
-        {"eos_token_id": (1, 2)},
-        {"transform": lambda logits, context: logits},
+        ({"input_ids": [[1] * 400] * 2}, False),
+        ({"max_new_tokens": 400}, False),
+        ({"input_ids": [[1] * 16] * 4}, False),
+        ({"max_new_tokens": [3, 9]}, False),
+        ({"input_ids": [[1] * 16] * 5}, True),
+        ({"max_new_tokens": 500}, True),
+        ({"eos_token_id": (1, 2)}, True),
+        ({"top_logprobs": 2}, True),
+        ({"strategy": decode.Sample(), "key": jax.random.key(0)}, True),
+        ({"transform": lambda logits, context: logits}, True),
     ],
-    ids=lambda change: next(iter(change)),
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else None,
 )
-def test_a_new_shape_or_function_compiles_one_program(change, compilations):
-    arguments = {"model": toys.trigram(toys.trigram_table(8)), "input_ids": [[1] * 16], "max_new_tokens": 16}
+def test_the_table_of_what_compiles_a_loop(change, compiles, compilations):
+    model = toys.transformer(num_hidden_layers=1, hidden_size=8)
+    arguments = {"model": model, "input_ids": [[1] * 16] * 2, "max_new_tokens": 16}
     decode.generate(**arguments)
     compilations.clear()
     decode.generate(**arguments | change)
-    assert len(compilations) == 1
+    assert loops(compilations) == compiles
+
+
+def test_generate_stream_and_generate_many_share_their_loop(compilations):
+    model, prompts = toys.transformer(num_hidden_layers=1, hidden_size=12), [[5, 6], [7], [8, 9, 10], [11]]
+    decode.generate(model, prompts, max_new_tokens=4)
+    decode.stream(model, prompts[:3], max_new_tokens=9).result()
+    list(decode.generate_many(model, prompts * 2, batch_size=4, max_new_tokens=5))
+    assert loops(compilations) == 1
+
+
+def test_varied_calls_compile_few_programs(compilations):
+    model, rng = toys.transformer("gpt2", n_positions=1024), np.random.default_rng(0)
+    compilations.clear()
+    counts = []
+    for _ in range(100):
+        prompts = [rng.integers(toys.VOCAB, size=rng.integers(1, 401)) for _ in range(rng.integers(1, 9))]
+        decode.generate(model, prompts, max_new_tokens=int(rng.integers(1, 101)))
+        counts.append(len(compilations))
+    assert counts[-1] <= 30
+    assert counts[-1] - counts[59] <= 3
+
+
+def test_reading_and_scoring_compile_one_block_for_all_layers(compilations):
+    def blocks_compiled(layers):
+        model = toys.transformer(num_hidden_layers=layers, hidden_size=4 * layers)
+        compilations.clear()
+        decode.score(model, [[5] * 20], [[6] * 5])
+        return compilations.count("jit(_run_block)")
+
+    assert blocks_compiled(5) == blocks_compiled(1) == 2

@@ -1,0 +1,64 @@
+"""The scores of given tokens, from the hidden states that predict them."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxgen._buckets import largest_divisor
+from jaxgen._logits import log_softmax, logprob_of, pick
+from jaxgen._model import Model
+from jaxgen.decode._plan import Plan
+from jaxgen.decode._reader import logits_of
+from jaxgen.strategies._prompts import Prompts
+from jaxgen.transforms._base import apply, initial_state
+
+_LOGITS_PER_CHUNK = 2**24
+
+
+def per_token(
+    model: Model,
+    hidden: Float[Array, "batch n slots hidden"],
+    tokens: Int[Array, "batch n slots"],
+    prompts: Prompts | None,
+    plan: Plan,
+) -> dict[str, Array]:
+    """Projects a few positions at a time, so that neither pass of a gradient holds the logits of them all.
+
+    Without `prompts` the transform is left out.
+    """
+    batch, width, slots = tokens.shape
+    size = largest_divisor(slots, _LOGITS_PER_CHUNK // (batch * width * model.vocab_size))
+    transform = plan.transform
+    # Beam search adds up what its transforms make of the log-probabilities, and does not renormalise it.
+    score_of = pick if plan.strategy.sums_logits else logprob_of
+
+    def context(count: Any) -> Any:
+        assert prompts is not None
+        return prompts.context(tokens, jnp.full((batch, width), count, jnp.int32), plan.eos_token_ids)
+
+    def transformed(state: Any, position: tuple[Array, Array, Array]) -> tuple[Any, Array]:
+        index, raw, chosen = position
+        processed = apply(transform, raw, context(index).replace(state=state))
+        return transform.update(chosen, score_of(processed, chosen), context(index + 1).replace(state=state)), processed
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def chunk(state: Any, positions: tuple[Array, Array, Array]) -> tuple[Any, dict[str, Array]]:
+        indices, states, chosen = positions
+        raw = logits_of(model, states)
+        processed = log_softmax(raw) if plan.strategy.sums_logits else raw
+        if prompts is not None:
+            state, processed = jax.lax.scan(transformed, state, (indices, processed, chosen))
+        return state, {
+            "logprobs": logprob_of(raw, chosen),
+            "token_scores": score_of(processed, chosen),
+            "is_beaten": ~(pick(raw, chosen) >= raw.max(axis=-1)),
+            **plan.recording.entries(raw, processed),
+        }
+
+    by_position = jnp.arange(slots), jnp.moveaxis(hidden, 2, 0), jnp.moveaxis(tokens, 2, 0)
+    chunks = jax.tree.map(lambda array: array.reshape(slots // size, size, *array.shape[1:]), by_position)
+    _, fields = jax.lax.scan(chunk, None if prompts is None else initial_state(transform, context(0)), chunks)
+    return jax.tree.map(lambda field: jnp.moveaxis(field.reshape(slots, *field.shape[2:]), 0, 2), fields)

@@ -1,0 +1,171 @@
+"""What the caches of self-attention have in common."""
+
+from typing import Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgen._cache import Cache
+from jaxgen._mesh import DATA, MODEL, mesh_of, place
+from jaxgen.models._attend import Pattern, Segment, attend
+
+T = TypeVar("T")
+
+_MOVED_AT_ONCE = 32
+
+
+def on_mesh(mesh: jax.sharding.AbstractMesh | None, cache: T) -> T:
+    """Splits prompts over the mesh's data axis, and the heads of keys and values over its model axis."""
+    return jax.tree.map(lambda leaf: place(mesh, leaf, DATA, MODEL if leaf.ndim == 5 else None), cache)
+
+
+class AttentionCache(Cache):
+    """One layer's keys and values: those that each hypothesis owns, after those that it shares with others.
+
+    A subclass says how many slots it needs, and which slot holds which position.
+    """
+
+    _keys: Float[Array, "batch heads n slots size"]
+    _values: Float[Array, "batch heads n slots size"]
+    _length: Int[Array, " batch"]  # The positions that have been fed.
+    _start: Int[Array, " batch"] | None  # The first position that is owned, if it is not 0.
+    _of_batch: Segment | None
+    _of_prompt: Segment | None
+
+    def attend(
+        self,
+        queries: Float[Array, "batch n new heads size"],
+        keys: Float[Array, "batch n new kv_heads size"],
+        values: Float[Array, "batch n new kv_heads size"],
+        positions: Int[Array, "batch n new"],
+        mask: Bool[Array, "batch n new"],
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        bias: Float[Array, "offsets heads"] | None = None,
+        soft_cap: float | None = None,
+    ) -> tuple[Float[Array, "batch n new heads size"], Self]:
+        """Stores the new keys and values, and returns causal attention over the past, and the new cache.
+
+        Args:
+            queries: With a multiple of the key-value heads.
+            keys: Of the new tokens.
+            values: Of the new tokens.
+            positions: As the model was given them.
+            mask: As the model was given it.
+            scale: Multiplies the scores; by default `size ** -0.5`.
+            window: A query sees only this many of the latest tokens, itself included.
+            bias: Added to the scores. Row `len(bias) // 2 + d` is for a key `d` positions after its query, and the
+                first row serves all that are further back.
+            soft_cap: Scores become `soft_cap * tanh(scores / soft_cap)`, before the bias.
+        """
+        queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
+        # A masked value still meets a weight of 0, and 0 * NaN would reach hypotheses that never saw it. A masked key
+        # does not, so the key carries the NaN instead.
+        finite = jnp.isfinite(values := values.astype(self._values.dtype))
+        keys, values = jnp.where(finite, keys, jnp.nan).astype(self._keys.dtype), jnp.where(finite, values, 0)
+        end = jnp.where(mask, positions + 1, 0).max(axis=(1, 2))
+        new = keys.transpose(0, 3, 1, 2, 4), values.transpose(0, 3, 1, 2, 4)
+        cache, owned = self._extended(*new, positions, mask, end)
+        cache = on_mesh(mesh_of(queries), cache.replace(_length=jnp.maximum(self._length, end)))
+        pattern = Pattern(True, self._window(window), bias, soft_cap)
+        return attend(queries, positions, [*self._shared, *owned], pattern).astype(queries.dtype), cache
+
+    def fork(self, width: int, slots: int, reorders: bool) -> "AttentionCache":
+        if self._keys.shape[2] > 1 or self._of_prompt is not None:
+            raise ValueError("this cache has been forked already")
+        batch = len(self._length)
+        return self._afresh(batch, width, slots).replace(_of_prompt=self._frozen() if self._slots else None)
+
+    def follow(self, parents: Int[Array, "batch n"]) -> Self:
+        if parents.shape[1] == 1:
+            return self
+        # Only the filled slots are moved, so that a budget that is not used costs nothing.
+        size = next(size for size in range(min(_MOVED_AT_ONCE, self._slots), 0, -1) if self._slots % size == 0)
+
+        def move(index: Array, held: Array) -> Array:
+            part = jax.lax.dynamic_slice_in_dim(held, index * size, size, axis=3)
+            moved = jax.vmap(lambda owned, parents: owned[:, parents])(part, parents)
+            return jax.lax.dynamic_update_slice_in_dim(held, moved, index * size, axis=3)
+
+        count = -(-self._filled(self._length).max() // size)
+        keys, values = (jax.lax.fori_loop(0, count, move, held) for held in (self._keys, self._values))
+        return self.replace(_keys=keys, _values=values)
+
+    def rewind(self, lengths: Int[Array, " batch"]) -> Self:
+        # Later slots are hidden from earlier positions, and overwritten before they are reached.
+        return self.replace(_length=jnp.minimum(self._length, lengths))
+
+    def take(self, rows: Int[Array, " rows"]) -> Self:
+        taken = Cache.take(self.replace(_of_batch=None), rows)
+        return on_mesh(mesh_of(self), taken.replace(_of_batch=self._of_batch))
+
+    def place(self, row: Int[Array, ""] | int, other: Self) -> Self:
+        placed = Cache.place(self.replace(_of_batch=None), row, other.replace(_of_batch=None))
+        return on_mesh(mesh_of(other), placed.replace(_of_batch=self._of_batch))
+
+    def _share(self, roomy: Self, slots: int) -> Self:
+        return self._afresh(len(roomy._length), 1, slots).replace(_of_batch=on_mesh(mesh_of(self), self._frozen()))
+
+    @property
+    def _slots(self) -> int:
+        return self._keys.shape[3]
+
+    @property
+    def _shared(self) -> list[Segment]:
+        return [segment for segment in (self._of_batch, self._of_prompt) if segment is not None]
+
+    @property
+    def _first(self) -> Int[Array, " batch"]:
+        return jnp.zeros_like(self._length) if self._start is None else self._start
+
+    def _filled(self, end: Int[Array, " batch"]) -> Int[Array, " batch"]:
+        """How many slots are in use once the positions before `end` are in."""
+        return jnp.clip(end - self._first, 0, self._slots)
+
+    def _afresh(self, batch: int, width: int, slots: int) -> Self:
+        """A cache that owns nothing yet, and goes on from where this one ends."""
+        _, heads, _, _, size = self._keys.shape
+        zeros = jnp.zeros((batch, heads, width, slots, size), self._keys.dtype)
+        length = jnp.broadcast_to(self._length, batch)
+        zeros, length = on_mesh(mesh_of(self), (zeros, length))
+        return self.replace(_keys=zeros, _values=zeros, _length=length, _start=length)
+
+    def _frozen(self) -> Segment:
+        """What the cache owns, for others to share."""
+        segment = self._owned(self._length)
+        visible = segment.visible & (segment.positions < self._length[:, None])[:, None]
+        return segment.replace(visible=visible)
+
+    def _window(self, asked: int | None) -> int | None:
+        return asked
+
+    def _owned(self, end: Int[Array, " batch"]) -> Segment:
+        """The slots, as they are once the positions before `end` are in."""
+        raise NotImplementedError
+
+    def _extended(
+        self, keys: Array, values: Array, positions: Array, mask: Array, end: Array
+    ) -> tuple[Self, list[Segment]]:
+        """The cache with the new tokens in it, and the segments that their queries read beside the shared ones."""
+        raise NotImplementedError
+
+    def _written(
+        self,
+        keys: Float[Array, "batch heads n new size"],
+        values: Float[Array, "batch heads n new size"],
+        slots: Int[Array, "batch n new"],
+        mask: Bool[Array, "batch n new"],
+    ) -> Self:
+        slots = jnp.where(mask & (slots >= 0), slots, self._slots + jnp.arange(slots.shape[-1]))
+        # One index per head, even though they are all equal: XLA's CPU compiler turns a scatter with a single index
+        # into an update that it then duplicates, copying the whole cache at every step (21 ms against 4 for GPT-2's
+        # 1024 slots).
+        slots = jnp.broadcast_to(slots[:, None], keys.shape[:-1])
+
+        def put(rows: Array, new: Array, at: Array) -> Array:
+            return rows.at[at].set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+        each = jax.vmap(jax.vmap(jax.vmap(put)))
+        return self.replace(_keys=each(self._keys, keys, slots), _values=each(self._values, values, slots))

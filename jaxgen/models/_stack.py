@@ -1,0 +1,98 @@
+"""A stack of blocks, run as one small program for each kind of block, however many blocks there are."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flax import nnx
+from jaxtyping import Array
+
+from jaxgen._mesh import DATA, mesh_of, place
+from jaxgen._programs import Program
+from jaxgen.models._block import Block
+from jaxgen.models._layers import Embedding, Linear, Norm
+from jaxgen.models._positions import RelativeBias
+
+
+class Stack(nnx.Module):
+    """An encoder or a decoder, from token vectors to hidden states. The optional layers apply in the order given."""
+
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        *,
+        embedding: Embedding | None = None,
+        input_scale: float = 1.0,
+        project_in: Linear | None = None,
+        positions: Callable[[Array], Array] | None = None,
+        input_norm: Norm | None = None,
+        relative_bias: RelativeBias | None = None,
+        output_norm: Norm | None = None,
+        project_out: Linear | None = None,
+    ) -> None:
+        self.blocks = nnx.List(blocks)
+        self.embedding, self.input_scale, self.project_in = embedding, input_scale, project_in
+        self.positions, self.input_norm, self.relative_bias = positions, input_norm, relative_bias
+        self.output_norm, self.project_out = output_norm, project_out
+
+    def __call__(
+        self,
+        shared: Embedding,
+        tokens: Array,
+        positions: Array,
+        mask: Array,
+        caches: Sequence[Any] | None,
+        *,
+        in_place: bool = False,
+    ) -> tuple[Array, tuple[Any, ...]]:
+        """The last block's output, and each one's new cache. With `in_place`, the old caches are used up.
+
+        Called from Python, blocks of one structure share a compiled program. Under `jit` they share a trace.
+        """
+        x, bias = _enter(self._without_blocks(), shared, tokens, positions)
+        run, updated = _block_in_place if in_place else _block, []
+        for block, cache in zip(self.blocks, caches or [None] * len(self.blocks), strict=True):
+            x, cache = run(block, x, positions, mask, cache, bias)
+            updated.append(cache)
+        return x, tuple(updated)
+
+    def hidden_states(self, x: Array) -> Array:
+        """`leave`, compiled."""
+        return _leave(self._without_blocks(), x)
+
+    def _without_blocks(self) -> "Stack":
+        ends = copy.copy(self)
+        vars(ends)["blocks"] = None  # NNX refuses an assignment to a module that an outer trace has made.
+        return ends
+
+    def enter(self, shared: Embedding, tokens: Array, positions: Array) -> Array:
+        """The input of the first block."""
+        x = _maybe(self.project_in, (shared if self.embedding is None else self.embedding)(tokens) * self.input_scale)
+        return _maybe(self.input_norm, x if self.positions is None else x + self.positions(positions))
+
+    def leave(self, x: Array) -> Array:
+        """The hidden states, from the output of the last block."""
+        return _maybe(self.project_out, _maybe(self.output_norm, x))
+
+
+def _maybe(layer: Callable[[Array], Array] | None, x: Array) -> Array:
+    return x if layer is None else layer(x)
+
+
+@Program
+def _enter(stack: Stack, shared: Embedding, tokens: Array, positions: Array) -> tuple[Array, Array | None]:
+    x = place(mesh_of(shared), stack.enter(shared, tokens, positions), DATA)
+    return x, None if stack.relative_bias is None else stack.relative_bias()
+
+
+def _run_block(block: Block, x: Array, positions: Array, mask: Array, cache: Any, bias: Any) -> tuple[Array, Any]:
+    x, cache = block(x, positions, mask, cache, bias)
+    return place(mesh_of(block), x, DATA), cache
+
+
+_block, _block_in_place = Program(_run_block), Program(_run_block, donate=4)
+
+
+@Program
+def _leave(stack: Stack, x: Array) -> Array:
+    return stack.leave(x)

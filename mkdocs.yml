@@ -28,6 +28,7 @@ nav:
       - Flax Linen: own-model/linen.md
   - Speed and scale:
       - Performance: performance.md
+      - Prefixes: prefixes.md
       - Speculation: speculation.md
       - Scaling: scaling.md
   - Research:

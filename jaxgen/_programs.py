@@ -65,7 +65,7 @@ class Program(Generic[T]):
     def __call__(self, *arguments: object, **static: Hashable) -> T:
         leaves, structures = zip(*map(jax.tree.flatten, arguments), strict=True)
         shapes = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for part in leaves for x in part)
-        key = self, structures, shapes, tuple(static.items())
+        key: Any = self, structures, shapes, tuple(static.items())
         kept = _TRACED if is_tracing() else _COMPILED
         jitted = kept.get(key, len(shapes), functools.partial(self._jit, structures, static))
         with _automatic_axes():

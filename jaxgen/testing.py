@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,8 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxgen._model import Cache, Model
+from jaxgen._cache import Cache
+from jaxgen._model import Model
 from jaxgen.decode._inputs import checked_model
+from jaxgen.decode._score import score
 
 __all__ = ["check_model"]
 
@@ -19,6 +22,7 @@ _BATCH = 3
 _WIDTH = 3
 _LONGEST = 12
 _SHORTEST = 6
+_LONGEST_FOR_GRADIENTS = 64
 
 # Each prompt's beams swap and duplicate, and no two prompts' do so alike.
 _PARENTS = np.array([[1, 0, 0], [2, 2, 1], [2, 0, 1]], np.int32)
@@ -31,12 +35,15 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
 
     | Check | What must hold |
     |---|---|
+    | training mode | No part of the model is set to draw random numbers or to use the statistics of its batch. |
     | shapes | Logits are finite and `vocab_size` wide. The cache has the prompts first, and a call keeps its shapes. |
     | causality | A token does not change the logits before it. |
     | cache | Tokens fed one at a time, or several to each of a prompt's hypotheses, give the uncached logits. |
     | beams | After `Cache.follow`, each hypothesis goes on from its parent. |
     | padding | Masked tokens, in a prompt, a source or a step, leave no trace. |
     | row independence | A row's logits depend neither on the other rows' tokens nor on their lengths. |
+    | prefixes | Rows that `Cache.take` picks, and `Cache.place` puts in a larger cache, go on as before. |
+    | gradients | The gradient of `score` is finite, with padding and at the end of the position table. |
 
     Args:
         model: Any `decode.Model`, with random weights or trained ones.
@@ -55,12 +62,33 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be 0 or more, got {tolerance!r}")
 
+    if path := _in_training_mode(model):
+        raise AssertionError(f"training mode: {path} is set for training, so results would be noisy; call model.eval()")
+
     with jax.default_matmul_precision("highest"):
         trial = _Trial(model, length)
         allowed = np.abs(trial.expected).max() * (trial.rounding() if tolerance is None else tolerance)
         for check, fault, actual, expected in trial.comparisons():
             if not (error := np.abs(actual - expected).max()) <= allowed:
                 raise AssertionError(f"{check}: {fault} (logits differ by {error:.3g}, and {allowed:.3g} is allowed)")
+        if path := trial.bad_gradient():
+            raise AssertionError(f"gradients: the gradient of score is not finite in {path}")
+
+
+def _in_training_mode(model: Model) -> str | None:
+    """The name of a module, as NNX has them, with dropout or batch statistics turned on."""
+    found = []
+
+    def look(node: Any) -> bool:
+        drops = getattr(node, "deterministic", None) is False and getattr(
+            node, "rate", getattr(node, "dropout_rate", 1)
+        )
+        if drops or getattr(node, "use_running_average", None) is False:
+            found.append(f"a {type(node).__name__}")
+        return False
+
+    jax.tree.leaves(model, is_leaf=look)
+    return found[0] if found else None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -123,6 +151,34 @@ class _Trial:
         stepped = self.stepwise(prompts, source, self.among_strangers(rest))
         yield "row independence", "a row's logits change with the other rows' lengths", stepped[1], wanted[1]
 
+        if not self.model.is_encoder_decoder:
+            rows = _PARENTS[0]
+            kept = self.read(_Rows(tokens[:, :half], half), self.source)
+            cache = _moved(self.empty(self.length, self.source), kept, rows)
+            went_on = self.feed(cache, tokens[rows, None, half:], half)[0][:, 0]
+            yield "prefixes", "after Cache.take and Cache.place, a row does not go on", went_on, expected[rows, half:]
+
+    def bad_gradient(self) -> str | None:
+        """The path of a weight whose gradient is not finite, if there is one."""
+        length = min(self.model.max_positions or _LONGEST, _LONGEST_FOR_GRADIENTS) - 1
+        inputs = [row[:size] for row, size in zip(self.draw(2, length, source=True), (length, 2), strict=True)]
+        paths, leaves = [path for path, _ in jax.tree.leaves_with_path(self.model)], jax.tree.leaves(self.model)
+        floats = {at: leaf for at, leaf in enumerate(leaves) if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)}
+        targets = self.draw(2, 2)
+
+        def loss(floats: dict[int, Array], leaves: list[Array]) -> Array:
+            model = jax.tree.structure(self.model).unflatten(floats.get(at, leaf) for at, leaf in enumerate(leaves))
+            logprobs = score(model, inputs, targets).logprobs
+            return jnp.where(jnp.isneginf(logprobs), 0, logprobs).sum()
+
+        try:
+            gradients = jax.jit(jax.grad(loss))(floats, leaves)
+        except (ValueError, NotImplementedError) as error:
+            if re.search("differentiation|JVP", str(error), re.IGNORECASE):  # Such a model can still decode.
+                return None
+            raise
+        return next((jax.tree_util.keystr(paths[at]) for at, x in gradients.items() if not np.isfinite(x).all()), None)
+
     def uncached(self, tokens: np.ndarray, source: _Rows) -> Float[np.ndarray, "batch length vocab"]:
         return self.feed(self.empty(self.length, source), tokens[:, None], 0)[0][:, 0]
 
@@ -130,7 +186,7 @@ class _Trial:
         cache, logits = _fork(self.read(prompts, source), 1, tokens.shape[1], False), []
         for index, column in enumerate(tokens.T):
             position = np.add(prompts.lengths, index)
-            if idle:  # A hypothesis that has ended may be past the position table.
+            if idle:  # A masked token must leave no trace, whatever its position.
                 beyond = self.model.max_positions if index % 2 and self.model.max_positions else position
                 _, cache = self.feed(cache, self.draw(_BATCH, 1, 1), beyond, mask=False)
             step, cache = self.feed(cache, column[:, None, None], position)
@@ -221,3 +277,8 @@ def _fork(cache: Cache, width: int, slots: int, reorders: bool) -> Cache:
 @jax.jit
 def _follow(cache: Cache, parents: Array) -> Cache:
     return cache.follow(parents)
+
+
+@jax.jit
+def _moved(empty: Cache, cache: Cache, rows: Array) -> Cache:
+    return empty.place(0, cache.take(rows))

@@ -5,6 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from support import toys
 
 import jaxgen
@@ -33,6 +34,18 @@ class FirstPromptsTotal(Total):
 class ForgetfulTotal(Total):
     def fork(self, width, slots, reorders):
         return type(self)(super().fork(width, slots, reorders).value * (width == 1))
+
+
+class MisplacedTotal(Total):
+    def place(self, row, other):
+        return self
+
+
+class Dropping(nnx.Module, decode.Model):
+    vocab_size = toys.VOCAB
+
+    def __init__(self):
+        self.dropout = nnx.Dropout(0.1, rngs=nnx.Rngs(0))
 
 
 class Summer(PyTree, decode.Model):
@@ -114,6 +127,12 @@ BROKEN = {
     "source padding": (lambda: summer("reads the source's padding", decoder_start_token_id=0), "padding: .* a source"),
     "first row's positions": (lambda: summer("first row's positions"), "row independence"),
     "first source's mask": (lambda: summer("first source's mask", decoder_start_token_id=0), "row independence"),
+    "dropout": (Dropping, r"training mode: a Dropout .* call model\.eval\(\)"),
+    "does not place": (lambda: summer(cache_type=MisplacedTotal), "prefixes"),
+    "NaN gradient": (
+        lambda: function(lambda table, ids: jnp.where(table[ids] < 0, table[ids], jnp.sqrt(table[ids]))),
+        r"gradients: .* not finite in \.params",
+    ),
     "batch statistics": (lambda: function(lambda table, ids: table[ids] - table[ids].mean(0)), "row independence"),
 }
 

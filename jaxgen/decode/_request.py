@@ -111,9 +111,9 @@ def make_request(
     grows = return_prefix or not forks(plan.strategy, False)
     shares = not return_prefix and (batch > 1 if shares_prefix is None else shares_prefix)
     guesses = 0 if plan.draft is None else plan.draft.guesses
-    is_built_in = _sizes.is_built_in(plan.strategy, plan.transform, plan.stop_when)
-    is_cheap, rows = is_built_in and not (is_stepped or traced), batch_size or batch
-    if is_built_in and not (return_prefix or batch_size):
+    takes_filler = _sizes.takes_filler(model, plan)
+    is_cheap, rows = takes_filler and not (is_stepped or traced), batch_size or batch
+    if takes_filler and not (return_prefix or batch_size):
         rows = _sizes.rows_on_mesh(
             model, _sizes.padded_rows(model, inputs, plan.strategy.width == 1) if is_cheap else batch
         )

@@ -109,7 +109,7 @@ def score(
     slots, forks = scored.ids.shape[-1], scored.ids.ndim == 3 and scored.ids.shape[1] > 1
     traced = (lengths := inputs.known_lengths) is None or is_tracing() or is_traced(model, plan, inputs, scored, wanted)
     rows = batch
-    if _sizes.is_built_in(plan.transform):
+    if _sizes.takes_filler(model, plan):
         rows = _sizes.rows_on_mesh(model, batch if traced else _sizes.padded_rows(model, inputs, False))
     scored, wanted = scored.with_rows(rows), wanted.with_rows(rows)
     if traced or lengths is None:

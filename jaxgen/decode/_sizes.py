@@ -11,7 +11,7 @@ from jaxgen._mesh import mesh_of, rows_for
 from jaxgen._model import Model
 from jaxgen._pytree import PyTree
 from jaxgen.decode._inputs import Inputs
-from jaxgen.transforms._settings import Setting
+from jaxgen.decode._plan import Plan
 
 FEW_ROWS = 8
 """Up to so many rows, a step mostly waits for the weights, and a roomy cache is small beside them."""
@@ -39,23 +39,25 @@ class Sizes:
     forks: bool = False
 
 
-def is_built_in(*pieces: Any) -> bool:
-    """Whether these strategies and transforms are sure to take filler rows and a roomy context at next to no cost.
+def takes_filler(model: Model, plan: Plan) -> bool:
+    """Whether the plan is sure to take rows of filler, and a roomy context at next to no cost.
 
     A user's function or class may hold an array with one row per prompt, or make one the size of the context times the
     vocabulary.
     """
 
-    def fits(node: Any) -> bool:
-        if isinstance(node, Setting):
-            return not np.ndim(node.value)
-        if isinstance(node, PyTree) and type(node).__module__.startswith("jaxgen."):
-            return all(map(fits, vars(node).values()))
-        if isinstance(node, tuple | list):
-            return all(map(fits, node))
-        return not callable(node) and not isinstance(node, PyTree)
+    def is_built_in(node: Any) -> bool:
+        if isinstance(node, PyTree):
+            return type(node).__module__.startswith("jaxgen.") and all(map(is_built_in, vars(node).values()))
+        return all(map(is_built_in, node)) if isinstance(node, tuple | list) else not callable(node)
 
-    return all(fits(piece) and not np.ndim(getattr(piece, "length_penalty", 0)) for piece in pieces)
+    if not is_built_in((plan.strategy, plan.transform, plan.stop_when)):
+        return False
+    try:
+        plan.check(model, None)
+    except ValueError:  # A setting has one value per prompt.
+        return False
+    return True
 
 
 def padded_rows(model: Model, inputs: Inputs, coarsely: bool) -> int:

@@ -95,7 +95,7 @@ def test_the_table_of_what_compiles_a_loop(change, compiles, compilations):
 
 
 def test_generate_stream_and_generate_many_share_their_loop(compilations):
-    model, prompts = toys.transformer(num_hidden_layers=1, hidden_size=12), [[5, 6], [7], [8, 9, 10], [11]]
+    model, prompts = toys.transformer(num_hidden_layers=1, hidden_size=16), [[5, 6], [7], [8, 9, 10], [11]]
     decode.generate(model, prompts, max_new_tokens=4)
     decode.stream(model, prompts[:3], max_new_tokens=9).result()
     list(decode.generate_many(model, prompts * 2, batch_size=4, max_new_tokens=5))
@@ -116,7 +116,7 @@ def test_varied_calls_compile_few_programs(compilations):
 
 def test_reading_and_scoring_compile_one_block_for_all_layers(compilations):
     def blocks_compiled(layers):
-        model = toys.transformer(num_hidden_layers=layers, hidden_size=4 * layers)
+        model = toys.transformer(num_hidden_layers=layers, hidden_size=40 + 8 * layers)
         compilations.clear()
         decode.score(model, [[5] * 20], [[6] * 5])
         return compilations.count("jit(_run_block)")

@@ -1,6 +1,7 @@
 """`Prefix`: tokens that a model has read, with its cache of them."""
 
 import dataclasses
+import functools
 import math
 import zlib
 from typing import Any, Self
@@ -131,4 +132,20 @@ def checked_prefix(model: Model, prefix: Any) -> Prefix:
             f"the prefix comes from a model of another shape or dtype, with {prefix._maker}; this one has "
             f"{maker}{shapes}"
         )
+    empty = jax.eval_shape(functools.partial(_empty_cache, shape=prefix.tokens.shape), model)
+    if (held := _layout(prefix._cache)) != (own := _layout(empty)):
+        raise ValueError(
+            f"the prefix comes from a model of another shape or dtype: its cache is {held[1]:.200}, "
+            f"and this model's is {own[1]:.200}"
+        )
     return prefix
+
+
+@Program
+def _empty_cache(model: Model, *, shape: tuple[int, int]) -> Cache:
+    return model.init_cache(*shape, None)
+
+
+def _layout(cache: Cache) -> tuple[Any, str]:
+    leaves, structure = jax.tree.flatten(cache)
+    return structure, ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in leaves)

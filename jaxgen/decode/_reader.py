@@ -41,7 +41,7 @@ def read_prompts(model: Model, inputs: Inputs, sizes: Sizes, prompts: Prompts, f
     """
     expected = prompts.lengths + ahead
     if inputs.prefix is not None:
-        cache = _reopen(model, inputs.prefix._cache, expected, held=inputs.prefix.tokens.shape[1], sizes=sizes)
+        cache = _reopen(model, inputs.prefix._cache, expected, shape=inputs.prefix.tokens.shape, sizes=sizes)
     else:
         encoded = None
         if model.is_encoder_decoder:
@@ -63,25 +63,15 @@ def _open(model: Model, encoded: Any, expected: Array, *, slots: int) -> Cache:
 
 
 @Program
-def _reopen(model: Model, kept: Cache, expected: Array, *, held: int, sizes: Sizes) -> Cache:
-    """A copy of a prefix's cache with room to go on."""
-    rows = len(jax.tree.leaves(kept)[0]) if jax.tree.leaves(kept) else 1
-    if _layout(kept) != (own := _layout(jax.eval_shape(lambda: model.init_cache(rows, held, None)))):
-        raise ValueError(
-            f"the prefix comes from a model of another shape or dtype: its cache is {_layout(kept)[1]!s:.200}, "
-            f"and this model's is {own[1]!s:.200}"
-        )
+def _reopen(model: Model, kept: Cache, expected: Array, *, shape: tuple[int, int], sizes: Sizes) -> Cache:
+    """A copy of a prefix's cache with room to go on. `shape` is the prefix's rows and slots."""
+    rows, held = shape
     if sizes.own is not None:
         cache = kept._share(model.init_cache(sizes.rows, sizes.slots, None), sizes.own)
     else:
         cache = kept if rows == sizes.rows else kept.take(jnp.arange(sizes.rows) % rows)
         cache = cache if held == sizes.slots else model.init_cache(sizes.rows, sizes.slots, None).place(0, cache)
     return _affordable(cache.expect(expected), sizes.rows, sizes.slots)
-
-
-def _layout(cache: Cache) -> tuple[Any, list[str]]:
-    leaves, structure = jax.tree.flatten(cache)
-    return structure, [f"{leaf.dtype}{list(leaf.shape)}" for leaf in leaves]
 
 
 def _affordable(cache: Cache, rows: int, slots: int) -> Cache:

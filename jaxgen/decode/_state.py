@@ -74,7 +74,7 @@ def start(model: Model, plan: Plan, request: Request) -> State:
 
     draft_state = None
     if plan.draft is not None:
-        cache = _with_slack(cache, tokens=plan.draft.guesses + 1)
+        cache = _with_slack(cache, plan.draft.guesses + 1)
         draft_state = plan.draft.start(sizes.rows, functools.partial(_read_for_draft, plan, request, prompts))
     memory = _loop.Memory(cache, draft_state, spread)
     return State(plan, progress, memory, kept, request.inputs.batch, request.steps)
@@ -97,14 +97,18 @@ def _read_for_draft(plan: Plan, request: Request, prompts: Prompts, model: Model
     sizes = dataclasses.replace(request.sizes, own=None)
     cache = read_prompts(model, inputs, sizes, *padded_prompts(model, inputs, sizes))
     cache = _forked(plan, request, cache) if plan.strategy.width > 1 else cache
-    return _with_slack(cache, tokens=plan.draft.guesses + 1)
+    return _with_slack(cache, plan.draft.guesses + 1)
 
 
+def _with_slack(cache: Cache, tokens: int) -> Cache:
+    """A cache with no ring stays as it is, and is not copied."""
+    resize = functools.partial(_resize_rings, tokens=tokens)
+    return cache if size_of(jax.eval_shape(resize, cache)) == size_of(cache) else resize(cache)
+
+
+@Program
 def _resize_rings(cache: Cache, *, tokens: int) -> Cache:
     return cache._with_slack(tokens)
-
-
-_with_slack = Program(_resize_rings, donate=0)
 
 
 @Program

@@ -164,10 +164,10 @@ class _Trial:
         inputs = [row[:size] for row, size in zip(self.draw(2, length, source=True), (length, 2), strict=True)]
         paths, leaves = [path for path, _ in jax.tree.leaves_with_path(self.model)], jax.tree.leaves(self.model)
         floats = {at: leaf for at, leaf in enumerate(leaves) if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)}
-        targets = self.draw(2, 2)
+        targets, structure = self.draw(2, 2), jax.tree.structure(self.model)
 
         def loss(floats: dict[int, Array], leaves: list[Array]) -> Array:
-            model = jax.tree.structure(self.model).unflatten(floats.get(at, leaf) for at, leaf in enumerate(leaves))
+            model = jax.tree.unflatten(structure, [floats.get(at, leaf) for at, leaf in enumerate(leaves)])
             logprobs = score(model, inputs, targets).logprobs
             return jnp.where(jnp.isneginf(logprobs), 0, logprobs).sum()
 

@@ -18,6 +18,8 @@ FEW_ROWS = 8
 
 ROOMY = 512
 LEAST_SLOTS = 64
+_SNUG = 128
+"""One short prompt gets so many slots. With none to skip, its loop compiles and runs the quickest."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,6 +83,8 @@ def room(model: Model, rows: int, needed: int, least: int) -> int:
         return power_of_two(needed, 32)
     if rows > FEW_ROWS:
         return rung(needed, LEAST_SLOTS)
+    if rows == 1 and needed <= _SNUG and least <= ROOMY:
+        least = min(least, _SNUG)
     slots = power_of_two(needed, least) if needed <= 4 * ROOMY else rung(needed)
     return slots if model.max_positions is None else min(slots, bucket(max(needed, model.max_positions)))
 

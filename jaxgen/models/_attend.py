@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,8 @@ from jaxgen._pytree import PyTree, static
 _SCORES_PER_CHUNK = {"cpu": 2**22, "default": 2**27}
 """A CPU is fastest when a chunk's scores stay in its caches; an accelerator needs large products to be busy."""
 
-_FEW_QUERIES = 8
-_BLOCK = 64
-_LEAST_SKIPPED_BYTES = 2**24
+_LEAST_SPAN = 128
+_LEAST_SKIPPED_BYTES = 2**25
 """A branch makes an accelerator wait for the host, which takes about as long as reading this much."""
 
 
@@ -35,13 +34,9 @@ class Segment(PyTree):
     def slots(self) -> int:
         return self.keys.shape[3]
 
-    def part(self, start: Int[Array, ""] | int, size: int) -> "Segment":
-        """So many slots from `start` on. Those past the end are not visible."""
-        cut = functools.partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
-        visible = cut(self.visible, axis=2)
-        if self.slots % size:  # The last part is moved back to fit.
-            visible &= cut(jnp.arange(self.slots)) >= start
-        return Segment(cut(self.keys, axis=3), cut(self.values, axis=3), cut(self.positions, axis=1), visible)
+    def first(self, slots: int) -> "Segment":
+        keys, values = self.keys[:, :, :, :slots], self.values[:, :, :, :slots]
+        return Segment(keys, values, self.positions[:, :slots], self.visible[..., :slots])
 
 
 class Pattern(PyTree):
@@ -67,58 +62,32 @@ def attend(
     pattern: Pattern,
 ) -> Float[Array, "batch n new heads size"]:
     """One softmax over all the segments, for scaled queries. A query that sees nothing gets a finite result."""
-    segments = [segment for segment in segments if segment.slots]
-    new = queries.shape[2]
-    if not any(_is_worth_skipping(segment, new) for segment in segments):
+    # The segment with the most to skip comes last.
+    segments = sorted((s for s in segments if s.slots), key=lambda s: s.keys.size * (s.filled is not None))
+    if not _spans(segments[-1], queries.shape[2], 0):
         return _in_full(queries, positions, segments, pattern)
-    on_cpu = _in_blocks if new <= _FEW_QUERIES else functools.partial(_in_spans, 0)
-    elsewhere = functools.partial(_in_spans, _LEAST_SKIPPED_BYTES)
+    on_cpu, elsewhere = (functools.partial(_in_spans, least) for least in (0, _LEAST_SKIPPED_BYTES))
     return jax.lax.platform_dependent(queries, positions, segments, pattern, cpu=on_cpu, default=elsewhere)
 
 
-def _is_worth_skipping(segment: Segment, new: int) -> bool:
-    return segment.filled is not None and segment.slots > max(2 * _BLOCK, new)
+def _spans(segment: Segment, new: int, least_bytes: int) -> list[int]:
+    """A sixteenth and a quarter of the slots. A span is copied before it is read, so a half would gain nothing."""
+    per_slot = 2 * segment.keys.dtype.itemsize * segment.keys.size // segment.slots
+    spans = [] if segment.filled is None else [segment.slots // 16, segment.slots // 4]
+    return [span for span in spans if span >= max(new, _LEAST_SPAN) and 3 * span * per_slot >= least_bytes]
 
 
 def _in_spans(least_bytes: int, queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
-    """Reads the longest segment as far as the shortest of a few spans that holds its filled slots."""
-    *others, longest = sorted(segments, key=lambda segment: segment.slots * (segment.filled is not None))
-    per_slot = 2 * longest.keys.dtype.itemsize * longest.keys.size // longest.slots
-    spans = [2 * _BLOCK << step for step in range(longest.slots.bit_length())]
-    spans = [s for s in spans if queries.shape[2] <= s <= longest.slots // 2 and s * per_slot >= least_bytes]
-    if not spans or longest.filled is None:
+    """Reads the last segment as far as the shortest span that holds its filled slots, so that room costs little."""
+    *others, last = segments
+    if not (spans := _spans(last, queries.shape[2], least_bytes)) or last.filled is None:
         return _in_full(queries, positions, segments, pattern)
 
     def within(span: int) -> Array:
-        return _in_full(queries, positions, [*others, longest.part(0, span)], pattern)
+        return _in_full(queries, positions, [*others, last.first(span)], pattern)
 
-    branches = [functools.partial(within, span) for span in (*spans, longest.slots)]
-    return jax.lax.switch((longest.filled.max() > jnp.asarray(spans)).sum(), branches)
-
-
-@jax.custom_jvp
-def _in_blocks(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
-    """Loops over the filled slots. Unlike a branch for each span, it is compiled once however many slots there are."""
-    grouped, softmax = _grouped(queries, segments), None
-    for segment in sorted(segments, key=lambda segment: _is_worth_skipping(segment, 1)):
-        if segment.filled is None or not _is_worth_skipping(segment, 1):
-            softmax = _with_segment(softmax, grouped, positions, segment, pattern)
-            continue
-
-        def block(loop: tuple[Array, _Softmax], segment: Segment = segment) -> tuple[Array, _Softmax]:
-            start, softmax = loop
-            return start + _BLOCK, _with_segment(softmax, grouped, positions, segment.part(start, _BLOCK), pattern)
-
-        def unfinished(loop: tuple[Array, _Softmax], end: Array = segment.filled.max()) -> Array:  # noqa: B008
-            return loop[0] < end
-
-        _, softmax = jax.lax.while_loop(unfinished, block, (jnp.int32(0), softmax or _Softmax.of_nothing(grouped)))
-    assert softmax is not None
-    return softmax.result()
-
-
-# A loop of unknown length has no reverse derivative.
-_in_blocks.defjvp(lambda primals, tangents: jax.jvp(_in_full, primals, tangents))
+    branches = [functools.partial(within, span) for span in (*spans, last.slots)]
+    return jax.lax.switch((last.filled.max() > jnp.asarray(spans)).sum(), branches)
 
 
 def _in_full(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
@@ -154,50 +123,16 @@ def _at_once(queries: Array, positions: Array, segments: list[Segment], pattern:
 
 
 def _plain(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
-    grouped = _grouped(queries, segments)
-    softmax = _with_segment(None, grouped, positions, segments[0], pattern)
-    for segment in segments[1:]:
-        softmax = _with_segment(softmax, grouped, positions, segment, pattern)
-    return softmax.result()
-
-
-class _Softmax(NamedTuple):
-    """Attention over the keys so far, with weights that are relative to the top score and not yet normalised."""
-
-    top: Float[Array, "batch kv_heads n group new 1"]
-    total: Float[Array, "batch kv_heads n group new 1"]
-    mixed: Float[Array, "batch kv_heads n group new size"]
-
-    @classmethod
-    def of_nothing(cls, grouped: Array) -> "_Softmax":
-        mixed = jnp.zeros(grouped.shape, jnp.float32)
-        return cls(jnp.full_like(mixed[..., :1], jnp.finfo(jnp.float32).min), jnp.ones_like(mixed[..., :1]), mixed)
-
-    def result(self) -> Float[Array, "batch n new heads size"]:
-        mixed = jnp.transpose(self.mixed / self.total, (0, 2, 4, 1, 3, 5))
-        return mixed.reshape(*mixed.shape[:3], -1, mixed.shape[-1])
-
-
-def _grouped(queries: Array, segments: list[Segment]) -> Float[Array, "batch kv_heads n group new size"]:
-    """Query heads that share a key head become more queries of it, so keys are read once and never repeated."""
-    keys = segments[0].keys
-    grouped = queries.reshape(*queries.shape[:3], keys.shape[1], -1, queries.shape[-1])
-    return grouped.transpose(0, 3, 1, 4, 2, 5).astype(keys.dtype)
-
-
-def _with_segment(
-    before: _Softmax | None, grouped: Array, positions: Array, segment: Segment, pattern: Pattern
-) -> _Softmax:
-    scores = _masked(_product("bhnqd,bhnsd->bhnqs", grouped, segment.keys), positions, segment, pattern)
-    top = jax.lax.stop_gradient(scores.max(axis=-1, keepdims=True))
-    top = top if before is None else jnp.maximum(top, before.top)
-    weights = jnp.exp(scores - top)
-    total = weights.sum(axis=-1, keepdims=True)
-    mixed = _product("bhnqs,bhnsd->bhnqd", weights.astype(grouped.dtype), segment.values)
-    if before is None:
-        return _Softmax(top, total, mixed)
-    kept = jnp.exp(before.top - top)
-    return _Softmax(top, total + kept * before.total, mixed + kept * before.mixed)
+    batch, n, new, heads, size = queries.shape
+    kv_heads, dtype = segments[0].keys.shape[1], segments[0].keys.dtype
+    # Query heads that share a key head become more queries of it, so keys are read once and never repeated.
+    grouped = queries.reshape(batch, n, new, kv_heads, -1, size).transpose(0, 3, 1, 4, 2, 5).astype(dtype)
+    scores = [_masked(_product("bhnqd,bhnsd->bhnqs", grouped, s.keys), positions, s, pattern) for s in segments]
+    top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [part.max(axis=-1, keepdims=True) for part in scores]))
+    weights = [jnp.exp(part - top) for part in scores]
+    parts = [_product("bhnqs,bhnsd->bhnqd", w.astype(dtype), s.values) for w, s in zip(weights, segments, strict=True)]
+    mixed = functools.reduce(jnp.add, parts) / sum(part.sum(axis=-1, keepdims=True) for part in weights)
+    return jnp.transpose(mixed, (0, 2, 4, 1, 3, 5)).reshape(batch, n, new, heads, size)
 
 
 def _product(equation: str, rows: Array, other: Array) -> Array:

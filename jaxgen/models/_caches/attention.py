@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._buckets import largest_divisor
 from jaxgen._cache import Cache
 from jaxgen._mesh import DATA, MODEL, mesh_of, place
 from jaxgen.models._attend import Pattern, Segment, attend
@@ -82,7 +83,7 @@ class AttentionCache(Cache):
         if parents.shape[1] == 1:
             return self
         # Only the filled slots are moved, so that a budget that is not used costs nothing.
-        size = next(size for size in range(min(_MOVED_AT_ONCE, self._slots), 0, -1) if self._slots % size == 0)
+        size = largest_divisor(self._slots, _MOVED_AT_ONCE)
 
         def move(index: Array, held: Array) -> Array:
             part = jax.lax.dynamic_slice_in_dim(held, index * size, size, axis=3)
@@ -135,8 +136,10 @@ class AttentionCache(Cache):
     def _frozen(self) -> Segment:
         """What the cache owns, for others to share."""
         segment = self._owned(self._length)
-        visible = segment.visible & (segment.positions < self._length[:, None])[:, None]
-        return segment.replace(visible=visible)
+        positions = jnp.broadcast_to(segment.positions, (len(self._length), self._slots))
+        return segment.replace(
+            positions=positions, visible=segment.visible & (positions < self._length[:, None])[:, None]
+        )
 
     def _window(self, asked: int | None) -> int | None:
         return asked

@@ -3,6 +3,7 @@
 from typing import Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
@@ -37,8 +38,10 @@ class FullCache(AttentionCache):
         return _BeamCache(**vars(super().fork(1, slots * width, reorders)), _ancestors=ancestors)
 
     def _owned(self, end: Int[Array, " batch"]) -> Segment:
-        positions = self._first[:, None] + jnp.arange(self._slots)
-        return Segment(self._keys, self._values, positions, jnp.ones((1, 1, self._slots), bool), self._filled(end))
+        # Constants where they can be, so that a step spends no kernel on them.
+        slots, visible = np.arange(self._slots, dtype=np.int32)[None], np.ones((1, 1, self._slots), bool)
+        positions = jnp.asarray(slots) if self._start is None else self._start[:, None] + slots
+        return Segment(self._keys, self._values, positions, jnp.asarray(visible), self._filled(end))
 
     def _extended(
         self, keys: Array, values: Array, positions: Array, mask: Array, end: Array

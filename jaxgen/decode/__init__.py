@@ -7,8 +7,9 @@ from jaxgen.decode._generate import finalize, generate, init, step
 from jaxgen.decode._generate_many import generate_many
 from jaxgen.decode._prefill import prefill
 from jaxgen.decode._prefix import Prefix
-from jaxgen.decode._results import Generation, Scores, Step, StepInfo
+from jaxgen.decode._results import Generation, Step, StepInfo
 from jaxgen.decode._score import score
+from jaxgen.decode._scores import Scores
 from jaxgen.decode._state import State
 from jaxgen.decode._stream import Stream, stream
 from jaxgen.strategies._base import Strategy

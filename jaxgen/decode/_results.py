@@ -1,4 +1,4 @@
-"""What generating, stepping and scoring return."""
+"""What generating and stepping return."""
 
 import dataclasses
 from typing import Any, TypeVar
@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._pytree import PyTree
 from jaxgen.decode._prefix import Prefix
+from jaxgen.decode._scores import Scores
 
 
 class Generation(PyTree):
@@ -53,32 +54,6 @@ class Generation(PyTree):
             return tokens[:length] if isinstance(length, int) else list(map(real, tokens, length))
 
         return real(np.asarray(self.tokens).tolist(), np.asarray(self.lengths).tolist())
-
-
-class Scores(PyTree):
-    """The scores of given sequences. Per-token fields are shaped like the targets, and are 0 where `mask` is false.
-
-    Attributes:
-        logprobs: The model's own log-probability of each token.
-        token_scores: Its log-probability after `transform`, renormalised.
-        mask: Which tokens were scored.
-        total_logprob: The sum of `logprobs`.
-        perplexity: `exp(-total_logprob / tokens scored)`; 1 where none was.
-        is_greedy: Whether every scored token is the model's likeliest.
-        top_tokens: With `top_logprobs=k`, the model's k likeliest tokens at each position.
-        top_logprobs: Their log-probabilities, before any transform.
-        logits: With `return_logits`, the distribution at each position.
-    """
-
-    logprobs: Float[Array, "*rows steps"]
-    token_scores: Float[Array, "*rows steps"]
-    mask: Bool[Array, "*rows steps"]
-    total_logprob: Float[Array, "*rows"]
-    perplexity: Float[Array, "*rows"]
-    is_greedy: Bool[Array, "*rows"]
-    top_tokens: Int[Array, "*rows steps k"] | None = None
-    top_logprobs: Float[Array, "*rows steps k"] | None = None
-    logits: Float[Array, "*rows steps vocab"] | None = None
 
 
 class StepInfo(PyTree):

@@ -23,7 +23,8 @@ from jaxgen.decode._plan import Plan
 from jaxgen.decode._planning import make_plan
 from jaxgen.decode._prefix import Prefix
 from jaxgen.decode._reader import fed_when_read, fork, padded_prompts, positions_from, read_prompts
-from jaxgen.decode._results import Scores, perplexity, trim
+from jaxgen.decode._results import perplexity, trim
+from jaxgen.decode._scores import Scores
 from jaxgen.decode._tokens import IGNORED_LABEL, Tokens
 from jaxgen.strategies._prompts import Prompts
 from jaxgen.transforms._base import Setup, TransformLike, is_identity

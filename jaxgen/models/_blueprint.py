@@ -6,16 +6,23 @@ from typing import Any
 
 from jaxgen._arguments import token_ids
 from jaxgen.config._fields import SUPPORTED
-from jaxgen.models._architectures import ARCHITECTURES
+from jaxgen.models._architectures import ARCHITECTURES, MULTIMODAL
 from jaxgen.models._architectures.architecture import Architecture, Config
 from jaxgen.models._model_config import complete
 from jaxgen.models._transformer import Origin, Transformer
 
 
+def text_model(config: Config) -> Config:
+    """The config of the part of a checkpoint that reads and writes text."""
+    return MULTIMODAL[kind](config) if (kind := str(config.get("model_type"))) in MULTIMODAL else config
+
+
 def architecture_of(config: Config) -> tuple[Architecture, Config]:
     """The architecture, and the config with its defaults filled in."""
     if not isinstance(kind := config.get("model_type"), str) or kind not in ARCHITECTURES:
-        raise ValueError(f"the architecture {kind!r} is not supported; these are: {', '.join(ARCHITECTURES)}")
+        raise ValueError(
+            f"the architecture {kind!r} is not supported; these are: {', '.join(sorted({*ARCHITECTURES, *MULTIMODAL}))}"
+        )
     if config.get("quantization_config"):
         raise ValueError("checkpoints with a quantization_config are not supported; load the float checkpoint")
     return ARCHITECTURES[kind], complete(config, ARCHITECTURES[kind])

@@ -101,7 +101,10 @@ class Files:
         try:
             found = hf_hub_download(self.name, str(place), revision=revision, token=self._token, cache_dir=self._cache)
         except errors.LocalEntryNotFoundError as error:
-            self._unreachable[filename] = _reason(error.__cause__ or error)
+            # A mirror may answer a bare 404, where the Hub says that the commit has no such file.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if not (self._commit and status == 404):
+                self._unreachable[filename] = _reason(error.__cause__ or error)
             return None
         except errors.EntryNotFoundError:
             return None

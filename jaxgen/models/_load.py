@@ -10,7 +10,7 @@ from jax.typing import DTypeLike
 from jaxgen._json import read_json
 from jaxgen._mesh import DATA, MODEL, automatic
 from jaxgen._model import Model
-from jaxgen.models._blueprint import architecture_of, blueprint
+from jaxgen.models._blueprint import architecture_of, blueprint, text_model
 from jaxgen.models._checkpoint import Checkpoint
 from jaxgen.models._files import Files
 from jaxgen.models._weights import read_weights
@@ -58,7 +58,7 @@ def load_model(
         raise ValueError(f"quantize must be 'int8' or None, got {quantize!r}")
     mesh = None if mesh is None else _checked_mesh(mesh)
     files = Files(name, revision, subfolder, token, cache_dir)
-    config = read_json(files.require("config.json"))
+    config = text_model(read_json(files.require("config.json")))
     generation_config = files.json("generation_config.json")
     model = blueprint(config, generation_config)  # A config that cannot be served should fail before the download.
     architecture, fields = architecture_of(config)

@@ -5,9 +5,8 @@ from typing import Any
 
 from jaxgen.models._architectures.architecture import Architecture, Config
 
-_NULL_IS_A_VALUE = ("num_key_value_heads", "sliding_window")
+_NULL_IS_A_VALUE = ("attn_logit_softcapping", "final_logit_softcapping", "num_key_value_heads", "sliding_window")
 _MAY_BE_ZERO = ("max_window_layers",)
-_ROPE_NUMBERS = ("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
 
 
 def complete(config: Config, architecture: Architecture) -> Config:
@@ -28,10 +27,6 @@ def complete(config: Config, architecture: Architecture) -> Config:
             fields[name] = _checked(name, fields[name], int if default is None else type(default))
         elif name not in _NULL_IS_A_VALUE:
             fields[name] = default
-    for rope in (fields.get("rope_scaling"), fields.get("rope_parameters")):
-        for name in _ROPE_NUMBERS:
-            if isinstance(rope, dict) and name in rope:
-                _checked(name, rope[name], float)
     return fields
 
 

@@ -10,21 +10,26 @@ from jaxtyping import Array
 from jaxgen._mesh import DATA, mesh_of, place
 from jaxgen._programs import Program
 from jaxgen.models._block import Block
-from jaxgen.models._layers import Embedding, Linear, Norm
+from jaxgen.models._convolutions import SpectrogramEmbedding
+from jaxgen.models._layers import Embedding, Linear, Norm, maybe
 from jaxgen.models._positions import RelativeBias
 
 
 class Stack(nnx.Module):
-    """An encoder or a decoder, from token vectors to hidden states. The optional layers apply in the order given."""
+    """An encoder or a decoder, from token vectors to hidden states. The optional layers apply in the order given.
+
+    `unplaced_token` gets no position vector, as fairseq's padding does not.
+    """
 
     def __init__(
         self,
         blocks: Sequence[Block],
         *,
-        embedding: Embedding | None = None,
+        embedding: Embedding | SpectrogramEmbedding | None = None,
         input_scale: float = 1.0,
         project_in: Linear | None = None,
         positions: Callable[[Array], Array] | None = None,
+        unplaced_token: int | None = None,
         input_norm: Norm | None = None,
         relative_bias: RelativeBias | None = None,
         output_norm: Norm | None = None,
@@ -33,7 +38,7 @@ class Stack(nnx.Module):
         self.blocks = nnx.List(blocks)
         self.embedding, self.input_scale, self.project_in = embedding, input_scale, project_in
         self.positions, self.input_norm, self.relative_bias = positions, input_norm, relative_bias
-        self.output_norm, self.project_out = output_norm, project_out
+        self.unplaced_token, self.output_norm, self.project_out = unplaced_token, output_norm, project_out
 
     def __call__(
         self,
@@ -67,16 +72,14 @@ class Stack(nnx.Module):
 
     def enter(self, shared: Embedding, tokens: Array, positions: Array) -> Array:
         """The input of the first block."""
-        x = _maybe(self.project_in, (shared if self.embedding is None else self.embedding)(tokens) * self.input_scale)
-        return _maybe(self.input_norm, x if self.positions is None else x + self.positions(positions))
+        x = maybe(self.project_in, (shared if self.embedding is None else self.embedding)(tokens) * self.input_scale)
+        if self.positions is not None:
+            x += self.positions(positions) * (self.unplaced_token is None or (tokens != self.unplaced_token)[..., None])
+        return maybe(self.input_norm, x)
 
     def leave(self, x: Array) -> Array:
         """The hidden states, from the output of the last block."""
-        return _maybe(self.project_out, _maybe(self.output_norm, x))
-
-
-def _maybe(layer: Callable[[Array], Array] | None, x: Array) -> Array:
-    return x if layer is None else layer(x)
+        return maybe(self.project_out, maybe(self.output_norm, x))
 
 
 @Program

@@ -4,23 +4,23 @@ import dataclasses
 import json
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
 from jaxgen._cache import Cache
 from jaxgen._mesh import mesh_of
 from jaxgen._model import Model
 from jaxgen._programs import Program
-from jaxgen.models._attention import CrossAttention
-from jaxgen.models._block import Block
+from jaxgen.models._attention import CrossAttention, SelfAttention
 from jaxgen.models._caches import Caches, SourceCache
 from jaxgen.models._caches.attention import on_mesh
+from jaxgen.models._convolutions import SpectrogramEmbedding
 from jaxgen.models._layers import Embedding, parameter
+from jaxgen.models._rotary import LongRotary
 from jaxgen.models._stack import Stack
 from jaxgen.models._stored import Stored
-
-__all__ = ["Block", "Origin", "Stack", "Transformer"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,17 +46,22 @@ class Transformer(nnx.Module, Model):
         encoder: Stack | None = None,
         output_scale: float = 1.0,
         output_bias: Stored | None = None,
+        soft_cap: float | None = None,
         max_positions: int | None = None,
         trained_positions: int | None = None,
     ) -> None:
         self.embedding, self.decoder, self.encoder, self.head = embedding, decoder, encoder, head
-        self.output_scale, self.output_bias = output_scale, parameter(output_bias)
-        self.max_positions, self.trained_positions = max_positions, trained_positions
+        self.output_scale, self.output_bias, self.soft_cap = output_scale, parameter(output_bias), soft_cap
+        mixers = (block.attention for block in decoder.blocks)
+        rotaries = {mixer.rotary for mixer in mixers if isinstance(mixer, SelfAttention) and mixer.rotary}
+        self.max_positions = max_positions
+        self.trained_positions = trained_positions and max([trained_positions, *(each.reach for each in rotaries)])
+        self._rotation_limit = min((each.limit for each in rotaries if isinstance(each, LongRotary)), default=None)
         for table in (embedding, head, decoder.embedding, None if encoder is None else encoder.embedding):
-            if table is not None:
+            if isinstance(table, Embedding):
                 table.as_vocabulary()
         self.vocab_size = embedding.weight.get_value().shape[0]
-        if encoder is not None and encoder.embedding is not None:
+        if encoder is not None and isinstance(encoder.embedding, Embedding):
             self.source_vocab_size = encoder.embedding.weight.get_value().shape[0]
 
     @property
@@ -64,12 +69,17 @@ class Transformer(nnx.Module, Model):
         """The checkpoint's own generation settings, as a new dict."""
         return json.loads(self.origin.generation_config)
 
-    def encode(self, source: Int[Array, "batch length"], mask: Bool[Array, "batch length"]) -> list[SourceCache]:
+    def encode(self, source: Any, mask: Any) -> list[SourceCache]:
         if self.encoder is None:
             raise TypeError("this model is a decoder, and has no encoder")
-        if mask is None:
+        if isinstance(ear := self.encoder.embedding, SpectrogramEmbedding):
+            if mask is not None:
+                raise ValueError("this encoder reads no tokens: pass its input_features to decode.generate as source")
+            ear.check(source)
+            mask = np.ones((len(source), ear.positions), bool)
+        elif mask is None:
             raise ValueError("this model's encoder reads tokens: pass them as input_ids, not as source")
-        positions: Any = np.arange(source.shape[1], dtype=np.int32)[None, None]
+        positions: Any = np.arange(mask.shape[1], dtype=np.int32)[None, None]
         x, _ = self.encoder(self.embedding, source[:, None], positions, mask[:, None], None)
         encoded = self.encoder.hidden_states(x)
         return [_remember(block.cross_attention, encoded, mask) for block in self.decoder.blocks]
@@ -94,7 +104,8 @@ class Transformer(nnx.Module, Model):
 
     def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
         logits = (self.embedding if self.head is None else self.head).attend(hidden * self.output_scale)
-        return logits if self.output_bias is None else logits + self.output_bias.get_value()[0]
+        logits = logits if self.output_bias is None else logits + self.output_bias.get_value()[0]
+        return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits / self.soft_cap)
 
 
 @Program

@@ -5,8 +5,18 @@ import json
 
 import numpy as np
 import pytest
-from support.oracle import TINY, assert_matches, assert_same_logits, load_pair, random_reference, tiny
-from support.toys import EOS, VOCAB, assert_same, padded
+from support.oracle import (
+    BASIC,
+    TINY,
+    architectures,
+    assert_matches,
+    assert_same_logits,
+    inputs,
+    load_pair,
+    random_reference,
+    tiny,
+)
+from support.toys import EOS, VOCAB, assert_same
 
 from jaxgen import decode
 from jaxgen.models._architectures import ARCHITECTURES
@@ -48,6 +58,21 @@ VARIANTS = {
     "mistral with layer types": ("ministral", {}, {"model_type": "mistral"}),
     "qwen2 window, old spelling": ("qwen2", {}, {"layer_types": LEFT_OUT}),
     "qwen2 window unused": ("qwen2", {}, {"layer_types": LEFT_OUT, "use_sliding_window": False}),
+    "gemma2 tied, uncapped": (
+        "gemma2",
+        {"tie_word_embeddings": True, "attn_logit_softcapping": None, "final_logit_softcapping": None},
+    ),
+    "gemma3 scaled, old spelling": (
+        "gemma3",
+        {},
+        {**in_old_spelling(LINEAR), "rope_local_base_freq": 50.0, "layer_types": LEFT_OUT, "sliding_window_pattern": 2},
+    ),
+    "gpt_neox in series, old spelling": (
+        "gpt_neox",
+        {"use_parallel_residual": False},
+        {"rope_parameters": LEFT_OUT, "rotary_emb_base": 30},
+    ),
+    "qwen3_moe normalised": ("qwen3_moe", {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": [1]}),
     "opt 125m": ("opt", {"tie_word_embeddings": True}),
     "opt 350m": ("opt", {"tie_word_embeddings": True, "do_layer_norm_before": False, "word_embed_proj_dim": 16}),
     "opt bare": ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
@@ -75,12 +100,12 @@ def test_logits(name):
 
 
 @pytest.mark.parametrize("beams", [1, 3], ids=["greedy", "beam"])
-@pytest.mark.parametrize("name", TINY)
+@architectures(*BASIC)
 def test_tokens_and_scores_in_padded_batches(name, beams):
     ours, theirs = tiny(name).ours, tiny(name).theirs
     search = {"num_beams": beams, "num_return_sequences": beams}
     strategy = decode.Beam(**search) if beams > 1 else decode.Greedy()
-    left, right = padded(PROMPTS, "left"), padded(PROMPTS, "right", filler=999)
+    left, right = inputs(theirs, PROMPTS, side="left"), inputs(theirs, PROMPTS, side="right", filler=999)
 
     def checked(end):
         ending = {"max_new_tokens": STEPS, "eos_token_id": end}
@@ -93,6 +118,13 @@ def test_tokens_and_scores_in_padded_batches(name, beams):
     assert len(tokens) >= 5
     lengths = np.array([checked(end).lengths for end in tokens[:2]])
     assert len(np.unique(lengths[lengths < STEPS])) >= 2
+
+
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_moe", "qwen3_5"])
+def test_beams_through_layers_that_the_basic_ones_lack(name):
+    search = {"num_beams": 3, "num_return_sequences": 3}
+    out = decode.generate(tiny(name).ours, PROMPTS, strategy=decode.Beam(**search), max_new_tokens=STEPS)
+    assert_matches(out, tiny(name).theirs, PROMPTS, **search, max_new_tokens=STEPS)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

@@ -10,13 +10,14 @@ import inspect
 import json
 import re
 
+import jax
 import numpy as np
 import pytest
 import transformers
 from support.checkpoints import edit_tensors
-from support.oracle import TINY, assert_same_logits, config_json, load_pair, logits_alone, prompts_for, reference_of
+from support.oracle import TINY, assert_same_logits, config_json, load_pair, logits_alone, reference_of
 
-from jaxgen.models._blueprint import architecture_of
+from jaxgen.models._blueprint import architecture_of, blueprint
 
 PROMPT, TARGET = [9, 8, 17, 12, 9, 21, 14, 10, 11], [13, 22, 8, 19]
 
@@ -107,7 +108,15 @@ def other_values(config, field):
 def run(settings, folder):
     (folder / "config.json").write_text(json.dumps(settings))
     theirs = reference_of(transformers.AutoConfig.from_pretrained(folder))
-    return theirs, logits_alone(theirs, prompts_for(theirs, [PROMPT])[0], TARGET)
+    return theirs, logits_alone(theirs, PROMPT, TARGET)
+
+
+def is_same_model(*configs):
+    with contextlib.suppress(ValueError):
+        one, other = map(blueprint, configs)
+        one.origin = other.origin
+        return jax.tree.flatten(one) == jax.tree.flatten(other)
+    return False
 
 
 def assert_honoured_or_refused(settings, field, theirs, folder):
@@ -121,7 +130,7 @@ def assert_honoured_or_refused(settings, field, theirs, folder):
     except ValueError as error:
         assert field in str(error)
         return
-    assert_same_logits(pair.ours, pair.theirs, prompts_for(theirs, [PROMPT]), [TARGET], atol=1e-3)
+    assert_same_logits(pair.ours, pair.theirs, [PROMPT], [TARGET], atol=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -140,7 +149,7 @@ def test_a_changed_field_is_honoured_or_refused(name, every, tmp_path, monkeypat
             with contextlib.suppress(Exception):  # What transformers cannot run is no checkpoint.
                 theirs, after = run(settings, tmp_path)
             accepted += theirs is not None
-            if theirs is None or (not every and np.array_equal(before, after)):
+            if theirs is None or (np.array_equal(before, after) and (not every or is_same_model(base, settings))):
                 continue
             try:
                 assert_honoured_or_refused(settings, field, theirs, tmp_path)

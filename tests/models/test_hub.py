@@ -35,7 +35,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif file in hub.forbidden:
             status, message = 403, "Your token may not read this file."
         elif not path.is_file():
-            status, error = 404, "EntryNotFound"
+            status, error = 404, "" if hub.is_mirror else "EntryNotFound"
         content = path.read_bytes() if status == 200 else b""
         self.send_response(status)
         headers = {"X-Repo-Commit": commit, "X-Error-Code": error, "ETag": hashlib.sha256(content).hexdigest()}
@@ -56,7 +56,7 @@ def hub(tmp_path, monkeypatch):
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.root, server.branches, server.requests, server.forbidden = tmp_path, {"main": FIRST}, [], ()
         server.after_request = lambda: None
-        server.token, server.cut = None, ()
+        server.token, server.cut, server.is_mirror = None, (), False
         save_model(toys.transformer(), tmp_path / FIRST)
         for unwanted in ("pytorch_model.bin", "flax_model.msgpack", "stray.safetensors", "tokenizer.json"):
             (tmp_path / FIRST / unwanted).write_text("unwanted")
@@ -169,6 +169,13 @@ def test_a_generation_config_that_cannot_be_fetched_is_not_dropped_silently(hub)
     hub.forbidden = ["generation_config.json"]
     with pytest.warns(UserWarning, match=r"without generation_config\.json, which could not be fetched: .*403"):
         load_model(NAME)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_mirrors_bare_404_means_that_there_is_no_such_file(hub):
+    hub.is_mirror = True
+    (hub.root / FIRST / "generation_config.json").unlink()
+    assert_same_weights(load_model(NAME), toys.transformer())
 
 
 def test_weights_that_cannot_be_fetched_are_not_called_missing(hub):

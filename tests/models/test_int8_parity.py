@@ -1,25 +1,22 @@
-import numpy as np
-import pytest
 import torch
-from support import oracle, toys
+from support import oracle
 
 import jaxgen
-from jaxgen import decode
+
+LEFT_AS_FLOATS = ("wpe", "positions", "relative_attention", ".gate.", "conv1d")
 
 
-@pytest.mark.parametrize("name", oracle.TINY)
+@oracle.architectures(*oracle.BASIC, "mixtral")
 def test_int8_equals_transformers_on_the_rounded_weights(name):
     pair = oracle.tiny(name)
     theirs = oracle.load_pair(pair.folder).theirs
     with torch.no_grad():
         for key, weight in theirs.named_parameters():
-            if weight.ndim == 2 and not any(table in key for table in ("wpe", "positions", "relative_attention")):
-                rows = weight.T if ".c_" in key else weight  # GPT-2 stores its projections transposed.
-                step = rows.abs().amax(dim=1, keepdim=True) / 127
-                rows.copy_((rows / step).round() * step)
-        ids = torch.randint(toys.VOCAB, (2, 7), generator=torch.Generator().manual_seed(0))
-        expected = theirs(ids, labels=ids).loss.item()
-    scores = decode.score(
-        jaxgen.load_model(pair.folder, quantize="int8"), ids, ids if theirs.config.is_encoder_decoder else None
-    )
-    np.testing.assert_allclose(-scores.logprobs.sum() / scores.mask.sum(), expected, rtol=1e-5)
+            if weight.ndim > 1 and not any(part in key for part in LEFT_AS_FLOATS):
+                # GPT-2 stores its projections transposed, and a convolution's inputs have two axes.
+                step = (
+                    weight.abs().amax(dim=0 if ".c_" in key else (1, 2) if ".conv" in key else -1, keepdim=True) / 127
+                )
+                weight.copy_((weight / step).round() * step)
+    ours = jaxgen.load_model(pair.folder, quantize="int8")
+    oracle.assert_same_logits(ours, theirs, [[5, 6, 7, 8], [9]], [[10, 11, 12], [13, 14, 15, 16, 17]])

@@ -10,10 +10,12 @@ from jaxgen import decode
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 T5, FLAN, BART = "google-t5/t5-small", "google/flan-t5-small", "facebook/bart-large-cnn"
+PYTHIA = "EleutherAI/pythia-70m"
 
 CHAT = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 PROMPTS = {
     GPT2: ["The quick brown fox jumps over the", "Hello"],
+    PYTHIA: ["The capital of France is", "Hello"],
     SMOL: [CHAT.format("What is 2 + 2?"), "Once upon a time"],
     T5: ["translate English to German: The house is wonderful.", "translate English to French: Thank you."],
     FLAN: ["The bridge is made of steel. What is the bridge made of?", "Translate to German: How old are you?"],

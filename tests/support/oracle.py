@@ -9,11 +9,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 import transformers
 
 import jaxgen
-from support.toys import EOS, VOCAB
+from support.toys import EOS, VOCAB, padded
 
 transformers.logging.set_verbosity_error()
 transformers.logging.disable_progress_bar()
@@ -42,6 +43,23 @@ _BART = {
     "decoder_start_token_id": 2,
     "forced_eos_token_id": None,
 }
+_WHISPER = {
+    **{name: value for name, value in _BART.items() if name not in ("max_position_embeddings", "forced_eos_token_id")},
+    "num_mel_bins": 5,
+    "max_source_positions": 70,
+    "max_target_positions": 30,
+    "begin_suppress_tokens": None,
+    "tie_word_embeddings": False,
+}
+_GEMMA = {**_LLAMA, "head_dim": 12, "query_pre_attn_scalar": 5, "sliding_window": 4, "tie_word_embeddings": False}
+_NEOX = {name: value for name, value in _LLAMA.items() if name != "num_key_value_heads"}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 16, "decoder_sparse_step": 2}
+_DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+}
 
 TINY = {
     "gpt2": ("gpt2", {"n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 60, "tie_word_embeddings": False}),
@@ -56,9 +74,38 @@ TINY = {
     "qwen3": ("qwen3", {**_LLAMA, "head_dim": 16}),
     "opt": ("opt", {**_OPT, "max_position_embeddings": 60, "tie_word_embeddings": False}),
     "bart": ("bart", _BART),
+    "mbart": ("mbart", {**_BART, "scale_embedding": True, "tie_word_embeddings": False}),
+    "m2m_100": ("m2m_100", {**_BART, "tie_word_embeddings": False}),
+    "whisper": ("whisper", _WHISPER),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", {**_GEMMA, "sliding_window_pattern": 2, "rope_local_base_freq": 30.0}),
+    "gpt_neox": ("gpt_neox", {**_NEOX, "rotary_pct": 0.5}),
+    "olmo2": ("olmo2", _LLAMA),
+    "phi3": ("phi3", {**_LLAMA, "partial_rotary_factor": 0.75, "sliding_window": 6}),
+    "smollm3": (
+        "smollm3",
+        {
+            **_LLAMA,
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": 4,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "mixtral": ("mixtral", {**_LLAMA, "num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", {**_LLAMA, **_EXPERTS}),
+    "qwen3_5": ("qwen3_5_text", {**_LLAMA, **_DELTA_NET, "head_dim": 16, "full_attention_interval": 2}),
     "marian": ("marian", {**_BART, "activation_function": "swish", "scale_embedding": True}),
 }
 """Each entry is a `model_type` and what its config sets."""
+
+BASIC = ("gpt2", "llama", "t5", "mistral", "qwen2", "qwen3", "opt", "bart", "marian")
+
+
+def architectures(*quick, among=TINY):
+    """Runs a test for each `name`: for these in every run, and for the others among the slow tests."""
+    cases = [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in among]
+    return pytest.mark.parametrize("name", cases)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,8 +127,13 @@ def random_reference(model_type, settings, seed=0):
 
 
 def reference_of(config, seed=0):
+    return randomized(
+        _auto_class(config).from_config(config, dtype=torch.float32, attn_implementation="eager").eval(), seed
+    )
+
+
+def randomized(model, seed=0):
     """A transformers model with weights large enough that its outputs vary and its end token occurs."""
-    model = _auto_class(config).from_config(config, dtype=torch.float32, attn_implementation="eager").eval()
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, weight in model.named_parameters():
@@ -118,12 +170,26 @@ def load_pair(name):
 
 
 def _auto_class(config):
+    if _listens(config):
+        return transformers.AutoModelForSpeechSeq2Seq
     return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
 
 
-def prompts_for(theirs, rows):
-    """Rows of ids as what the model reads."""
-    return rows
+def _listens(config):
+    return hasattr(config, "num_mel_bins")
+
+
+def inputs(theirs, rows, **padding):
+    """Our arguments for these rows of ids, padded if `padding` says how. For Whisper each row seeds a spectrogram."""
+    if _listens(config := theirs.config):
+        shape = config.num_mel_bins, 2 * config.max_source_positions
+        return {"source": np.stack([np.random.default_rng(row).standard_normal(shape, np.float32) for row in rows])}
+    return padded(rows, **padding) if padding else {"input_ids": rows}
+
+
+def their_inputs(theirs, row):
+    given = inputs(theirs, [row], side="left")
+    return {"input_features" if name == "source" else name: torch.tensor(value) for name, value in given.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,10 +205,10 @@ class Reference:
 @torch.no_grad()
 def generate_alone(theirs, prompt, decoder_input_ids=None, **settings):
     """What transformers generates for one unpadded prompt, as a list of `Reference`."""
-    ids = torch.tensor([prompt])
     forced = {} if decoder_input_ids is None else {"decoder_input_ids": torch.tensor([decoder_input_ids])}
     outputs = {"return_dict_in_generate": True, "output_scores": True, "output_logits": True}
-    out = theirs.generate(ids, attention_mask=torch.ones_like(ids), **forced, **outputs, **settings)
+    # The general method: Whisper's own also chooses a language and cuts a sound into windows.
+    out = transformers.GenerationMixin.generate(theirs, **their_inputs(theirs, prompt), **forced, **outputs, **settings)
     start = len(decoder_input_ids or [0]) if theirs.config.is_encoder_decoder else len(prompt)
     ends = settings.get("eos_token_id", theirs.generation_config.eos_token_id)
     beams = getattr(out, "beam_indices", None)
@@ -162,13 +228,16 @@ def generate_alone(theirs, prompt, decoder_input_ids=None, **settings):
 def logits_alone(theirs, prompt, target):
     """The logits that predict each token of the target, after one unpadded prompt or source."""
     if theirs.config.is_encoder_decoder:
-        return theirs(torch.tensor([prompt]), labels=torch.tensor([target])).logits[0].float().numpy()
+        fed = torch.tensor([[theirs.config.decoder_start_token_id, *target[:-1]]])
+        return theirs(**their_inputs(theirs, prompt), decoder_input_ids=fed).logits[0].float().numpy()
     return theirs(torch.tensor([prompt + target])).logits[0, len(prompt) - 1 : -1].float().numpy()
 
 
 def assert_same_logits(ours, theirs, prompts, targets, atol=1e-4):
     """Scoring a ragged batch gives each row the logits that transformers gives it alone."""
-    logits = np.asarray(jaxgen.decode.score(ours, prompts, targets, return_logits="raw").logits)
+    logits = np.asarray(
+        jaxgen.decode.score(ours, **inputs(theirs, prompts), targets=targets, return_logits="raw").logits
+    )
     for row, prompt, target in zip(logits, prompts, targets, strict=True):
         np.testing.assert_allclose(row[: len(target)], logits_alone(theirs, prompt, target), rtol=1e-4, atol=atol)
 

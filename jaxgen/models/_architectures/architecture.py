@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from jaxgen.models._layers import Embedding
 from jaxgen.models._transformer import Transformer
@@ -44,6 +44,12 @@ class Architecture:
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     refused: tuple[str, ...] = ()
 
+    def descendant(
+        self, build: Callable[[Config, frozenset[str]], Transformer], defaults: Config, **changes: Any
+    ) -> Self:
+        """An architecture with these defaults added, and any other attributes replaced."""
+        return dataclasses.replace(self, build=build, defaults={**self.defaults, **defaults}, **changes)
+
     def renamed(self, key: str) -> str:
         """Our name for a checkpoint's tensor."""
         for pattern, ours in self.renames.items():
@@ -65,10 +71,20 @@ def output_head(
     return Embedding(name, vocab, width) if is_own else None
 
 
-def layer_types(config: Config, usual: Callable[[int], str], allowed: tuple[str, ...] = (FULL, SLIDING)) -> list[str]:
-    """Each layer's kind of attention: what the config lists, or else what `usual` gives for the layer's index."""
-    layers = config["num_hidden_layers"]
-    kinds = config["layer_types"] or [usual(index) for index in range(layers)]
-    if len(kinds) != layers or any(kind not in allowed for kind in kinds):
+def layer_type(config: Config, index: int, usual: str, allowed: tuple[str, ...] = (FULL, SLIDING)) -> str:
+    """A layer's kind of attention: what the config lists, or else the usual one."""
+    if not (kinds := config["layer_types"]):
+        return usual
+    if len(kinds) != (layers := config["num_hidden_layers"]) or kinds[index] not in allowed:
         raise ValueError(f"layer_types must be {' or '.join(allowed)} for {layers} layers, got {kinds}")
-    return kinds
+    return kinds[index]
+
+
+def text_config(config: Config, model_type: str, *, tied: bool) -> Config:
+    """The config of the text model in a multimodal checkpoint. `tied` is the default of its `tie_word_embeddings`."""
+    if not isinstance(inner := config.get("text_config"), dict):
+        raise ValueError(f"config.json lacks text_config, which a {config['model_type']} model needs")
+    shared = "_token_id", "dtype", "quantization_config", "transformers_weights"
+    outer = {name: value for name, value in config.items() if name.endswith(shared) and value is not None}
+    is_tied = config.get("tie_word_embeddings", tied) or inner.get("tie_word_embeddings", False)
+    return {**inner, **outer, "model_type": model_type, "tie_word_embeddings": is_tied}

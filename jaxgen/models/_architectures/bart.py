@@ -4,23 +4,36 @@ from typing import Any
 
 from jaxgen.models._architectures import fairseq
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head
+from jaxgen.models._block import Block
 from jaxgen.models._layers import Embedding, Norm
 from jaxgen.models._positions import LearnedPositions
+from jaxgen.models._stack import Stack
 from jaxgen.models._stored import Stored
-from jaxgen.models._transformer import Stack, Transformer
+from jaxgen.models._transformer import Transformer
 
+SIDES = "encoder", "decoder"
 _OUTPUT_BIAS = "final_logits_bias"
 
 
-def stack(config: Config, side: str, own_vocab: int | None, **layers: Any) -> Stack:
+def blocks(config: Config, side: str, **options: bool) -> list[Block]:
+    """Those of the encoder or of the decoder. The options are those of `fairseq.block`."""
+    sizes = config["d_model"], config[f"{side}_attention_heads"], config[f"{side}_ffn_dim"]
+    return [
+        fairseq.block(
+            f"model.{side}.layers.{index}", *sizes, config["activation_function"], cross=side == "decoder", **options
+        )
+        for index in range(config[f"{side}_layers"])
+    ]
+
+
+def stack(config: Config, side: str, own_vocab: int | None, *, norm_first: bool = False, **layers: Any) -> Stack:
     """The encoder or the decoder; with `own_vocab`, it has an embedding of its own."""
     width = config["d_model"]
-    shape = width, config[f"{side}_attention_heads"], config[f"{side}_ffn_dim"], config["activation_function"]
-    count = config[f"{side}_layers"]
     return Stack(
-        [fairseq.block(f"model.{side}.layers.{index}", *shape, cross=side == "decoder") for index in range(count)],
+        blocks(config, side, norm_first=norm_first),
         embedding=Embedding(f"model.{side}.embed_tokens", own_vocab, width) if own_vocab else None,
         input_scale=width**0.5 if config["scale_embedding"] else 1.0,
+        output_norm=Norm(f"model.{side}.layer_norm", width, fairseq.EPSILON) if norm_first else None,
         **layers,
     )
 
@@ -42,23 +55,24 @@ def join(
     )
 
 
-def _build(config: Config, optional: frozenset[str]) -> Transformer:
+def build(config: Config, optional: frozenset[str], *, norm_first: bool = False) -> Transformer:
     width, positions = config["d_model"], config["max_position_embeddings"]
     encoder, decoder = (
         stack(
             config,
             side,
             own_vocab(config, optional, side),
+            norm_first=norm_first,
             positions=LearnedPositions(f"model.{side}.embed_positions", positions, width, offset=2),
             input_norm=Norm(f"model.{side}.layernorm_embedding", width, fairseq.EPSILON),
         )
-        for side in ("encoder", "decoder")
+        for side in SIDES
     )
     return join(config, optional, "model.shared", config["vocab_size"], encoder, decoder)
 
 
 ARCHITECTURE = Architecture(
-    _build,
+    build,
     sizes=(
         "d_model",
         "decoder_attention_heads",

@@ -2,8 +2,8 @@
 
 from jaxgen.models._architectures.architecture import head_size
 from jaxgen.models._attention import CrossAttention, SelfAttention
+from jaxgen.models._block import Block
 from jaxgen.models._layers import FeedForward, Linear, Norm
-from jaxgen.models._transformer import Block
 
 EPSILON = 1e-5
 
@@ -18,6 +18,7 @@ def block(
     norm_first: bool = False,
     cross: bool = False,
     bias: bool = True,
+    key_bias: bool = True,
     affine: bool = True,
 ) -> Block:
     def norm(name: str) -> Norm:
@@ -25,7 +26,8 @@ def block(
 
     def linear(layer: str, *names: str) -> Linear:
         parts = [(f"{at}.{layer}.{name}_proj", width) for name in names]
-        return Linear(parts, width, bias=bias, groups=heads if len(parts) > 1 else 1)
+        biases = [bias and (key_bias or name != "k") for name in names]
+        return Linear(parts, width, bias=biases, groups=heads if len(parts) > 1 else 1)
 
     size = head_size(width, heads)
     attention = SelfAttention(linear("self_attn", "q", "k", "v"), linear("self_attn", "out"), size)

@@ -2,9 +2,11 @@
 
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, head_size, output_head
 from jaxgen.models._attention import SelfAttention
+from jaxgen.models._block import Block
 from jaxgen.models._layers import Embedding, FeedForward, Linear, Norm
 from jaxgen.models._positions import LearnedPositions
-from jaxgen.models._transformer import Block, Stack, Transformer
+from jaxgen.models._stack import Stack
+from jaxgen.models._transformer import Transformer
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:

@@ -1,59 +1,91 @@
 """Llama: rotary positions, grouped-query attention, RMS norms first, and a gated feed-forward layer."""
 
-from collections.abc import Sequence
+from typing import Any
 
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head
 from jaxgen.models._attention import SelfAttention
+from jaxgen.models._block import Block, Mixer
+from jaxgen.models._experts import Experts
 from jaxgen.models._layers import Embedding, FeedForward, Linear, Norm
-from jaxgen.models._positions import Rotary
-from jaxgen.models._transformer import Block, Stack, Transformer
+from jaxgen.models._rotary import Rotary, rotary_of
+from jaxgen.models._stack import Stack
+from jaxgen.models._transformer import Transformer
 
 
-def build(
-    config: Config,
-    optional: frozenset[str],
-    *,
-    qkv_bias: bool = False,
-    head_norms: bool = False,
-    windows: Sequence[int | None] | None = None,
-) -> Transformer:
-    """The keywords are what Llama's descendants change. `windows` has each layer's sliding window."""
-    width, heads = config["hidden_size"], config["num_attention_heads"]
-    kv_heads, size = config["num_key_value_heads"] or heads, config["head_dim"] or width // heads
-    if heads % kv_heads:
-        raise ValueError(f"num_key_value_heads ({kv_heads}) must divide num_attention_heads ({heads})")
-    rotary, bias = Rotary.from_config(config, size), config["attention_bias"]
+class Llama:
+    """Builds the blueprint a part at a time, so that a descendant overrides only the parts that it changes.
 
-    def norm(name: str, width: int = width) -> Norm:
-        return Norm(name, width, config["rms_norm_eps"], rms=True)
+    `at` is the checkpoint's name for the part, and `index` is its layer.
+    """
 
-    def block(index: int) -> Block:
-        at = f"model.layers.{index}"
-        parts = [(f"{at}.self_attn.{x}_proj", n * size) for x, n in (("q", heads), ("k", kv_heads), ("v", kv_heads))]
-        attention = SelfAttention(
-            Linear(parts, width, bias=bias or qkv_bias, groups=kv_heads),
-            Linear([(f"{at}.self_attn.o_proj", width)], heads * size, bias=bias),
-            size,
-            rotary=rotary,
-            window=windows[index] if windows else None,
-            head_norms=(norm(f"{at}.self_attn.q_norm", size), norm(f"{at}.self_attn.k_norm", size))
-            if head_norms
-            else None,
+    def __init__(self, config: Config) -> None:
+        self.config, self.width, self.heads = config, config["hidden_size"], config["num_attention_heads"]
+        self.kv_heads = config["num_key_value_heads"] or self.heads
+        self.head_size = config["head_dim"] or self.width // self.heads
+        if self.heads % self.kv_heads:
+            raise ValueError(f"num_key_value_heads ({self.kv_heads}) must divide num_attention_heads ({self.heads})")
+
+    @classmethod
+    def build(cls, config: Config, optional: frozenset[str]) -> Transformer:
+        return cls(config).model(optional)
+
+    def model(self, optional: frozenset[str], input_scale: float = 1.0, soft_cap: float | None = None) -> Transformer:
+        vocab, layers = self.config["vocab_size"], range(self.config["num_hidden_layers"])
+        blocks = [self.block(f"model.layers.{index}", index) for index in layers]
+        return Transformer(
+            Embedding("model.embed_tokens", vocab, self.width),
+            Stack(blocks, input_scale=input_scale, output_norm=self.norm("model.norm")),
+            head=output_head(self.config, optional, vocab, self.width),
+            soft_cap=soft_cap,
+            trained_positions=self.config["max_position_embeddings"],
         )
-        up, down = [f"{at}.mlp.gate_proj", f"{at}.mlp.up_proj"], f"{at}.mlp.down_proj"
-        mlp = FeedForward(up, down, width, config["intermediate_size"], config["hidden_act"], bias=config["mlp_bias"])
-        return Block((norm(f"{at}.input_layernorm"), attention), (norm(f"{at}.post_attention_layernorm"), mlp))
 
-    return Transformer(
-        Embedding("model.embed_tokens", config["vocab_size"], width),
-        Stack([block(index) for index in range(config["num_hidden_layers"])], output_norm=norm("model.norm")),
-        head=output_head(config, optional, config["vocab_size"], width),
-        trained_positions=config["max_position_embeddings"],
-    )
+    def block(self, at: str, index: int) -> Block:
+        return Block(
+            (self.norm(f"{at}.input_layernorm"), self.mixer(at, index)),
+            (self.norm(f"{at}.post_attention_layernorm"), self.feed_forward(f"{at}.mlp", index)),
+        )
+
+    def mixer(self, at: str, index: int) -> Mixer:
+        return self.attention(f"{at}.self_attn", index)
+
+    def attention(self, at: str, index: int, **options: Any) -> SelfAttention:
+        """The options are those of `SelfAttention`."""
+        out = Linear([(f"{at}.o_proj", self.width)], self.heads * self.head_size, bias=self.config["attention_bias"])
+        qkv = Linear(self.qkv(at), self.width, bias=self.has_qkv_bias(), groups=self.kv_heads)
+        options |= {"rotary": self.rotary(index), "window": self.window(index), "head_norms": self.head_norms(at)}
+        return SelfAttention(qkv, out, self.head_size, **options)
+
+    def qkv(self, at: str) -> list[tuple[str, int]]:
+        """The name and the width of the queries, the keys and the values."""
+        heads = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads}
+        return [(f"{at}.{name}_proj", count * self.head_size) for name, count in heads.items()]
+
+    def has_qkv_bias(self) -> bool:
+        return self.config["attention_bias"]
+
+    def head_norms(self, at: str) -> tuple[Norm, Norm] | None:
+        return None
+
+    def rotary(self, index: int) -> Rotary | None:
+        return rotary_of(self.config, self.head_size)
+
+    def window(self, index: int) -> int | None:
+        return None
+
+    def feed_forward(self, at: str, index: int) -> FeedForward | Experts:
+        return self.gated(at, self.config["intermediate_size"])
+
+    def gated(self, at: str, inner: int, names: tuple[str, ...] = ("gate_proj", "up_proj", "down_proj")) -> FeedForward:
+        *up, down = (f"{at}.{name}" for name in names)
+        return FeedForward(up, down, self.width, inner, self.config["hidden_act"], bias=self.config["mlp_bias"])
+
+    def norm(self, at: str, width: int | None = None) -> Norm:
+        return Norm(at, width or self.width, self.config["rms_norm_eps"], rms=True)
 
 
 ARCHITECTURE = Architecture(
-    build,
+    Llama.build,
     sizes=("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers", "vocab_size"),
     defaults={
         "attention_bias": False,

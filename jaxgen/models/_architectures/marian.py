@@ -1,7 +1,5 @@
 """Marian: BART with fixed positions and no norm on the embeddings, and perhaps a vocabulary for each side."""
 
-import dataclasses
-
 from jaxgen.models._architectures import bart
 from jaxgen.models._architectures.architecture import HEAD, Config
 from jaxgen.models._positions import LearnedPositions, SinusoidalPositions
@@ -10,14 +8,14 @@ from jaxgen.models._transformer import Transformer
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:
     def positions(side: str) -> LearnedPositions | SinusoidalPositions:
-        name, shape = f"model.{side}.embed_positions", (config["max_position_embeddings"], config["d_model"])
-        return (
-            LearnedPositions(name, *shape, frozen=True) if f"{name}.weight" in optional else SinusoidalPositions(*shape)
-        )
+        name, count, width = f"model.{side}.embed_positions", config["max_position_embeddings"], config["d_model"]
+        if f"{name}.weight" in optional:
+            return LearnedPositions(name, count, width, frozen=True)
+        return SinusoidalPositions(count, width, width / 2)
 
     if config["share_encoder_decoder_embeddings"]:
         embedding, vocab = "model.shared", config["vocab_size"]
-        own = {side: bart.own_vocab(config, optional, side) for side in ("encoder", "decoder")}
+        own = {side: bart.own_vocab(config, optional, side) for side in bart.SIDES}
     else:
         embedding, vocab = "model.decoder.embed_tokens", config["decoder_vocab_size"] or config["vocab_size"]
         own = {"encoder": config["vocab_size"], "decoder": None}
@@ -30,22 +28,15 @@ def _tied(config: Config) -> tuple[str, ...]:
     return bart.ARCHITECTURE.tied(config) if shared else ("model.decoder.embed_tokens.weight", HEAD)
 
 
-_DEFAULTS = {
-    "decoder_start_token_id": 58100,
-    "decoder_vocab_size": None,
-    "eos_token_id": 0,
-    "pad_token_id": 58100,
-    "share_encoder_decoder_embeddings": True,
-}
-
-ARCHITECTURE = dataclasses.replace(
-    bart.ARCHITECTURE,
-    build=_build,
-    defaults={**bart.ARCHITECTURE.defaults, **_DEFAULTS},
+ARCHITECTURE = bart.ARCHITECTURE.descendant(
+    _build,
+    {
+        "decoder_start_token_id": 58100,
+        "decoder_vocab_size": None,
+        "eos_token_id": 0,
+        "pad_token_id": 58100,
+        "share_encoder_decoder_embeddings": True,
+    },
     tied=_tied,
-    optional=(
-        *bart.ARCHITECTURE.optional,
-        "model.encoder.embed_positions.weight",
-        "model.decoder.embed_positions.weight",
-    ),
+    optional=(*bart.ARCHITECTURE.optional, *(f"model.{side}.embed_positions.weight" for side in bart.SIDES)),
 )

@@ -4,7 +4,8 @@ from jaxgen.models._architectures import fairseq
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head
 from jaxgen.models._layers import Embedding, Linear, Norm
 from jaxgen.models._positions import LearnedPositions
-from jaxgen.models._transformer import Stack, Transformer
+from jaxgen.models._stack import Stack
+from jaxgen.models._transformer import Transformer
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:

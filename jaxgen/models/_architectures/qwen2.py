@@ -1,33 +1,34 @@
 """Qwen2: Llama with biases on queries, keys and values, and an optional sliding window in the upper layers."""
 
-import dataclasses
-from typing import Any
-
 from jaxgen.models._architectures import llama
-from jaxgen.models._architectures.architecture import FULL, SLIDING, Config, layer_types
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._architectures.architecture import FULL, SLIDING, Config, layer_type
 
 
-def windows(config: Config) -> list[int | None]:
-    window = config["sliding_window"] if config["use_sliding_window"] else None
-    kinds = layer_types(config, lambda index: SLIDING if index >= config["max_window_layers"] else FULL)
-    return [window if kind == SLIDING else None for kind in kinds]
+class Qwen2(llama.Llama):
+    def __init__(self, config: Config) -> None:
+        super().__init__({**config, "attention_bias": False})
+
+    def has_qkv_bias(self) -> bool:
+        return True
+
+    def window(self, index: int) -> int | None:
+        return upper_window(self.config, index)
 
 
-def _build(config: Config, optional: frozenset[str]) -> Transformer:
-    return llama.build({**config, "attention_bias": False}, optional, qkv_bias=True, windows=windows(config))
+def upper_window(config: Config, index: int) -> int | None:
+    kind = layer_type(config, index, SLIDING if index >= config["max_window_layers"] else FULL)
+    return config["sliding_window"] if kind == SLIDING and config["use_sliding_window"] else None
 
 
-_DEFAULTS: dict[str, Any] = {
-    "eos_token_id": None,
-    "layer_types": [],
-    "max_position_embeddings": 32768,
-    "max_window_layers": 28,
-    "num_key_value_heads": 32,
-    "sliding_window": 4096,
-    "use_sliding_window": False,
-}
-
-ARCHITECTURE = dataclasses.replace(
-    llama.ARCHITECTURE, build=_build, defaults={**llama.ARCHITECTURE.defaults, **_DEFAULTS}
+ARCHITECTURE = llama.ARCHITECTURE.descendant(
+    Qwen2.build,
+    {
+        "eos_token_id": None,
+        "layer_types": [],
+        "max_position_embeddings": 32768,
+        "max_window_layers": 28,
+        "num_key_value_heads": 32,
+        "sliding_window": 4096,
+        "use_sliding_window": False,
+    },
 )

@@ -1,16 +1,15 @@
 """Qwen3: Qwen2 with a norm on each query and key head in place of the biases."""
 
-import dataclasses
-
 from jaxgen.models._architectures import llama, qwen2
-from jaxgen.models._architectures.architecture import Config
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._layers import Norm
 
 
-def _build(config: Config, optional: frozenset[str]) -> Transformer:
-    return llama.build(config, optional, head_norms=True, windows=qwen2.windows(config))
+class Qwen3(llama.Llama):
+    def head_norms(self, at: str) -> tuple[Norm, Norm]:
+        return self.norm(f"{at}.q_norm", self.head_size), self.norm(f"{at}.k_norm", self.head_size)
+
+    def window(self, index: int) -> int | None:
+        return qwen2.upper_window(self.config, index)
 
 
-ARCHITECTURE = dataclasses.replace(
-    qwen2.ARCHITECTURE, build=_build, defaults={**qwen2.ARCHITECTURE.defaults, "head_dim": 128}
-)
+ARCHITECTURE = qwen2.ARCHITECTURE.descendant(Qwen3.build, {"head_dim": 128})

@@ -2,9 +2,11 @@
 
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head
 from jaxgen.models._attention import CrossAttention, SelfAttention
+from jaxgen.models._block import Block
 from jaxgen.models._layers import Embedding, FeedForward, Linear, Norm
 from jaxgen.models._positions import RelativeBias
-from jaxgen.models._transformer import Block, Stack, Transformer
+from jaxgen.models._stack import Stack
+from jaxgen.models._transformer import Transformer
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:
@@ -12,6 +14,13 @@ def _build(config: Config, optional: frozenset[str]) -> Transformer:
     kind = config["feed_forward_proj"]
     activation = config.get("dense_act_fn") or ("gelu_new" if kind == "gated-gelu" else kind.removeprefix("gated-"))
     is_gated = config.get("is_gated_act", kind.startswith("gated-"))
+
+    reach = config["relative_attention_num_buckets"], config["relative_attention_max_distance"]
+    if reach[0] < 4 or reach[1] <= reach[0] // 2:
+        raise ValueError(
+            "relative_attention_num_buckets in config.json must be 4 or more, and relative_attention_max_distance more "
+            f"than half of it; got {reach[0]} and {reach[1]}"
+        )
 
     def norm(name: str) -> Norm:
         return Norm(name, width, config["layer_norm_epsilon"], rms=True)
@@ -35,7 +44,6 @@ def _build(config: Config, optional: frozenset[str]) -> Transformer:
 
     def stack(side: str, layers: int) -> Stack:
         table = f"{side}.block.0.layer.0.SelfAttention.relative_attention_bias"
-        reach = config["relative_attention_num_buckets"], config["relative_attention_max_distance"]
         return Stack(
             [block(f"{side}.block.{index}.layer", side == "decoder") for index in range(layers)],
             embedding=Embedding(f"{side}.embed_tokens", vocab, width)
@@ -50,7 +58,7 @@ def _build(config: Config, optional: frozenset[str]) -> Transformer:
     return Transformer(
         Embedding("shared", vocab, width),
         stack("decoder", config["num_decoder_layers"] or config["num_layers"]),
-        encoder=stack("encoder", config["num_layers"]),
+        encoder=stack("encoder", config["num_hidden_layers"] or config["num_layers"]),
         head=output_head(config, optional, vocab, width),
         output_scale=width**-0.5 if scaled else 1.0,
         trained_positions=config["n_positions"],
@@ -67,6 +75,7 @@ ARCHITECTURE = Architecture(
         "layer_norm_epsilon": 1e-6,
         "n_positions": None,
         "num_decoder_layers": None,
+        "num_hidden_layers": None,
         "pad_token_id": 0,
         "relative_attention_max_distance": 128,
         "relative_attention_num_buckets": 32,
@@ -75,10 +84,5 @@ ARCHITECTURE = Architecture(
     prefix="",
     tied=lambda config: ("shared.weight", "decoder.embed_tokens.weight", "encoder.embed_tokens.weight", HEAD),
     ignored=r"EncDecAttention\.relative_attention_bias\.weight",
-    aliases={
-        "head_dim": "d_kv",
-        "hidden_size": "d_model",
-        "num_attention_heads": "num_heads",
-        "num_hidden_layers": "num_layers",
-    },
+    aliases={"head_dim": "d_kv", "hidden_size": "d_model", "num_attention_heads": "num_heads"},
 )

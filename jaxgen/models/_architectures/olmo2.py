@@ -1,0 +1,23 @@
+"""OLMo 2: Llama with its norms on each layer's result, and on the queries and the keys of all heads together."""
+
+from jaxgen.models._architectures import llama
+from jaxgen.models._block import Block
+from jaxgen.models._layers import Norm
+
+
+class Olmo2(llama.Llama):
+    def block(self, at: str, index: int) -> Block:
+        return Block(
+            (None, self.mixer(at, index)),
+            (None, self.feed_forward(f"{at}.mlp", index)),
+            update_norms=(self.norm(f"{at}.post_attention_layernorm"), self.norm(f"{at}.post_feedforward_layernorm")),
+        )
+
+    def head_norms(self, at: str) -> tuple[Norm, Norm]:
+        queries, keys = self.heads * self.head_size, self.kv_heads * self.head_size
+        return self.norm(f"{at}.q_norm", queries), self.norm(f"{at}.k_norm", keys)
+
+
+ARCHITECTURE = llama.ARCHITECTURE.descendant(
+    Olmo2.build, {"eos_token_id": 50279, "pad_token_id": 1, "rms_norm_eps": 1e-5}
+)

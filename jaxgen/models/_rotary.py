@@ -1,0 +1,180 @@
+"""Rotary position embedding (Su et al. 2021), and the ways of stretching it to longer contexts."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+_Settings: TypeAlias = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rotary:
+    """Turns dimension i of a head with dimension i + `len(frequencies)`. Any that are left over stay as they are.
+
+    Attributes:
+        frequencies: The angle per position of each pair.
+        scale: Multiplies the dimensions that are turned.
+        reach: The length that the frequencies were stretched for, if the type says.
+    """
+
+    frequencies: tuple[float, ...]
+    scale: float = 1.0
+    reach: int = 0
+
+    depends_on_length: ClassVar[bool] = False
+
+    def __call__(
+        self,
+        x: Float[Array, "*rows heads size"],
+        positions: Int[Array, "*rows"],
+        lengths: Int[Array, "*#rows"] | int = 0,
+    ) -> Float[Array, "*rows heads size"]:
+        """`lengths` is that of the whole text that each token is read with, where that goes on past the token."""
+        angles = positions[..., None, None] * self._frequencies(jnp.maximum(lengths, positions + 1)[..., None, None])
+        cos, sin = jnp.cos(angles) * self.scale, jnp.sin(angles) * self.scale
+        low, high, rest = jnp.split(x, [len(self.frequencies), 2 * len(self.frequencies)], axis=-1)
+        return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
+
+    def _frequencies(self, lengths: Array) -> Array:
+        return jnp.asarray(self.frequencies, jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LongRotary(Rotary):
+    """LongRoPE (Ding et al. 2024): other frequencies for a text of more than `limit` tokens."""
+
+    limit: int
+    long_frequencies: tuple[float, ...]
+
+    depends_on_length = True
+
+    def _frequencies(self, lengths: Array) -> Array:
+        return jnp.where(
+            lengths > self.limit, jnp.asarray(self.long_frequencies, jnp.float32), super()._frequencies(lengths)
+        )
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class DynamicRotary(Rotary):
+    """Dynamic NTK scaling: past `limit` tokens the slowest wave stretches with the text, and the fastest not at all."""
+
+    limit: int
+    factor: float
+
+    depends_on_length = True
+
+    def _frequencies(self, lengths: Array) -> Array:
+        stretch = 1 + self.factor * jnp.maximum(lengths - self.limit, 0) / self.limit
+        return super()._frequencies(lengths) / stretch ** np.linspace(0, 1, len(self.frequencies), dtype=np.float32)
+
+
+def rotary_of(config: _Settings, head_size: int, *, partial: bool = False) -> Rotary:
+    """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
+
+    Args:
+        config: A model's config, with its defaults filled in.
+        head_size: The width of a head.
+        partial: Whether the architecture can turn only a part of each head.
+    """
+    own = config["rope_scaling"] or config["rope_parameters"]
+    if any(isinstance(value, dict) for value in own.values()):
+        raise ValueError(f"rope_parameters for each layer type are not supported in a {config['model_type']} model")
+    original = "original_max_position_embeddings"
+    rope = {original: config["max_position_embeddings"]}
+    for layer in (_part(config, "rope_theta", "partial_rotary_factor"), own, _part(config, original)):
+        rope |= {name: _checked(name, value) for name, value in layer.items() if value is not None}
+    rope["max_position_embeddings"] = config["max_position_embeddings"]
+
+    share = rope.get("partial_rotary_factor", 1)
+    size = int(head_size * share)
+    if (share != 1 and not partial) or not 0 < size <= head_size:
+        raise ValueError(f"partial_rotary_factor={share} is not supported in this {config['model_type']} model")
+    if (kind := str(rope.get("rope_type", rope.get("type", "default")))) not in _TYPES:
+        raise ValueError(f"the RoPE type {kind!r} is not supported; these are: {', '.join(_TYPES)}")
+    if size % 2 and (size == head_size or kind != "default"):
+        raise ValueError(f"RoPE turns pairs of dimensions, and head_dim and partial_rotary_factor leave it {size}")
+    exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
+    return _TYPES[kind](1 / np.float32(rope["rope_theta"]) ** exponents, rope)
+
+
+def _part(config: _Settings, *names: str) -> _Settings:
+    return {name: config.get(name) for name in names}
+
+
+def _checked(name: str, value: object) -> object:
+    numbers = value if isinstance(value, list) and name in ("short_factor", "long_factor") else [value]
+    is_positive = name.endswith(("factor", "theta", "embeddings"))
+    if (is_positive or name.startswith(("beta_", "mscale"))) and not all(
+        isinstance(x, int | float) and math.isfinite(x) and (x > 0 or not is_positive) for x in numbers
+    ):
+        raise ValueError(f"{name} in config.json must be a number above 0, got {value!r}")
+    return value
+
+
+def _fixed(frequencies: np.ndarray) -> tuple[float, ...]:
+    return tuple(frequencies.tolist())
+
+
+def _blended(frequencies: np.ndarray, kept: np.ndarray, factor: float) -> tuple[float, ...]:
+    """Waves are kept where `kept` is 1 or more, stretched by `factor` where it is 0 or less, and blended between."""
+    kept = np.clip(kept, 0, 1)
+    return _fixed(frequencies * (kept + (1 - kept) / factor))
+
+
+def _llama3(frequencies: np.ndarray, rope: _Settings) -> Rotary:
+    turns = rope["original_max_position_embeddings"] * frequencies / math.tau
+    low, high = rope["low_freq_factor"], rope["high_freq_factor"]
+    return Rotary(_blended(frequencies, (turns - low) / (high - low), rope["factor"]))
+
+
+def _yarn(frequencies: np.ndarray, rope: _Settings) -> Rotary:
+    """YaRN (Peng et al. 2023)."""
+    original, pairs = rope["original_max_position_embeddings"], len(frequencies)
+    factor = rope.get("factor", rope["max_position_embeddings"] / original)
+
+    def pair_that_turns(times: float) -> float:
+        return pairs * math.log(original / (times * math.tau), rope["rope_theta"])
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    fast, slow = pair_that_turns(rope.get("beta_fast") or 32), pair_that_turns(rope.get("beta_slow") or 1)
+    if rope.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, 2 * pairs - 1)
+    kept = 1 - (np.arange(pairs) - fast) / (slow - fast or 0.001)
+    weights = rope.get("mscale", 0), rope.get("mscale_all_dim", 0)
+    scale = gain(weights[0]) / gain(weights[1]) if all(weights) else gain(1)
+    return Rotary(_blended(frequencies, kept, factor), rope.get("attention_factor", scale), int(original * factor))
+
+
+def _longrope(frequencies: np.ndarray, rope: _Settings) -> Rotary:
+    def divided(name: str) -> tuple[float, ...]:
+        if np.shape(rope[name]) != frequencies.shape:
+            raise ValueError(f"{name} in config.json must be a list of {len(frequencies)} numbers, got {rope[name]}")
+        return _fixed(frequencies / np.float32(rope[name]))
+
+    original = rope["original_max_position_embeddings"]
+    factor = rope.get("factor", rope["max_position_embeddings"] / original)
+    scale = rope.get("attention_factor", math.sqrt(1 + math.log(max(factor, 1), original)))
+    return LongRotary(divided("short_factor"), scale, limit=int(original), long_frequencies=divided("long_factor"))
+
+
+def _dynamic(frequencies: np.ndarray, rope: _Settings) -> Rotary:
+    limit, factor = rope["max_position_embeddings"], rope["factor"]
+    return DynamicRotary(_fixed(frequencies), reach=int(limit * factor), limit=limit, factor=factor)
+
+
+_TYPES: dict[str, Callable[[np.ndarray, _Settings], Rotary]] = {
+    "default": lambda frequencies, rope: Rotary(_fixed(frequencies)),
+    "dynamic": _dynamic,
+    "linear": lambda frequencies, rope: Rotary(_fixed(frequencies / rope["factor"])),
+    "llama3": _llama3,
+    "longrope": _longrope,
+    "yarn": _yarn,
+}

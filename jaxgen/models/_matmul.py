@@ -13,7 +13,7 @@ from jaxgen._sums import sums
 from jaxgen.models._quantized import Quantized
 
 _FEW_ROWS = 64
-_FEW_INT8_ROWS = 8
+_FEW_NARROW_ROWS = 8
 _SUMS_PER_LOOP = 4
 _WIDENED_AT_ONCE = 2**21
 _LEAST_THREADED_SIZE = 800_000
@@ -40,6 +40,8 @@ def _plain(x: Array, weight: Array) -> Array:
 
 def _float(x: Array, weight: Array) -> Array:
     x = x.astype(weight.dtype)
+    if weight.dtype.itemsize < 4 and len(x) > _FEW_NARROW_ROWS:
+        return jax.lax.platform_dependent(x, weight, cpu=_widened_on_cpu, default=_plain)
     if len(x) > _FEW_ROWS:
         return _plain(x, weight)
     return jax.lax.platform_dependent(x, weight, cpu=_few_rows_on_cpu, default=_plain)
@@ -67,24 +69,33 @@ def _int8(x: Array, weight: Quantized) -> Array:
 
     # Tied to x, so that XLA cannot hoist a conversion out of the loop and hold the whole model in 32 bits.
     x, values = jax.lax.optimization_barrier((x, weight.values))
-    on_cpu = _integer_product if len(x) <= _FEW_INT8_ROWS else _widened_on_cpu
+    on_cpu = _integer_product if len(x) <= _FEW_NARROW_ROWS else _widened_on_cpu
     return jax.lax.platform_dependent(x, values, cpu=on_cpu, default=widened) * weight.scales
 
 
 def _widened_on_cpu(x: Array, values: Array) -> Array:
-    """Converts a block of the weight at a time, so that the floats are still in the cache when they are read."""
-    # Barriers are gone before the schedule is made. A factor of 1 that is computed from x keeps a conversion in place.
-    one = 1 + jnp.minimum(jnp.isnan(x[0, 0]).astype(jnp.float32), 0)
+    """Multiplies in float32, whose kernels are the fastest on any CPU.
+
+    It converts a block of the weight at a time, so that the floats are still in the cache when they are read.
+    """
+    # Barriers are gone before the schedule is made, so a condition that is computed from x, and always true, keeps a
+    # conversion in its place. Unlike a factor of 1, a `where` is never moved into the matrix kernel.
+    x = x.astype(jnp.float32)
+    always = jnp.minimum(jnp.isnan(x[0, 0]).astype(jnp.float32), 0) == 0
+
+    def widened(part: Array) -> Array:
+        return _float(x, jnp.where(always, part.astype(jnp.float32), 0))
+
     count = values.size // _WIDENED_AT_ONCE
     if count < 2 or mesh_of(values) is not None:
-        return _float(x, values * one)
+        return widened(values)
     size = -(-len(values) // count)
 
     def block(index: Array, product: Array) -> Array:
         part = jax.lax.dynamic_slice_in_dim(values, index * size, size)  # The last one is moved back to fit.
-        return jax.lax.dynamic_update_slice_in_dim(product, _float(x, part * one), index * size, axis=1)
+        return jax.lax.dynamic_update_slice_in_dim(product, widened(part), index * size, axis=1)
 
-    return jax.lax.fori_loop(0, count, block, jnp.zeros((len(x), len(values))))
+    return jax.lax.fori_loop(0, count, block, jnp.zeros((len(x), len(values)), jnp.float32))
 
 
 @jax.custom_jvp

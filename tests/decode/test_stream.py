@@ -1,6 +1,7 @@
 import concurrent.futures
 import gc
 import itertools
+import sys
 import threading
 
 import jax
@@ -250,3 +251,43 @@ def test_breaking_out_or_closing_frees_the_cache():
 def test_a_stream_inside_jit_is_refused():
     with pytest.raises(TypeError, match="stream runs from Python"):
         jax.jit(lambda: stream("greedy"))()
+
+
+@pytest.mark.parametrize("keeps_prefix", [False, True])
+def test_an_interruption_at_any_line_loses_nothing(keeps_prefix):
+    model, prompts = toys.transformer(), [[5, 6, 7]]
+    options = {"max_new_tokens": 5, "eos_token_id": (), "return_prefix": keeps_prefix}
+    ((whole,),) = decode.stream(model, prompts, **options).result().tolist()
+
+    def step_until(steps, limit):
+        """Takes a step, with a KeyboardInterrupt at this line of the stream's and the programs' code."""
+        lines = iter(range(limit))
+
+        def trace(frame, event, argument):
+            if not frame.f_code.co_filename.endswith(("_stream.py", "_programs.py")) or frame.f_code.co_name[0] == "<":
+                return None
+            if event == "line" and frame.f_code.co_name != "get" and next(lines, None) is None:
+                raise KeyboardInterrupt
+            return trace
+
+        sys.settrace(trace)
+        try:
+            next(steps)
+        finally:
+            sys.settrace(None)
+
+    for limit in itertools.count():
+        steps = decode.stream(model, prompts, **options)
+        next(steps), next(steps)
+        try:
+            step_until(steps, limit)
+            break
+        except KeyboardInterrupt:
+            steps.close()
+        result = steps.result()
+        ((made,),) = result.tolist()
+        assert made in (whole[:2], whole[:3])
+        if keeps_prefix:
+            after = decode.generate(model, prefix=result.prefix, **options).tolist()[0][0]
+            assert after[: 5 - len(made)] == whole[len(made) :]
+    assert limit > 20

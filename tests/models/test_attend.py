@@ -2,8 +2,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax._src.cudnn import fused_attention_stablehlo
 from scipy.special import softmax
+from support import toys
 
+from jaxgen import decode
 from jaxgen.models import _attend
 
 
@@ -32,6 +35,38 @@ def test_the_fused_call_is_the_same_formula(monkeypatch):
     """On a GPU this is cuDNN's kernel. Elsewhere, JAX's own implementation takes the same arguments."""
     implementation, calls = _attend._fused_implementation() or "xla", []
     monkeypatch.setattr(_attend, "_fused_implementation", lambda: calls.append(1) or implementation)
+    monkeypatch.setattr(_attend, "_at_once", _attend._fused)
     # Weights and results are rounded to the 8 bits of bfloat16, and values reach 4.
     np.testing.assert_allclose(*attend_and_expect(32, jnp.bfloat16), atol=2 * 4 / 2**8)
     assert calls
+
+
+@pytest.fixture
+def with_a_gpu(monkeypatch):
+    """The host seems to have a GPU that cuDNN serves, so that programs can be lowered for one."""
+    monkeypatch.setattr(_attend, "_fused_implementation", lambda: "cudnn")
+    monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91200)
+    monkeypatch.setattr(fused_attention_stablehlo, "check_compute_capability", lambda capability: True)
+    monkeypatch.setattr(fused_attention_stablehlo, "is_cuda_compute_capability_equal", lambda capability: True)
+    yield
+    jax.clear_caches()
+
+
+def total(model, ids, mask):
+    return decode.score(model, ids, attention_mask=mask).total_logprob.sum()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        jax.vmap(total, (None, 0, 0)),
+        lambda model, ids, mask: jax.jvp(lambda model: total(model, ids[0], mask[0]), (model,), (model,)),
+    ],
+    ids=["vmap", "jvp"],
+)
+def test_half_precision_scoring_lowers_where_there_is_a_gpu(with_a_gpu, function):
+    ids = np.ones((3, 2, 32), np.int32)
+    traced = jax.jit(function).trace(toys.transformer(dtype="bfloat16", num_hidden_layers=1), ids, ids)
+    for_gpu, for_cpu = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cuda", "cpu"))
+    assert "cudnn" in for_gpu
+    assert "cudnn" not in for_cpu

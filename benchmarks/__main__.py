@@ -5,7 +5,7 @@ import importlib
 import sys
 from pathlib import Path
 
-from benchmarks import machine, report
+from benchmarks import jobs, machine, report
 from benchmarks.compare import compare
 from benchmarks.engines import ENGINES
 from benchmarks.processes import isolated
@@ -13,7 +13,7 @@ from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS
 
 FEATURES = {
     **dict.fromkeys(("loop", "speculation", "samples", "continuous", "constrained"), "features"),
-    **dict.fromkeys(("growth", "memory", "compilation", "perplexity"), "resources"),
+    **dict.fromkeys(("growth", "memory", "compilation", "perplexity", "narrow_weights", "many_sizes"), "resources"),
 }
 
 
@@ -29,6 +29,9 @@ def main() -> None:
     )
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the comparison")
     parser.add_argument("--features", nargs="*", choices=FEATURES, help="measure these features (default: all) instead")
+    parser.add_argument(
+        "--jobs", nargs="*", choices=jobs.JOBS, help="time these whole processes (default: all) instead"
+    )
     arguments = parser.parse_args()
 
     random = arguments.random_weights or arguments.large
@@ -41,6 +44,11 @@ def main() -> None:
 
     described = isolated(machine.describe)
     print(report.machine_line(described), flush=True)
+    if arguments.jobs is not None:
+        print(report.table(jobs.HEADER, []), end="")
+        for name in arguments.jobs or jobs.JOBS:
+            print(report.line(jobs.compare(name, arguments.rounds)), end="", flush=True)
+        return
     if arguments.features is not None:
         print(report.table(["What", "Measured", "Target"], []), end="")
         for name in arguments.features or FEATURES:

@@ -144,6 +144,7 @@ def compare(job: str, rounds: int) -> list[str]:
 
     for name in (CHAT_MODEL, PLAIN_MODEL):
         snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"], ignore_patterns="onnx/*")
+    # No compiled programs from earlier runs, but Python's bytecode, which an installed package has.
     unwanted = ("JAX_COMPILATION_CACHE_DIR", "PYTHONDONTWRITEBYTECODE")
     environment = {name: value for name, value in os.environ.items() if name not in unwanted} | {"HF_HUB_OFFLINE": "1"}
 

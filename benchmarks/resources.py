@@ -5,6 +5,7 @@ import functools
 import itertools
 import pydoc_data.topics
 import tempfile
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ import numpy as np
 import transformers
 
 import jaxgen
-from benchmarks.features import DISTILGPT2, compiled
+from benchmarks.features import DISTILGPT2, compiled, speedup
 from benchmarks.processes import isolated, resident_bytes, timed
 from benchmarks.report import Row
 from benchmarks.workloads import CONFIGS, GPT2, LLAMA_8B, SMOLLM2, T5, random_ids
@@ -120,3 +121,31 @@ def perplexity() -> list[Row]:
             )
         )
     return rows
+
+
+def narrow_weights() -> list[Row]:
+    ids, exact = random_ids(8, 128), jaxgen.load_model(GPT2)
+    narrow = {"bfloat16": jaxgen.load_model(GPT2, dtype="bfloat16"), "int8": jaxgen.load_model(GPT2, quantize="int8")}
+    return [
+        Row(
+            f"Scoring 8 x 128 tokens in {name} against float32; GPT-2",
+            speedup(functools.partial(decode.score, exact, ids), functools.partial(decode.score, model, ids), 5),
+        )
+        for name, model in narrow.items()
+    ]
+
+
+def many_sizes() -> list[Row]:
+    """A long-lived process, whose calls go on meeting sizes and settings that compile. It takes some minutes."""
+    model = random_model({"model_type": "gpt2", "n_embd": 16, "n_head": 2, "n_layer": 1, "vocab_size": 100})
+    rng, marks = np.random.default_rng(0), []
+    strategies = [decode.Greedy(), decode.Sample(), decode.Sample(2), decode.Beam(2)]
+    for call in range(1, 2001):
+        rows, length, new = (int(2 ** rng.uniform(0, top)) for top in (5, 8, 7))
+        strategy = strategies[rng.integers(len(strategies))]
+        ids = rng.integers(100, size=(rows, length))
+        decode.generate(model, ids, max_new_tokens=new, strategy=strategy, key=jax.random.key(call)).tolist()
+        if call % 1000 == 0:
+            marks.append((resident_bytes("VmRSS"), Path("/proc/self/maps").read_text().count("\n")))
+    (memory, maps), name = np.divide(marks[1], marks[0]), "After 2,000 varied calls over after 1,000; tiny model"
+    return [Row(f"{name}: resident memory", memory), Row(f"{name}: memory maps", maps)]

@@ -181,7 +181,7 @@ def _fused(queries: Array, positions: Array, segments: list[Segment], pattern: P
 
 
 # cuDNN's wrapper has no forward derivative.
-_fused.defjvp(lambda primals, tangents: jax.jvp(_plain, primals, tangents))
+_fused.defjvp(lambda primals, tangents: (_fused(*primals), jax.jvp(_plain, primals, tangents)[1]))
 
 
 @jax.custom_batching.sequential_vmap  # cuDNN's wrapper raises on a mapped mask.

@@ -30,6 +30,7 @@ _HELP = {
     "output_logits": "add the raw logits to --json",
     "prompt_lookup_num_tokens": "guess this many tokens ahead by copying from the prompt",
 }
+_SHOW_SCORES = "show each token's probability; on a terminal, in colour"
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
 CONFIG_FLAGS = [name for name in SUPPORTED if name != "stop_strings"]
@@ -52,12 +53,13 @@ def flag_of(name: str) -> str:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     top = _Parser(prog="jaxgen", description="Generate and score text with a transformers checkpoint, in JAX.")
-    commands = top.add_subparsers(title="commands", metavar="{generate,score}", required=True)
-    for name, summary, add_flags in (
-        ("generate", "Continue or answer prompts.", _generate_flags),
-        ("score", "Give the log-probability and perplexity of texts.", _score_flags),
+    commands = top.add_subparsers(title="commands", metavar="{generate,chat,score}", required=True)
+    for name, arguments, summary, add_flags in (
+        ("generate", "MODEL [PROMPT]", "Continue or answer prompts.", _generate_flags),
+        ("chat", "MODEL", "Talk with a model. Ctrl-C ends an answer, and Ctrl-D the chat.", _chat_flags),
+        ("score", "MODEL [TEXT]", "Give the log-probability and perplexity of texts.", _score_flags),
     ):
-        usage = f"jaxgen {name} MODEL [{'PROMPT' if name == 'generate' else 'TEXT'}] [flags]"
+        usage = f"jaxgen {name} {arguments} [flags]"
         command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
         command.set_defaults(command=name)
         add_flags(command)
@@ -69,7 +71,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     end = argv.index("--") if "--" in argv else len(argv)
     args, extra = command.parse_known_intermixed_args(argv[1:end])
     literal = list(argv[end + 1 :])
-    if literal and args.text is None:
+    if literal and getattr(args, "text", "") is None:
         args.text = literal.pop(0)
     extra += literal
     if extra:
@@ -97,7 +99,7 @@ def _shared_flags(command: argparse.ArgumentParser, noun: str) -> None:
     add("--input-format", choices=("text", "jsonl"), help="default: by the file's extension, else by how it starts")
     add("--chat", action="store_true", help="send each prompt as a user's message, through the chat template")
     add("--json", action="store_true", help="write one line of JSON for each result, as it finishes")
-    add("--show-scores", action="store_true", help="show each token's probability; on a terminal, in colour")
+    add("--show-scores", action="store_true", help=_SHOW_SCORES)
     progress = "show a progress bar on standard error (default: on a terminal, for several lines)"
     add("--progress", action=argparse.BooleanOptionalAction, help=progress)
     add("--top-logprobs", metavar="N", type=_at_least(1), help="add this many of the likeliest tokens to --json")
@@ -126,13 +128,24 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
 
 def _generate_flags(command: argparse.ArgumentParser) -> None:
     _shared_flags(command, "prompt")
+    command.add_argument("--include-prompt", action="store_true", help="start each text with its prompt")
+    _generation_flags(command)
+
+
+def _chat_flags(command: argparse.ArgumentParser) -> None:
+    _model_flags(command)
+    command.add_argument("--system", metavar="TEXT", help="a system message to begin the chat with")
+    command.add_argument("--show-scores", action="store_true", help=_SHOW_SCORES)
+    _generation_flags(command)
+
+
+def _generation_flags(command: argparse.ArgumentParser) -> None:
     add = command.add_argument_group("generation").add_argument
     add("--config", metavar="FILE", help="a generation config in JSON, or a folder that has one; flags override it")
     add("--seed", metavar="N", type=int, help="makes sampling repeatable")
     stop = r"end a result at this string, in which \n, \r, \t and \\ are escapes; may be repeated"
     add("--stop", "--stop-strings", metavar="TEXT", type=_unescaped, action="append", help=stop)
     add("--bad-words", metavar="WORD", nargs="+", action="extend", help="ban these words")
-    add("--include-prompt", action="store_true", help="start each text with its prompt")
     add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="leave them out of the text (the default)")
     add("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, to guess tokens ahead")
     add("--num-assistant-tokens", metavar="N", type=_at_least(1), help="how many tokens the draft model guesses")

@@ -62,7 +62,7 @@ def _write_stream(entry: Entry, chunks: Iterable["TextChunk"], show_scores: bool
     for chunk in chunks:
         write(with_scores(chunk.text, chunk.token_texts, chunk.logprobs) if show_scores else shown(chunk.text))
     write("\n")
-    _warn_if_failed(entry, [chunk.finish_reason])
+    warn_if_failed(entry.place, [chunk.finish_reason])
 
 
 def _write_records(entries: Sequence[Entry], completed: Iterable["Completed"]) -> None:
@@ -81,7 +81,7 @@ def _write_lines(entries: Sequence[Entry], completed: Iterable["Completed"], sho
             else:
                 text = shown(result.text, one_line=True)
             write(f"{label}{text}\n")
-        _warn_if_failed(entries[index], [result.finish_reason for result in results])
+        warn_if_failed(entries[index].place, [result.finish_reason for result in results])
 
 
 def _in_order(completed: Iterable["Completed"]) -> Iterator["Completed"]:
@@ -93,6 +93,6 @@ def _in_order(completed: Iterable["Completed"]) -> Iterator["Completed"]:
             due += 1
 
 
-def _warn_if_failed(entry: Entry, finish_reasons: list[Any]) -> None:
+def warn_if_failed(place: str, finish_reasons: Sequence[str | None]) -> None:
     if "error" in finish_reasons:
-        complain("warning", f"{entry.place}: a result ended early, as no token was allowed or the logits held NaN")
+        complain("warning", f"{place}: a result ended early, as no token was allowed or the logits held NaN")

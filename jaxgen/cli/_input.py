@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 import dataclasses
+import io
 import json
 import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from jaxgen.cli._flags import UsageError, flag_of
 from jaxgen.config._fields import SUPPORTED
@@ -76,6 +77,16 @@ def read_entries(args: argparse.Namespace) -> list[Entry]:
         return [Entry(place, line) for place, line in lines]
     records = _as_one_document(name, whole, len(lines)) or [(place, _parsed(place, line)) for place, line in lines]
     return [_json_entry(place, record, scoring=args.command == "score") for place, record in records]
+
+
+def arriving_lines() -> Iterator[str]:
+    """Each line of standard input that is not blank, as soon as it is there."""
+    encoding = json.detect_encoding(cast(io.BufferedReader, sys.stdin.buffer).peek(4))
+    try:
+        yield from (line.rstrip("\n") for line in io.TextIOWrapper(sys.stdin.buffer, encoding) if line.strip())
+    except UnicodeDecodeError as error:
+        problem = f"the byte {error.object[error.start]:#x} is not {error.encoding.upper()}"
+        raise ValueError(f"standard input: {problem}; save the file as UTF-8") from None
 
 
 @contextlib.contextmanager

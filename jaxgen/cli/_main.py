@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from jaxgen.cli._chat import chat
 from jaxgen.cli._flags import UsageError, flag_of, parse
 from jaxgen.cli._generate import generate
 from jaxgen.cli._interrupt import INTERRUPTED, exit_on_interrupt
@@ -21,11 +22,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs `jaxgen` with the given arguments, by default the process's, and returns the exit status."""
     given: dict[str, Any] = {}
     try:
-        with exit_on_interrupt(), warnings.catch_warnings():
+        with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             args = parse(sys.argv[1:] if argv is None else argv)
             given = vars(args)
-            {"generate": generate, "score": score}[args.command](args)
+            if args.command == "chat":
+                chat(args)
+            else:
+                with exit_on_interrupt():
+                    {"generate": generate, "score": score}[args.command](args)
     except UsageError as error:
         complain("error", str(error))
         return _MISUSED

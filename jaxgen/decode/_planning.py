@@ -13,11 +13,7 @@ from jaxgen.decode._records import Recording
 from jaxgen.transforms._base import traceable
 
 
-def make_plan(model: Model, **arguments: Any) -> Plan:
-    return plan_and_settings(model, **arguments)[0]
-
-
-def plan_and_settings(
+def make_plan(
     model: Model,
     *,
     max_new_tokens: Any = None,
@@ -32,7 +28,7 @@ def plan_and_settings(
     return_logits: Any = None,
     generation_config: Any = None,
     **unknown: Any,
-) -> tuple[Plan, Settings]:
+) -> Plan:
     """Takes the arguments of `generate` that do not belong to its prompts."""
     if unknown:
         raise TypeError(f"unexpected argument {', '.join(unknown)}; the arguments are those of decode.generate")
@@ -57,7 +53,7 @@ def plan_and_settings(
         pad_token_id=np.asarray(settings.pad_token_id, np.int32),
         recording=Recording.of(top_logprobs, settings.return_logits, model.vocab_size),
         limits=Limits(each or settings.max_new_tokens, settings.max_length, settings.decoder_start_token_id),
-    ), settings
+    )
 
 
 def _budget_per_prompt(value: Any) -> tuple[int, ...]:

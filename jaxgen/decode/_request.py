@@ -21,8 +21,6 @@ from jaxgen.decode._plan import Plan
 from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._context import UNLIMITED
 
-make_plan = _planning.plan_and_settings
-
 _BYTES_PER_TOKEN = 29  # Four 32-bit records in the loop, and three and a mask in the result.
 _OF_PROMPTS = ("attention_mask", "prefix", "source", "decoder_input_ids", "key", "capacity", "return_prefix")
 

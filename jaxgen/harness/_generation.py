@@ -10,6 +10,7 @@ from jaxgen._model import Model
 from jaxgen._warn import warn
 from jaxgen.text._call import Call, Job
 from jaxgen.text._schedule import complete
+from jaxgen.text._starts import Starts
 from jaxgen.text._tokenizer import Tokenizer
 
 
@@ -18,6 +19,7 @@ def generate_texts(
     tokenizer: Tokenizer,
     prompts: Mapping[int, list[int]],
     settings: dict[str, Any],
+    starts: Starts,
     *,
     context: int,
     batch_size: int,
@@ -36,20 +38,19 @@ def generate_texts(
     if cut := sum(len(ids) > room for ids in prompts.values()):
         warn(f"{cut} of {len(prompts)} prompts are cut to their last {room} tokens")
     kept = {place: ids[-room:] for place, ids in prompts.items()}
-    budgets = {place: _budget(model, len(ids), new, total) for place, ids in kept.items()}
     if total is None:
-        config["max_new_tokens"] = max(budgets.values())
+        config["max_new_tokens"] = new  # Each job brings its own budget. This keeps the checkpoint's length out.
 
     # The harness's --seed reaches a model only through NumPy's global generator.
     seed = np.random.randint(2**31)
     call = Call(model, tokenizer, config, stop=stops, seed=seed, batch_size=batch_size)
     # The longest go first.
     order = sorted(kept, key=lambda place: -len(kept[place]))
-    jobs = [Job(place, kept[place], budgets[place], call.decoding) for place in order]
-    for place, (result, *_) in complete(call, jobs, len(jobs)):
+    jobs = [Job(place, kept[place], _budget(model, len(kept[place]), new, total), call.plan) for place in order]
+    for place, (result, *_) in complete(call, jobs, len(jobs), starts):
         if result.finish_reason == "error":
             warn(f"request {place} ended early, because no token was allowed or the logits held NaN")
-        yield place, _answer(tokenizer, result.tokens[: budgets[place]], stops, think_end)
+        yield place, _answer(tokenizer, result.tokens, stops, think_end)
 
 
 def _answer(tokenizer: Tokenizer, tokens: list[int], stops: list[str], think_end: str | int | None) -> str:

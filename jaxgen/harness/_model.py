@@ -22,6 +22,7 @@ from jaxgen.text import Pipeline
 from jaxgen.text._call import BATCH_SIZE
 from jaxgen.text._chats import template_arguments
 from jaxgen.text._score_batches import Pair, score_pairs
+from jaxgen.text._starts import Starts
 from jaxgen.text._tokenizer import Tokenizer
 
 _Answer = TypeVar("_Answer")
@@ -148,7 +149,7 @@ class JaxgenLM(TemplateLM):
                 windows.append(Pair(*make_disjoint_window(window)))
 
         totals = [0.0] * len(requests)
-        scores = score_pairs(self.model, windows, self.batch_size)
+        scores = score_pairs(self.model, windows, self.batch_size, Starts(self.model))
         for index, scored in tqdm(scores, "loglikelihood_rolling", len(windows), disable=disable_tqdm):
             totals[owners[index]] += math.fsum(scored.logprobs)
         return self._collect("loglikelihood_rolling", [request.args for request in requests], enumerate(totals), True)
@@ -163,7 +164,7 @@ class JaxgenLM(TemplateLM):
         for place, (context, settings) in enumerate(arguments):
             prompts = groups.setdefault(json.dumps(settings, default=repr), {})
             prompts[place] = self.tok_encode(context) or [self.prefix_token_id]
-        tokenizer = Tokenizer(self.tokenizer)
+        tokenizer, starts = Tokenizer(self.tokenizer), Starts(self.model)
         for prompts in groups.values():
             _, settings = arguments[min(prompts)]
             yield from generate_texts(
@@ -171,6 +172,7 @@ class JaxgenLM(TemplateLM):
                 tokenizer,
                 prompts,
                 settings,
+                starts,
                 context=self.max_length,
                 batch_size=self.batch_size,
                 think_end=self._think_end,
@@ -184,7 +186,7 @@ class JaxgenLM(TemplateLM):
         pairs = [self._fit(*request) for request in requests]
         if cut := sum(len(kept) < len(context) for (kept, _), (_, context, _) in zip(pairs, requests, strict=True)):
             warn(f"{cut} of {len(pairs)} contexts are cut on the left to fit max_length ({self.max_length})")
-        scores = score_pairs(self.model, pairs, self.batch_size)
+        scores = score_pairs(self.model, pairs, self.batch_size, Starts(self.model))
         answers = ((place, (math.fsum(scored.logprobs), scored.is_greedy)) for place, scored in scores)
         return self._collect("loglikelihood", [texts for texts, _, _ in requests], answers, disable_tqdm)
 

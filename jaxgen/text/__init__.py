@@ -3,5 +3,6 @@
 from jaxgen.text._pipeline import Pipeline
 from jaxgen.text._prompts import PromptError
 from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
+from jaxgen.text._session import Session
 
-__all__ = ["GeneratedText", "Pipeline", "PipelineOutput", "PromptError", "ScoredText", "TextChunk"]
+__all__ = ["GeneratedText", "Pipeline", "PipelineOutput", "PromptError", "ScoredText", "Session", "TextChunk"]

@@ -14,9 +14,8 @@ from jaxgen._arguments import whole_number
 from jaxgen._model import Model
 from jaxgen.config._fields import LENGTHS
 from jaxgen.config._read import overlay, read_config
-from jaxgen.config._resolve import Settings
-from jaxgen.decode._plan import Draft
-from jaxgen.decode._request import make_plan
+from jaxgen.decode._plan import Draft, Plan
+from jaxgen.decode._planning import make_plan
 from jaxgen.text._chats import Chat, Tool, template_arguments
 from jaxgen.text._detokenize import Detokenizer
 from jaxgen.text._intake import Intake
@@ -32,18 +31,6 @@ BATCH_SIZE = 16
 _NEW_TOKENS = 256
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Decoding:
-    """How some of a call's prompts are decoded.
-
-    Attributes:
-        arguments: What every function of `decode` is given, but for the lengths and the key.
-    """
-
-    settings: Settings
-    arguments: dict[str, Any]
-
-
 @dataclasses.dataclass(frozen=True)
 class Job:
     """A prompt that is ready to run.
@@ -52,25 +39,26 @@ class Job:
         index: Its place among the caller's prompts.
         ids: The model's input.
         budget: The most tokens that it may get.
-        decoding: Only jobs that have the same one run together.
+        plan: Only jobs that have the same one run together.
         lead: What its results' texts start with.
         context: The tokens that the new text goes on from; none if it is a text of its own.
+        cached_tokens: How many of `ids` are not read for it.
     """
 
     index: int
     ids: list[int]
     budget: int
-    decoding: Decoding
+    plan: Plan
     lead: str = ""
     context: Sequence[int] = ()
+    cached_tokens: int = 0
 
 
 class Call:
     """Takes the arguments of `Pipeline.__call__`.
 
     Attributes:
-        decoding: That of every prompt but a chat.
-        lengths: `max_new_tokens` and `max_length`, for a batch.
+        plan: That of every prompt but a chat.
     """
 
     def __init__(
@@ -131,14 +119,11 @@ class Call:
             "top_logprobs": top_logprobs,
             **{name: keywords.get(name) for name in LENGTHS},
         }
-        self.decoding = self._decoding()
-        self.strategy = self.decoding.settings.strategy
-
-        self.lengths: dict[str, Any] = {name: getattr(self.decoding.settings, name) for name in LENGTHS}
-        self._has_length = any(length is not None for length in self.lengths.values())
-        if not self._has_length:
-            self.lengths = {"max_new_tokens": _NEW_TOKENS, "max_length": self._intake.context}
-        self._checked: set[tuple[Decoding, int, int]] = set()
+        plan = make_plan(model, **self._options)
+        self._has_length = (plan.limits.max_new_tokens, plan.limits.max_length) != (None, None)
+        self.plan = self._completed(plan)
+        self.strategy = self.plan.strategy
+        self._checked: set[tuple[Plan, int]] = set()
 
     def job(self, index: int, prompt: Prompt) -> Job:
         """Encodes a prompt, and makes every check that `decode` would make, so that an error has the right index."""
@@ -146,64 +131,45 @@ class Call:
         with blame(index):
             self.seeds.require_index(index)
             checked = self._intake.check(prompt)
-            ids = self._intake.input_ids(checked, self.lengths["max_length"] if is_decoder else None)
-            decoding = self._chat_decoding if isinstance(checked, Chat) else self.decoding
-            length = len(ids) if is_decoder else 1
-            budget = self._budget(length)
-            if (decoding, length, budget) not in self._checked:
-                self._check(decoding.settings, np.array([length]), np.array([budget]))
-                self._checked.add((decoding, length, budget))
+            ids = self._intake.input_ids(checked, self.plan.limits.max_length if is_decoder else None)
+            plan = self._chat_plan if isinstance(checked, Chat) else self.plan
+            budget = self._checked_budget(plan, len(ids) if is_decoder else 1)
         # What a constraint matches is the text of the new tokens by themselves, with no space added.
         goes_on = is_decoder and not self._is_constrained and (not isinstance(checked, Chat) or checked.is_continued)
         lead = self._intake.text(checked) if self._include_prompt else ""
-        return Job(index, ids, budget, decoding, lead, ids if goes_on else ())
+        return Job(index, ids, budget, plan, lead, ids if goes_on else ())
 
     def transcript(self, job: Job) -> Transcript:
         """An empty text for one of the job's results."""
         detokenizer = Detokenizer(
             self.tokenizer, job.context, skip_special=self._skip_special, tidy=not self._is_constrained
         )
-        return Transcript(detokenizer, self.stops, {*job.decoding.settings.eos_token_ids, *self._stop_tokens})
+        return Transcript(detokenizer, self.stops, {*job.plan.eos_token_ids.tolist(), *self._stop_tokens})
 
     @functools.cached_property
-    def _chat_decoding(self) -> Decoding:
+    def _chat_plan(self) -> Plan:
         """A turn ends with the tokenizer's end token, which a tuned checkpoint's config often does not name."""
-        ends, end = self.decoding.settings.eos_token_ids, self.tokenizer.wrapped.eos_token_id
+        ends, end = self.plan.eos_token_ids.tolist(), self.tokenizer.wrapped.eos_token_id
         if "eos_token_id" in self._options["generation_config"] or end in (None, *ends) or end >= self.model.vocab_size:
-            return self.decoding
-        return self._decoding(eos_token_id=(*ends, end))
+            return self.plan
+        return self._completed(make_plan(self.model, **self._options, eos_token_id=(*ends, end)))
 
-    def _decoding(self, **changes: object) -> Decoding:
-        plan, settings = make_plan(self.model, **self._options, **changes)
-        self._check(settings)
-        # The config is resolved once, here, so that its warnings do not come again with every batch.
-        arguments = {
-            "strategy": settings.strategy,
-            "transform": settings.transform,
-            "draft": plan.draft,
-            "stop_when": plan.stop_when,
-            "eos_token_id": settings.eos_token_ids,
-            "top_logprobs": self._options["top_logprobs"],
-            "return_logits": settings.return_logits,
-        }
-        if settings.decoder_start_token_id != self.model.decoder_start_token_id:
-            # This one setting has no argument of its own.
-            arguments |= {name: self._options[name] for name in ("generation_config", "transform")}
-        return Decoding(settings, arguments)
+    def _completed(self, plan: Plan) -> Plan:
+        plan.check(self.model, None)
+        if self._has_length:
+            return plan
+        return plan.with_limits(max_new_tokens=_NEW_TOKENS, max_length=self._intake.context)
 
-    def _check(self, settings: Settings, lengths: np.ndarray | None = None, budgets: np.ndarray | None = None) -> None:
-        setup = tx.Setup(self.model.vocab_size, settings.eos_token_ids, None, lengths, budgets)
-        settings.strategy.check(setup)
-        settings.transform.check(setup)
-
-    def _budget(self, length: int) -> int:
-        new, total = self.lengths["max_new_tokens"], self.lengths["max_length"]
-        if total is not None and total <= length:
+    def _checked_budget(self, plan: Plan, length: int) -> int:
+        if (total := plan.limits.max_length) is not None and total <= length:
             limit = "max_length" if self._has_length else "the model's context"
             advice = "" if self._has_length or self.model.max_positions else "; pass max_new_tokens to go past it"
             raise ValueError(f"it has {length} tokens, so {limit} ({total}) leaves no room for more{advice}")
-        budget = min(limit for limit in (new, None if total is None else total - length) if limit is not None)
+        budget = (budgets := plan.limits.budgets(lengths := np.array([length]))).item()
         self._intake.require_room(length + budget, f"its {length} tokens and {budget} new ones make {length + budget}")
+        if (plan, length) not in self._checked:
+            plan.check(self.model, None, lengths, budgets)
+            self._checked.add((plan, length))
         return budget
 
 

@@ -1,5 +1,7 @@
 """`Pipeline`."""
 
+import contextlib
+import copy
 import datetime
 import itertools
 import os
@@ -19,8 +21,11 @@ from jaxgen.text._chats import Tool, template_arguments
 from jaxgen.text._intake import Intake
 from jaxgen.text._languages import Languages
 from jaxgen.text._loading import load
+from jaxgen.text._memory import Memory, starts_of
 from jaxgen.text._prompts import Prompt, each_prompt
 from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
+from jaxgen.text._session import Session
+from jaxgen.text._starts import Starts
 from jaxgen.text._tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -29,6 +34,8 @@ if TYPE_CHECKING:
 
 class Pipeline:
     """A model and its tokenizer: text in, text out. It keeps no state between calls, so threads may share one.
+
+    Within a call, a long start that prompts share is read once. To keep the cache between calls, use `session`.
 
     Args:
         model: From `jaxgen.load_model`, or any `decode.Model`.
@@ -42,6 +49,8 @@ class Pipeline:
         print(pipe("Once upon a time", max_new_tokens=12).generations[0][0].text)
         ```
     """
+
+    _memory: Memory | None = None
 
     def __init__(self, model: Model, tokenizer: "PreTrainedTokenizerBase", generation_config: Any = None) -> None:
         self.model = checked_model(model)
@@ -128,7 +137,8 @@ class Pipeline:
         call, listed = self._call(generation_config, arguments), list(each_prompt(prompts)[0])
         # The longest go first, so that a request that is too large for the memory fails at the start.
         jobs = sorted(_all_jobs(call, listed), key=lambda job: -len(job.ids))
-        results = dict(_schedule.complete(call, jobs, len(jobs)))
+        with self._starts(call, jobs) as starts:
+            results = dict(_schedule.complete(call, jobs, len(jobs), starts))
         now = datetime.datetime.now(datetime.UTC)
         return PipelineOutput(now, listed, [results[index] for index in range(len(listed))])
 
@@ -144,7 +154,7 @@ class Pipeline:
         total = 1 if is_one else len(prompts) if isinstance(prompts, Sized) else None
         if total is not None:
             call.seeds.require_count(total)
-        return _schedule.complete(call, itertools.starmap(call.job, enumerate(each)), total)
+        return _schedule.complete(call, itertools.starmap(call.job, enumerate(each)), total, Starts(self.model))
 
     def stream(
         self, prompts: Prompt | Iterable[Prompt], generation_config: Any = None, **arguments: Any
@@ -155,9 +165,13 @@ class Pipeline:
         final once every beam that can still win starts with it, and the other results follow at the end.
         """
         call = self._call(generation_config, arguments)
-        if arguments.get("top_logprobs"):
-            raise ValueError("a stream's chunks hold no top_logprobs: call the pipeline, or use as_completed")
-        return _schedule.stream(call, _all_jobs(call, list(each_prompt(prompts)[0])))
+        jobs = _all_jobs(call, list(each_prompt(prompts)[0]))
+
+        def chunks() -> Iterator[TextChunk]:
+            with self._starts(call, jobs) as starts:
+                yield from _schedule.stream(call, jobs, starts)
+
+        return chunks()
 
     def score(
         self,
@@ -203,7 +217,7 @@ class Pipeline:
         template, languages = template_arguments(tools, chat_template_kwargs), Languages(tokenizer, src_lang, tgt_lang)
         intake = Intake(self.model, tokenizer, read_config(self.generation_config or {}), template, languages)
         passages = _scoring.passages(intake, prompts, continuations, window, stride)
-        return _scoring.score(intake, passages, batch_size, top_logprobs, progress)
+        return _scoring.score(intake, passages, self._memory, batch_size, top_logprobs, progress)
 
     def perplexity(
         self,
@@ -218,6 +232,20 @@ class Pipeline:
         if not isinstance(text, str):
             raise TypeError(f"text must be one string, got {type(text).__name__}; for several, use score")
         return self.score(text, window=window, stride=stride, batch_size=batch_size, progress=progress)[0].perplexity
+
+    def session(self) -> Session:
+        """Starts a `Session`, whose calls read only what the last one has not."""
+        return Session(self)
+
+    def _with(self, memory: Memory) -> Self:
+        """This pipeline, as a session uses it."""
+        remembering = copy.copy(self)
+        remembering._memory = memory
+        return remembering
+
+    def _starts(self, call: Call, jobs: Sequence[Job]) -> contextlib.AbstractContextManager[Starts]:
+        has_one_result = len(jobs) == call.strategy.width == 1
+        return starts_of(self._memory, self.model, [job.ids for job in jobs], has_one_result=has_one_result)
 
     def _call(self, generation_config: Any, arguments: dict[str, Any]) -> Call:
         config = self.generation_config if generation_config is None else generation_config

@@ -135,6 +135,9 @@ class TextChunk(_Result):
         token_texts: Each one's part of `text`.
         logprobs: The model's own log-probability of each.
         finish_reason: As in `GeneratedText` in a result's last chunk, and `None` before it.
+        top_tokens: As in `GeneratedText`.
+        top_texts: As in `GeneratedText`.
+        top_logprobs: As in `GeneratedText`.
     """
 
     text: str
@@ -144,6 +147,9 @@ class TextChunk(_Result):
     token_texts: list[str]
     logprobs: list[float]
     finish_reason: Ending | None = None
+    top_tokens: list[list[int]] | None = dataclasses.field(default=None, repr=False)
+    top_texts: list[list[str]] | None = dataclasses.field(default=None, repr=False)
+    top_logprobs: list[list[float]] | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,23 +2,27 @@
 
 import collections
 import contextlib
+import dataclasses
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 
 from tqdm.auto import tqdm
 
-from jaxgen import decode
+from jaxgen.decode._generate_many import generate_many_planned
+from jaxgen.decode._plan import Plan
 from jaxgen.text import _batch
-from jaxgen.text._batch import Finished
+from jaxgen.text._batch import Finished, Group
 from jaxgen.text._call import Call, Job
 from jaxgen.text._results import GeneratedText, TextChunk
-from jaxgen.transforms._context import UNLIMITED
+from jaxgen.text._starts import Start, Starts
 
 Completed = tuple[int, list[GeneratedText]]
 
+_TOKENS_PER_STEP = 8  # A step for a few rows takes at least as long as reading so many tokens.
 
-def complete(call: Call, jobs: Iterable[Job], total: int | None) -> Iterator[Completed]:
-    """Yields each job's index and results.
+
+def complete(call: Call, jobs: Iterable[Job], total: int | None, starts: Starts) -> Iterator[Completed]:
+    """Yields each job's index and results. Of an iterator it holds at most two batches that have not begun.
 
     If making a job fails, those before it are finished first. At Ctrl-C, those that have finished are yielded first.
     """
@@ -29,13 +33,11 @@ def complete(call: Call, jobs: Iterable[Job], total: int | None) -> Iterator[Com
     def hand_out() -> Iterator[Completed]:
         while finished:
             completed = finished[0].job.index, _batch.results(call, finished[0])
-            del finished[
-                0
-            ]  # Python raises no KeyboardInterrupt between this and the next line, as it may after a call.
+            del finished[0]  # Python raises no KeyboardInterrupt between this and the next line, as after a call.
             yield completed
             bar.update()
 
-    work = _work(call, _until_failure(jobs, failures), window, finished)
+    work = _work(call, _groups(call, _until_failure(jobs, failures), window, starts), finished)
     with progress_bar(call.progress, total, "prompt") as bar, contextlib.closing(work):
         try:
             for _ in work:
@@ -47,11 +49,11 @@ def complete(call: Call, jobs: Iterable[Job], total: int | None) -> Iterator[Com
         raise failures[0]
 
 
-def stream(call: Call, jobs: Sequence[Job]) -> Iterator[TextChunk]:
+def stream(call: Call, jobs: Sequence[Job], starts: Starts) -> Iterator[TextChunk]:
     with progress_bar(call.progress, len(jobs), "prompt") as bar:
-        for group in _groups(iter(jobs), len(jobs)):
-            for batch in _batches(group, call.batch_size):
-                yield from _batch.stream(call, batch, min(len(jobs), call.batch_size))
+        for group, members in _groups(call, iter(jobs), len(jobs), starts):
+            for batch in _batches(members, call.batch_size):
+                yield from _batch.stream(call, group, batch)
                 bar.update(len(batch))
 
 
@@ -59,49 +61,68 @@ def progress_bar(shown: bool, total: int | None, unit: str) -> tqdm:
     return tqdm(total=total, unit=unit, disable=not shown)
 
 
-def _groups(jobs: Iterator[Job], window: int) -> Iterator[Iterator[Job]]:
-    """Jobs that can run together. It looks at a window of them at a time, and a group may go on through many."""
+def _groups(call: Call, jobs: Iterator[Job], window: int, starts: Starts) -> Iterator[tuple[Group, Iterator[Job]]]:
+    """The jobs that can run together. It sorts a window of them at a time, and a group may go on through many."""
 
-    def in_order() -> Iterator[Job]:
+    def in_order() -> Iterator[tuple[tuple[Plan, Start], Job]]:
+        running: list[tuple[Plan, Start]] = []
         for some in _batches(jobs, window):
-            yield from sorted(some, key=lambda job: job.decoding is not some[0].decoding)
+            alike = _by_plan_and_start(call, some, starts)
+            for key in sorted(alike, key=lambda key: key not in running):
+                yield from ((key, job) for job in alike[key])
+                running[:] = [key]
 
-    return (group for _, group in itertools.groupby(in_order(), lambda job: job.decoding))
+    for (plan, start), members in itertools.groupby(in_order(), lambda keyed: keyed[0]):
+        prefix, known = starts.read(start)
+        # What had to be read now counts as read for the first job.
+        cached = zip(members, itertools.chain([known], itertools.repeat(len(start.ids))), strict=False)
+        counted = (dataclasses.replace(job, cached_tokens=count) for (_, job), count in cached)
+        yield Group(plan, prefix, len(start.ids), starts.keep_result), counted
+
+
+def _by_plan_and_start(call: Call, jobs: list[Job], starts: Starts) -> dict[tuple[Plan, Start], list[Job]]:
+    def overhead(places: list[int]) -> int:
+        """Jobs that cannot fill a batch by themselves take steps of their own."""
+        is_free = len(places) >= min(call.batch_size, len(jobs))
+        return 0 if is_free else _TOKENS_PER_STEP * max(jobs[place].budget for place in places)
+
+    alike = collections.defaultdict(list)
+    for start, places in starts.group([job.ids for job in jobs], overhead).items():
+        for place in places:
+            alike[jobs[place].plan, start].append(jobs[place])
+    return alike
 
 
 def _work(
-    call: Call, jobs: Iterator[Job], window: int, finished: collections.deque[Finished]
+    call: Call, groups: Iterator[tuple[Group, Iterator[Job]]], finished: collections.deque[Finished]
 ) -> Generator[None, None, None]:
     """Runs the jobs, and pauses whenever it has added some to `finished`."""
-    for group in _groups(jobs, window):
-        first = list(itertools.islice(group, call.batch_size + 1))
+    for group, jobs in groups:
+        first = list(itertools.islice(jobs, call.batch_size + 1))
         if len(first) > call.batch_size and not _batch.watches_for_stops(call):
-            yield from _refilling(call, first[0].decoding.arguments, itertools.chain(first, group), finished)
+            yield from _refilling(call, group, itertools.chain(first, jobs), finished)
             continue
-        for batch in _batches(itertools.chain(first, group), call.batch_size):
-            _batch.generate(call, batch, min(len(first), call.batch_size), finished)
+        for batch in _batches(itertools.chain(first, jobs), call.batch_size):
+            _batch.generate(call, group, batch, finished)
             yield
 
 
-def _refilling(
-    call: Call, arguments: dict, jobs: Iterator[Job], finished: collections.deque[Finished]
-) -> Iterator[None]:
+def _refilling(call: Call, group: Group, jobs: Iterator[Job], finished: collections.deque[Finished]) -> Iterator[None]:
     running: dict[int, Job] = {}
 
     def prompts() -> Iterator[list[int]]:
         for place, job in enumerate(jobs):
             running[place] = job
-            yield job.ids
+            yield job.ids[group.length :]
 
-    generations = decode.generate_many(
+    generations = generate_many_planned(
         call.model,
+        group.plan,
         prompts(),
         batch_size=call.batch_size,
-        # Past its trained length a model with no position table warns and goes on, however many prompts there are.
-        capacity=call.model.max_positions or UNLIMITED,
-        max_new_tokens=lambda place: running[place].budget,
+        budget=lambda place: running[place].budget,
         key=(lambda place: call.seeds.key(running[place].index)) if call.strategy.samples else None,
-        **arguments,
+        prefix=group.prefix,
     )
     for place, generation in generations:
         finished.append(Finished(running.pop(place), generation, 0))

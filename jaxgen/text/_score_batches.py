@@ -7,11 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 from jaxgen import decode
 from jaxgen._buckets import power_of_two
 from jaxgen._model import Model
+from jaxgen.text._starts import Starts
+
+CALL_OVERHEAD = 64
+"""A call that scores a few short rows takes about as long as reading so many more tokens."""
 
 _TOKENS_PER_BATCH = 8192
 _SHORT = 16  # Targets up to this long run together, whatever their lengths.
@@ -46,16 +49,21 @@ class _Row:
 
 
 def score_pairs(
-    model: Model, pairs: Sequence[Pair], batch_size: int, **arguments: Any
+    model: Model, pairs: Sequence[Pair], batch_size: int, starts: Starts, **arguments: Any
 ) -> Iterator[tuple[int, PairScores]]:
-    """Yields each pair's place with its scores. `arguments` go to `decode.score`."""
-    for batch in _batches(_rows(pairs, batch_size), batch_size):
-        width = max(len(row.targets) for row in batch)
-        targets = [[*row.targets.values(), *[[]] * (width - len(row.targets))] for row in batch]
-        scores = jax.device_get(decode.score(model, [row.context for row in batch], targets, **arguments))
-        for b, row in enumerate(batch):
-            for n, (place, tokens) in enumerate(row.targets.items()):
-                yield place, _of_one(scores, b, n, len(tokens))
+    """Yields each pair's place with its scores. `arguments` go to `decode.score`.
+
+    A start that contexts share is read once, and so is a context that several targets follow.
+    """
+    rows, longest = _rows(pairs, batch_size), max((len(pair.targets) for pair in pairs), default=0)
+    for start, places in starts.group([row.context for row in rows], lambda _: CALL_OVERHEAD, longest).items():
+        prefix, _ = starts.read(start)
+        rests = [_Row(rows[place].context[len(start.ids) :], rows[place].targets) for place in places]
+        for batch in _batches(rests, batch_size):
+            width = max(len(row.targets) for row in batch)
+            targets = [[*row.targets.values(), *[[]] * (width - len(row.targets))] for row in batch]
+            scores = decode.score(model, [row.context for row in batch], targets, prefix=prefix, **arguments)
+            yield from _by_pair(batch, jax.device_get(scores))
 
 
 def _rows(pairs: Sequence[Pair], most: int) -> list[_Row]:
@@ -79,9 +87,9 @@ def _batches(rows: Sequence[_Row], batch_size: int) -> Iterator[list[_Row]]:
             yield [first, *itertools.islice(group, max(size - 1, 0))]  # noqa: B031
 
 
-def _of_one(scores: decode.Scores, b: int, n: int, length: int) -> PairScores:
-    logprobs, top_tokens, top_logprobs = (
-        None if field is None else np.asarray(field)[b, n, :length].tolist()
-        for field in (scores.logprobs, scores.top_tokens, scores.top_logprobs)
-    )
-    return PairScores(logprobs or [], bool(scores.is_greedy[b, n]), top_tokens, top_logprobs)
+def _by_pair(batch: Sequence[_Row], scores: decode.Scores) -> Iterator[tuple[int, PairScores]]:
+    for b, row in enumerate(batch):
+        for n, (place, tokens) in enumerate(row.targets.items()):
+            at = b, n, slice(len(tokens))
+            top = (None if field is None else field[at].tolist() for field in (scores.top_tokens, scores.top_logprobs))
+            yield place, PairScores(scores.logprobs[at].tolist(), bool(scores.is_greedy[b, n]), *top)

@@ -5,14 +5,17 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from jaxgen._arguments import whole_number
+from jaxgen._model import Model
 from jaxgen.text._chats import Chat, require_unicode
 from jaxgen.text._continuations import split
 from jaxgen.text._detokenize import texts_in_place, token_texts
 from jaxgen.text._intake import Checked, Intake
+from jaxgen.text._memory import Memory, starts_of
 from jaxgen.text._prompts import Prompt, blame, each_prompt
 from jaxgen.text._results import ScoredText
 from jaxgen.text._schedule import progress_bar
-from jaxgen.text._score_batches import Pair, PairScores, score_pairs
+from jaxgen.text._score_batches import CALL_OVERHEAD, Pair, PairScores, score_pairs
+from jaxgen.text._starts import Starts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,29 +46,52 @@ def passages(
         for index, prompt in enumerate(each):
             with blame(index):
                 made.append(_whole_text(intake, intake.check(prompt), sizes))
-    elif window is not None or stride is not None:
+        return _cut_at_shared_starts(intake.model, made)
+    if window is not None or stride is not None:
         raise ValueError("window and stride are for texts by themselves, not for continuations")
-    else:
-        for index, (prompt, text) in enumerate(_matched(list(each), is_one_prompt, continuations)):
-            with blame(index):
-                made.append(_continuation(intake, intake.check(prompt), text))
+    for index, (prompt, text) in enumerate(_matched(list(each), is_one_prompt, continuations)):
+        with blame(index):
+            made.append(_continuation(intake, intake.check(prompt), text))
     return made
 
 
 def score(
-    intake: Intake, texts: Sequence[Passage], batch_size: int, top_logprobs: int | None, progress: bool
+    intake: Intake,
+    texts: Sequence[Passage],
+    memory: Memory | None,
+    batch_size: int,
+    top_logprobs: int | None,
+    progress: bool,
 ) -> list[ScoredText]:
-    pairs = [pair for passage in texts for pair in passage.pairs]
+    # A pair that occurs more than once, such as the start of several texts, is scored once.
+    pairs = {_key(pair): pair for passage in texts for pair in passage.pairs}
+    keys, counts = list(pairs), [len(pair.targets) for pair in pairs.values()]
     arguments: dict[str, object] = {"top_logprobs": top_logprobs}
-    if texts and texts[0].start_token not in (None, intake.model.decoder_start_token_id):
+    if texts and texts[0].start_token is not None:
         arguments["generation_config"] = {"decoder_start_token_id": texts[0].start_token}
-    scores = {}
-    with progress_bar(progress, sum(len(pair.targets) for pair in pairs), "token") as bar:
-        for place, scored in score_pairs(intake.model, pairs, batch_size, **arguments):
-            scores[place] = scored
-            bar.update(len(scored.logprobs))
-    in_order = (scores[place] for place in range(len(pairs)))
-    return [_scored(intake, passage, list(itertools.islice(in_order, len(passage.pairs)))) for passage in texts]
+
+    scores, contexts = {}, [pair.context for pair in pairs.values()]
+    resumed = starts_of(memory, intake.model, contexts, more=max(counts, default=0))
+    with resumed as starts, progress_bar(progress, sum(counts), "token") as bar:
+        for place, scored in score_pairs(intake.model, list(pairs.values()), batch_size, starts, **arguments):
+            scores[keys[place]] = scored
+            bar.update(counts[place])
+    return [_scored(intake, passage, [scores[_key(pair)] for pair in passage.pairs]) for passage in texts]
+
+
+def _key(pair: Pair) -> tuple[tuple[int, ...], ...]:
+    return tuple(map(tuple, pair))
+
+
+def _cut_at_shared_starts(model: Model, texts: list[Passage]) -> list[Passage]:
+    """A start that whole texts share has scores too. As a pair of its own, it is scored once for all of them."""
+    rows, cut = [[*text.pairs[0].context, *text.pairs[0].targets] for text in texts], list(texts)
+    for start, places in Starts(model).group(rows, lambda _: CALL_OVERHEAD).items():
+        for place in places:
+            edges = sorted({1, len(rows[place]), *(len(shared.ids) for shared in start.lineage() if shared.ids)})
+            parts = [Pair(rows[place][:begin], rows[place][begin:end]) for begin, end in itertools.pairwise(edges)]
+            cut[place] = dataclasses.replace(texts[place], pairs=parts + texts[place].pairs[1:])
+    return cut
 
 
 def _matched(prompts: list[Prompt], is_one_prompt: bool, continuations: object) -> Iterable[tuple[Prompt, object]]:

@@ -1,9 +1,17 @@
 """The text of one result as it grows. Streams and plain calls both use it, which is why they agree."""
 
 from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
 
 from jaxgen.text._detokenize import Detokenizer
 from jaxgen.text._stop import StopScanner
+
+
+class Likeliest(NamedTuple):
+    """The model's likeliest tokens at one place."""
+
+    tokens: list[int]
+    logprobs: list[float]
 
 
 class Transcript:
@@ -12,6 +20,7 @@ class Transcript:
     Attributes:
         tokens: Those taken so far, the one that completes a stop string included.
         logprobs: The model's log-probability of each.
+        likeliest: For each, if they were asked for. It may go on past them.
         texts: The text of the first few, which is final and holds no part of a stop string. In the end, of all.
         stopped: Whether one of those has ended the text.
     """
@@ -19,13 +28,15 @@ class Transcript:
     def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], last_tokens: Container[int]) -> None:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
+        self.likeliest: list[Likeliest] = []
         self.texts: list[str] = []
         self.stopped = False
         self._detokenizer, self._scanner, self._last_tokens = detokenizer, StopScanner(stops), last_tokens
         self._scanned = self._characters = 0
 
-    def extend(self, tokens: Iterable[int], logprobs: Iterable[float]) -> None:
+    def extend(self, tokens: Iterable[int], logprobs: Iterable[float], likeliest: Iterable[Likeliest] = ()) -> None:
         """Adds tokens. Those that come after the text has stopped are dropped."""
+        self.likeliest += likeliest
         for token, logprob in zip(tokens, logprobs, strict=True):
             if self.stopped:
                 return

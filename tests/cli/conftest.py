@@ -28,7 +28,7 @@ def run(capsys, monkeypatch, tmp_path):
 
     def run(*argv, stdin=None):
         capsys.readouterr()
-        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin or b"")))
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BufferedReader(io.BytesIO(stdin or b""))))
         sys.stdin.isatty = lambda: stdin is None
         with mock.patch.dict(os.environ, JAX_COMPILATION_CACHE_DIR=""):
             for name in ("FORCE_COLOR", "JAXGEN_TRACEBACK"):

@@ -248,7 +248,7 @@ def test_a_result_that_ends_in_an_error_is_pointed_out(run, recites):
 @pytest.mark.parametrize(
     ("command", "stdin", "status", "message"),
     [
-        ("", None, 2, "required: {generate,score}"),
+        ("", None, 2, "required: {generate,chat,score}"),
         ("generat MODEL a", None, 2, "invalid choice: 'generat'"),
         ("generate", None, 2, "required: MODEL"),
         ("generate MODEL", None, 2, "there is no prompt"),

@@ -13,6 +13,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
+from support.counted import counted, fed
+from support.oracle import TINY, random_reference
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import jaxgen
@@ -136,14 +138,37 @@ def test_texts_around_the_size_of_a_window(ours, theirs, length):
 def test_choices_share_a_pass_over_their_context_within_the_batch_size(ours, theirs, monkeypatch):
     shapes, score = [], decode.score
 
-    def record(model, contexts, targets):
+    def record(model, contexts, targets, **options):
         shapes.append((len(contexts), len(targets[0])))
-        return score(model, contexts, targets)
+        return score(model, contexts, targets, **options)
 
     monkeypatch.setattr(decode, "score", record)
     asked = requests(*[("Count to", f" {number}") for number in range(11)])
     assert ours.loglikelihood(asked) == [pytest.approx(answer, rel=1e-5) for answer in theirs.loglikelihood(asked)]
     assert shapes == [(1, 4), (1, 4), (1, 3)]
+
+
+def test_shots_and_questions_are_read_once_and_the_figures_are_those_of_hf(task_folder, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+    ids = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
+    reference = random_reference("gpt2", TINY["gpt2"][1] | ids | {"vocab_size": len(tokenizer), "n_positions": 256})
+    reference.save_pretrained(tmp_path), tokenizer.save_pretrained(tmp_path)
+    manager = TaskManager(include_path=task_folder, include_defaults=False)
+    shots = "".join(f"Question {n}: what is {n} and {n}? It is {2 * n}.\n" for n in range(8))
+
+    def run(model, task):
+        options = {"system_instruction": shots, "bootstrap_iters": 0, "limit": 4}
+        return lm_eval.simple_evaluate(model, tasks=[task], task_manager=manager, **options)
+
+    ours = JaxgenLM(counted(jaxgen.Pipeline.from_pretrained(tmp_path)), batch_size=16)
+    theirs, start = HFLM(str(tmp_path), device="cpu"), len(tokenizer.encode(shots))
+    for task, new in (("choose", 0), ("write", 6)):
+        actual, count = fed(run, ours, task)
+        assert_same_run(actual, run(theirs, task))
+        asked = [arguments for sample in actual["samples"][task] for arguments in sample["arguments"]]
+        questions = sum(len(tokenizer.encode(context)) - start + 1 for context in {context for context, _ in asked})
+        answers = sum(new or len(tokenizer.encode(answer)) + 1 for _, answer in asked)
+        assert start < count <= start + questions + answers < 2 * start
 
 
 def test_each_request_has_its_own_generation_settings(ours, theirs):

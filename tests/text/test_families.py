@@ -189,7 +189,7 @@ def test_tokens_that_are_added_later_are_known():
     ]  # fmt: skip
 
 
-@pytest.mark.parametrize("family", [family for family in TRANSLATORS if family != "mbart"])
+@pytest.mark.parametrize("family", TRANSLATORS)
 def test_language_tokens_are_those_of_the_tokenizer(family):
     (source, target), pipe = TRANSLATORS[family], families.pipeline(family)
     theirs, untouched = families.new_tokenizer(family), pipe.tokenizer("a")["input_ids"]

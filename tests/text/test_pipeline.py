@@ -17,7 +17,7 @@ from support.spelling import as_joined, checkpoint, ids, joined, pipeline, recit
 import jaxgen
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen.text import PromptError
+from jaxgen.text import PromptError, _batch
 from jaxgen.text._seeds import Seeds
 
 PROMPTS = ["the cat", "b", "sat on the mat", "a", "é", "the cat", "on a mat the cat sat"]
@@ -99,6 +99,17 @@ def test_the_likeliest_tokens_come_with_their_texts(extra):
     assert result.truncate(1.0).top_tokens == result.top_tokens[: len(result.truncate(1.0).tokens)]
 
 
+@pytest.mark.parametrize("search", [{}, {"num_beams": 2, "num_return_sequences": 2}])
+def test_a_stream_has_the_likeliest_tokens_too(search):
+    pipe, call = reciting("small", {"a": " the 😀 cat sat"}), {"max_new_tokens": 8, "top_logprobs": 2, "stop": "sat"}
+    chunks = list(pipe.stream("a", include_prompt=True, **call, **search))
+    for n, result in enumerate(pipe("a", **call, **search).generations[0]):
+        for name in ("top_tokens", "top_texts", "top_logprobs"):
+            streamed = [row for chunk in chunks if chunk.sequence_index == n for row in getattr(chunk, name)]
+            assert streamed == getattr(result, name)
+            assert len(streamed) == len(result.tokens)
+
+
 def after_two_tokens(context):
     return context.num_generated >= 2
 
@@ -145,12 +156,10 @@ def test_a_thousand_prompts_come_back_in_order_under_a_bar(capsys):
 
 
 def test_batches_with_stop_strings_hold_prompts_of_one_length(monkeypatch):
-    seen, original = [], decode.stream
-    monkeypatch.setattr(
-        decode, "stream", lambda *a, **k: seen.append(list(map(len, k["input_ids"]))) or original(*a, **k)
-    )
+    seen, original = [], _batch.stream_planned
+    monkeypatch.setattr(_batch, "stream_planned", lambda **k: seen.append([*map(len, k["input_ids"])]) or original(**k))
     reciting("small", {})(["a", "a a a", "b", "b b b", "a a"], max_new_tokens=8, stop="x", batch_size=2)
-    assert seen == [[4, 4], [3, 2], [2, 2]]
+    assert seen == [[4, 4], [3, 2], [2]]
 
 
 def test_as_completed_reads_an_endless_source_as_it_goes():
@@ -265,13 +274,13 @@ class Intercepted(Exception):
 
 @pytest.fixture
 def given(monkeypatch):
-    """The ids that `decode.generate` is given for one prompt."""
+    """The ids that `decode` is given for one prompt."""
 
     def given(pipe, prompt, **arguments):
-        def intercept(model, input_ids, **_):
+        def intercept(input_ids, **_):
             raise Intercepted(input_ids[0])
 
-        monkeypatch.setattr(decode, "generate", intercept)
+        monkeypatch.setattr(_batch, "generate_planned", intercept)
         with pytest.raises(Intercepted) as raised:
             pipe(prompt, max_new_tokens=2, **arguments)
         return raised.value.args[0]

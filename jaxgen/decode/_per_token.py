@@ -12,6 +12,8 @@ from jaxgen._logits import log_softmax, logprob_of, pick
 from jaxgen._model import Model
 from jaxgen.decode._plan import Plan
 from jaxgen.decode._reader import logits_of
+from jaxgen.decode._reference import Reference
+from jaxgen.decode._teacher_forcing import Reading
 from jaxgen.strategies._prompts import Prompts
 from jaxgen.transforms._base import apply, initial_state
 
@@ -20,10 +22,12 @@ _LOGITS_PER_CHUNK = 2**24
 
 def per_token(
     model: Model,
-    hidden: Float[Array, "batch n slots hidden"],
+    reading: Reading,
     tokens: Int[Array, "batch n slots"],
     prompts: Prompts | None,
     plan: Plan,
+    reference: Reference | None,
+    entropy: bool,
 ) -> dict[str, Array]:
     """Projects a few positions at a time, so that neither pass of a gradient holds the logits of them all.
 
@@ -45,20 +49,40 @@ def per_token(
         return transform.update(chosen, score_of(processed, chosen), context(index + 1).replace(state=state)), processed
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def chunk(state: Any, positions: tuple[Array, Array, Array]) -> tuple[Any, dict[str, Array]]:
-        indices, states, chosen = positions
+    def chunk(state: Any, positions: tuple[Array, Array, Array, Array | None]) -> tuple[Any, dict[str, Array]]:
+        indices, states, chosen, other_states = positions
         raw = logits_of(model, states)
         processed = log_softmax(raw) if plan.strategy.sums_logits else raw
         if prompts is not None:
             state, processed = jax.lax.scan(transformed, state, (indices, processed, chosen))
-        return state, {
+        fields = {
             "logprobs": logprob_of(raw, chosen),
             "token_scores": score_of(processed, chosen),
             "is_beaten": ~(pick(raw, chosen) >= raw.max(axis=-1)),
             **plan.recording.entries(raw, processed),
         }
+        if entropy:
+            fields["entropy"] = _entropy(log_softmax(processed))
+        if reference is not None and other_states is not None:
+            other = logits_of(reference.model, other_states)
+            fields["reference_logprobs"] = logprob_of(other, chosen)
+            fields["kl"] = _kl(log_softmax(raw), log_softmax(other))
+        return state, fields
 
-    by_position = jnp.arange(slots), jnp.moveaxis(hidden, 2, 0), jnp.moveaxis(tokens, 2, 0)
+    arrays = reading.hidden, tokens, None if reference is None else reference.reading.hidden
+    by_position = jnp.arange(slots), *jax.tree.map(lambda array: jnp.moveaxis(array, 2, 0), arrays)
     chunks = jax.tree.map(lambda array: array.reshape(slots // size, size, *array.shape[1:]), by_position)
     _, fields = jax.lax.scan(chunk, None if prompts is None else initial_state(transform, context(0)), chunks)
     return jax.tree.map(lambda field: jnp.moveaxis(field.reshape(slots, *field.shape[2:]), 0, 2), fields)
+
+
+def _entropy(logprobs: Float[Array, "*rows vocab"]) -> Float[Array, "*rows"]:
+    chances = jnp.exp(logprobs)
+    return (chances * jnp.where(chances > 0, -logprobs, 0.0)).sum(axis=-1)
+
+
+def _kl(logprobs: Float[Array, "*rows vocab"], other: Float[Array, "*rows vocab"]) -> Float[Array, "*rows"]:
+    """An infinite term is added apart from the product, whose gradient it would make NaN even at a masked position."""
+    chances, is_banned = jnp.exp(logprobs), jnp.isneginf(other)
+    terms = chances * jnp.where((chances > 0) & ~is_banned, logprobs - other, 0.0)
+    return jnp.where((chances > 0) & is_banned, jnp.inf, terms).sum(axis=-1)

@@ -18,6 +18,10 @@ class Scores(PyTree):
         top_tokens: With `top_logprobs=k`, the model's k likeliest tokens at each position.
         top_logprobs: Their log-probabilities, before any transform.
         logits: With `return_logits`, the distribution at each position.
+        entropy: With `entropy=True`, that of the distribution that `token_scores` is under, in nats.
+        reference_logprobs: With a `reference`, its own log-probability of each token.
+        kl: With a `reference`, `sum(p * log(p / q))` over the vocabulary, for the model's own distribution p and the
+            reference's q. No transform changes it.
     """
 
     logprobs: Float[Array, "*rows steps"]
@@ -29,3 +33,6 @@ class Scores(PyTree):
     top_tokens: Int[Array, "*rows steps k"] | None = None
     top_logprobs: Float[Array, "*rows steps k"] | None = None
     logits: Float[Array, "*rows steps vocab"] | None = None
+    entropy: Float[Array, "*rows steps"] | None = None
+    reference_logprobs: Float[Array, "*rows steps"] | None = None
+    kl: Float[Array, "*rows steps"] | None = None

@@ -4,6 +4,7 @@
 stop. transformers generates in batches of up to 8 with no kept cache, and scores one pair at a time.
 """
 
+import functools
 import json
 import math
 import os
@@ -30,7 +31,10 @@ class Jaxgen:
         self.compilations = 0
         jax.monitoring.register_event_duration_secs_listener(self._count)
         self.pipe = jaxgen.Pipeline.from_pretrained(name)
-        self.session = self.pipe.session()
+
+    @functools.cached_property
+    def session(self) -> Any:
+        return self.pipe.session()
 
     def _count(self, event: str, seconds: float, **details: Any) -> None:
         self.compilations += event == "/jax/core/compile/backend_compile_duration"

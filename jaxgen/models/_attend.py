@@ -1,58 +1,27 @@
-"""Attention over stretches of keys and values that a batch shares, a prompt's hypotheses share, or each one owns."""
+"""Computes attention in the form that suits its size and the platform, and skips the slots that are empty."""
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+import numpy as np
+from jaxtyping import Array, Float, Int
 
-from jaxgen._buckets import largest_divisor
+from jaxgen._buckets import largest_divisor, power_of_two
 from jaxgen._mesh import mesh_of
-from jaxgen._pytree import PyTree, static
+from jaxgen.models._segments import Pattern, Segment, grouped, plain, seen, ungrouped, weigh
 
 _SCORES_PER_CHUNK = {"cpu": 2**22, "default": 2**27}
 """A CPU is fastest when a chunk's scores stay in its caches; an accelerator needs large products to be busy."""
 
+_FEW = 8
+_BYTES_PER_BLOCK = 2**19
 _LEAST_SPAN = 128
 _LEAST_SKIPPED_BYTES = 2**25
 """A branch makes an accelerator wait for the host, which takes about as long as reading this much."""
-
-
-class Segment(PyTree):
-    """Keys and values. The first axis has size 1 if a batch shares them, and the third if a prompt's hypotheses do."""
-
-    keys: Float[Array, "#batch heads #n slots size"]
-    values: Float[Array, "#batch heads #n slots size"]
-    positions: Int[Array, "#batch slots"]
-    visible: Bool[Array, "#batch #n slots"]
-    filled: Int[Array, " #batch"] | None = None  # No query needs the slots from here on, so they may be skipped.
-
-    @property
-    def slots(self) -> int:
-        return self.keys.shape[3]
-
-    def first(self, slots: int) -> "Segment":
-        keys, values = self.keys[:, :, :, :slots], self.values[:, :, :, :slots]
-        return Segment(keys, values, self.positions[:, :slots], self.visible[..., :slots])
-
-
-class Pattern(PyTree):
-    """Which keys a query sees, and what is done to their scores.
-
-    Attributes:
-        causal: No key after the query.
-        window: No key this far behind the query, or further.
-        bias: One number per head for each offset from query to key, centred on 0 and clipped at the ends.
-        soft_cap: Scores become `soft_cap * tanh(scores / soft_cap)`, before the bias.
-    """
-
-    causal: bool = static()
-    window: int | None = static(default=None)
-    bias: Float[Array, "offsets heads"] | None = None
-    soft_cap: float | None = static(default=None)
 
 
 def attend(
@@ -66,7 +35,10 @@ def attend(
     segments = sorted((s for s in segments if s.slots), key=lambda s: s.keys.size * (s.filled is not None))
     if not _spans(segments[-1], queries.shape[2], 0):
         return _in_full(queries, positions, segments, pattern)
+    on_cpu: Callable[..., Array]
     on_cpu, elsewhere = (functools.partial(_in_spans, least) for least in (0, _LEAST_SKIPPED_BYTES))
+    if 1 < len(segments[-1].keys) <= _FEW and queries.shape[2] <= _FEW and mesh_of(queries) is None:
+        on_cpu = _by_rows
     return jax.lax.platform_dependent(queries, positions, segments, pattern, cpu=on_cpu, default=elsewhere)
 
 
@@ -88,6 +60,42 @@ def _in_spans(least_bytes: int, queries: Array, positions: Array, segments: list
 
     branches = [functools.partial(within, span) for span in (*spans, last.slots)]
     return jax.lax.switch((last.filled.max() > jnp.asarray(spans)).sum(), branches)
+
+
+@jax.custom_jvp
+def _by_rows(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
+    """Reads each row of the last segment a block at a time, as far as it is filled.
+
+    A block's copy stays in the CPU's caches, and filler and short rows cost nothing: a step takes 57 ms against 64, for
+    5 rows of 160 tokens in GPT-2's 8 x 512 slots.
+    """
+    *others, last = segments
+    assert last.filled is not None
+    batch, rows = len(queries), grouped(queries, last)
+    per_slot = 2 * last.keys.dtype.itemsize * last.keys.size // (batch * last.slots)
+    size = min(power_of_two(_BYTES_PER_BLOCK // per_slot, _LEAST_SPAN), last.slots // 2)
+    blocks = -(-last.slots // size)
+    counts = -(-last.filled // size)
+    ends = (counts * np.tri(batch, dtype=np.int32)).sum(axis=1, dtype=jnp.int32)  # A `cumsum`, in one kernel.
+
+    def read(index: Array, parts: Array) -> Array:
+        row, block = (ends <= index).sum(dtype=jnp.int32), index - jnp.where(ends <= index, ends, 0).max()
+        own = (jax.lax.dynamic_slice_in_dim(x, row, 1) for x in (rows, positions))
+        part = jnp.concatenate(weigh(*own, [last.block(row, block * size, size)], pattern), axis=-1)
+        return jax.lax.dynamic_update_slice(parts, part[None], (block, row, *[0 * row] * 5))
+
+    # For each block its top score, total weight and values. One that is not read has the lowest top, and so no say.
+    unread = np.float32([np.finfo(np.float32).min, 1, *[0] * rows.shape[-1]])
+    parts = jnp.broadcast_to(unread, (blocks, *rows.shape[:-1], len(unread)))
+    parts = jax.lax.fori_loop(jnp.int32(0), ends[-1], read, parts)
+    if others:
+        parts = jnp.concatenate([parts, jnp.concatenate(weigh(rows, positions, others, pattern), axis=-1)[None]])
+    merged = (jnp.exp(parts[..., :1] - parts[..., :1].max(axis=0)) * parts[..., 1:]).sum(axis=0)
+    return ungrouped(merged[..., 1:] / merged[..., :1])
+
+
+# A loop of unknown length has no reverse derivative.
+_by_rows.defjvp(lambda primals, tangents: jax.jvp(_in_full, primals, tangents))
 
 
 def _in_full(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
@@ -118,52 +126,8 @@ def _in_chunks(most: int, queries: Array, positions: Array, segments: list[Segme
 
 def _at_once(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
     if _is_fusable(queries, segments, pattern) and _fused_implementation():
-        return jax.lax.platform_dependent(queries, positions, segments, pattern, cuda=_fused, default=_plain)
-    return _plain(queries, positions, segments, pattern)
-
-
-def _plain(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
-    batch, n, new, heads, size = queries.shape
-    kv_heads, dtype = segments[0].keys.shape[1], segments[0].keys.dtype
-    # Query heads that share a key head become more queries of it, so keys are read once and never repeated.
-    grouped = queries.reshape(batch, n, new, kv_heads, -1, size).transpose(0, 3, 1, 4, 2, 5).astype(dtype)
-    scores = [_masked(_product("bhnqd,bhnsd->bhnqs", grouped, s.keys), positions, s, pattern) for s in segments]
-    top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [part.max(axis=-1, keepdims=True) for part in scores]))
-    weights = [jnp.exp(part - top) for part in scores]
-    parts = [_product("bhnqs,bhnsd->bhnqd", w.astype(dtype), s.values) for w, s in zip(weights, segments, strict=True)]
-    mixed = functools.reduce(jnp.add, parts) / sum(part.sum(axis=-1, keepdims=True) for part in weights)
-    return jnp.transpose(mixed, (0, 2, 4, 1, 3, 5)).reshape(batch, n, new, heads, size)
-
-
-def _product(equation: str, rows: Array, other: Array) -> Array:
-    """All the rows that share `other` are multiplied by it together."""
-    if len(other) < len(rows):
-        return _product(equation, rows.swapaxes(0, 1)[None], other)[0].swapaxes(0, 1)
-    merged = rows.reshape(*other.shape[:3], -1, rows.shape[-1])
-    return jnp.einsum(equation, merged, other, preferred_element_type=jnp.float32).reshape(*rows.shape[:-1], -1)
-
-
-def _masked(
-    scores: Float[Array, "batch kv_heads n group new slots"], positions: Array, segment: Segment, pattern: Pattern
-) -> Array:
-    if pattern.soft_cap is not None:
-        scores = pattern.soft_cap * jnp.tanh(scores / pattern.soft_cap)
-    if pattern.bias is not None:
-        offsets = _offsets(positions, segment)
-        bias = jnp.take(pattern.bias.T, offsets + len(pattern.bias) // 2, axis=1, mode="clip")
-        scores += bias.reshape(scores.shape[1], -1, *offsets.shape).transpose(2, 0, 3, 1, 4, 5)
-    return jnp.where(_seen(positions, segment, pattern)[:, None, :, None], scores, jnp.finfo(jnp.float32).min)
-
-
-def _offsets(positions: Array, segment: Segment) -> Int[Array, "batch #n new slots"]:
-    return segment.positions[:, None, None] - positions[..., None]
-
-
-def _seen(positions: Array, segment: Segment, pattern: Pattern) -> Bool[Array, "#batch #n #new slots"]:
-    seen, offsets = segment.visible[:, :, None], _offsets(positions, segment)
-    if pattern.causal:
-        seen &= offsets <= 0
-    return seen if pattern.window is None else seen & (offsets > -pattern.window)
+        return jax.lax.platform_dependent(queries, positions, segments, pattern, cuda=_fused, default=plain)
+    return plain(queries, positions, segments, pattern)
 
 
 def _is_fusable(queries: Array, segments: list[Segment], pattern: Pattern) -> bool:
@@ -176,12 +140,12 @@ def _is_fusable(queries: Array, segments: list[Segment], pattern: Pattern) -> bo
 @jax.custom_jvp
 def _fused(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
     keys, values = (array[:, :, 0].swapaxes(1, 2) for array in (segments[0].keys, segments[0].values))
-    mask = jnp.broadcast_to(_seen(positions, segments[0], pattern), (len(keys), 1, queries.shape[2], keys.shape[1]))
+    mask = jnp.broadcast_to(seen(positions, segments[0], pattern), (len(keys), 1, queries.shape[2], keys.shape[1]))
     return _kernel(queries[:, 0].astype(keys.dtype), keys, values, mask)[:, None].astype(jnp.float32)
 
 
 # cuDNN's wrapper has no forward derivative.
-_fused.defjvp(lambda primals, tangents: (_fused(*primals), jax.jvp(_plain, primals, tangents)[1]))
+_fused.defjvp(lambda primals, tangents: (_fused(*primals), jax.jvp(plain, primals, tangents)[1]))
 
 
 @jax.custom_batching.sequential_vmap  # cuDNN's wrapper raises on a mapped mask.

@@ -70,3 +70,20 @@ def test_half_precision_scoring_lowers_where_there_is_a_gpu(with_a_gpu, function
     for_gpu, for_cpu = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cuda", "cpu"))
     assert "cudnn" in for_gpu
     assert "cudnn" not in for_cpu
+
+
+@pytest.mark.parametrize("slots", [512, 514])
+def test_skipping_empty_slots_changes_nothing(slots):
+    """Rows that are full, empty and cut inside a block, after a start that they share; and their gradient."""
+    rng, filled = np.random.default_rng(0), np.array([slots, 0, 130, 1])
+    queries, at = rng.normal(size=(4, 1, 1, 4, 8)).astype(np.float32), np.arange(slots)[None]
+    keys, values = rng.normal(size=(2, 4, 2, 1, slots, 8)).astype(np.float32)
+    shared = _attend.Segment(values[:1, ..., :5, :], keys[:1, ..., :5, :], at[:, :5] - 5, np.ones((1, 1, 5), bool))
+
+    def run(queries, skips):
+        own = _attend.Segment(keys, values, at, np.ones((1, 1, slots), bool), filled if skips else None)
+        return _attend.attend(queries, filled[:, None, None] - 1, [shared, own], _attend.Pattern(causal=True))
+
+    for function in (run, jax.grad(lambda *arguments: jnp.square(run(*arguments)).sum())):
+        ours, expected = (jax.jit(function, static_argnums=1)(queries, skips) for skips in (True, False))
+        np.testing.assert_allclose(ours, expected, atol=1e-5)

@@ -9,7 +9,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgen._buckets import largest_divisor
 from jaxgen._cache import Cache
 from jaxgen._mesh import DATA, MODEL, mesh_of, place
-from jaxgen.models._attend import Pattern, Segment, attend
+from jaxgen.models._attend import attend
+from jaxgen.models._segments import Pattern, Segment
 
 T = TypeVar("T")
 

@@ -7,7 +7,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._cache import Cache
-from jaxgen.models._attend import Pattern, Segment, attend
+from jaxgen.models._attend import attend
+from jaxgen.models._segments import Pattern, Segment
 
 
 class SourceCache(Cache):

@@ -8,8 +8,8 @@ from jaxtyping import Array, Int
 
 from jaxgen._arguments import whole_number
 from jaxgen._pytree import static
-from jaxgen.models._attend import Segment
 from jaxgen.models._caches.attention import AttentionCache
+from jaxgen.models._segments import Segment
 
 
 class WindowCache(AttentionCache):

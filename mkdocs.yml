@@ -26,6 +26,7 @@ nav:
       - A function: own-model/function.md
       - The protocol: own-model/protocol.md
       - Flax Linen: own-model/linen.md
+      - Adding an architecture: adding-an-architecture.md
   - Speed and scale:
       - Performance: performance.md
       - Prefixes: prefixes.md
@@ -34,6 +35,7 @@ nav:
   - Research:
       - Recipes: recipes.md
       - Evaluation: evaluation.md
+  - Architecture: architecture.md
   - API reference:
       - Overview: api/index.md
       - jaxgen.decode: api/decode.md

@@ -14,6 +14,7 @@ from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS
 FEATURES = {
     **dict.fromkeys(("loop", "speculation", "samples", "continuous", "constrained"), "features"),
     **dict.fromkeys(("growth", "memory", "compilation", "perplexity", "narrow_weights", "many_sizes"), "resources"),
+    **dict.fromkeys(("pythia", "whisper", "experts", "recurrent"), "architectures"),
 }
 
 

@@ -1,5 +1,6 @@
 """What the compiler makes of the loop."""
 
+import dataclasses
 import functools
 import re
 
@@ -93,9 +94,25 @@ def test_a_step_does_not_copy_the_cache(options):
 
 
 def test_a_copy_of_the_cache_would_be_noticed():
-    """A wide beam moves its generated keys and values, by design."""
-    text = program(toys.transformer(head_dim=64), strategy=decode.Beam(9))
-    assert Program(text).moves("f32", 4 * 2 * 96 * 64, {"copy", "fusion", "gather"})
+    """A step that must keep the old cache until it has read the new one."""
+
+    @jax.tree_util.register_dataclass
+    @dataclasses.dataclass(frozen=True)
+    class Copying(decode.Model):
+        inner: decode.Model
+        vocab_size = toys.VOCAB
+
+        def init_cache(self, batch, slots, encoded=None):
+            return self.inner.init_cache(batch, slots)
+
+        def __call__(self, tokens, positions, mask, cache):
+            hidden, new = self.inner(tokens, positions, mask, cache)
+            return hidden + self.inner(hidden.argmax(axis=-1), positions, mask, cache)[0], new
+
+        def logits(self, hidden):
+            return self.inner.logits(hidden)
+
+    assert Program(program(Copying(toys.transformer(head_dim=64)))).moves("f32", 4 * 2 * 96 * 64, {"copy"})
 
 
 def test_no_step_sorts_the_vocabulary():

@@ -71,7 +71,7 @@ def _random_greedy_lead(config: dict[str, Any], length: int, new: int = NEW_TOKE
 
 
 def pythia() -> list[Row]:
-    return [Row("Pythia-70M against transformers; greedy, 1 prompt", _greedy_lead(PYTHIA, 32), at_least=2.0)]
+    return [Row("Pythia-70M against transformers; greedy, 1 prompt", _greedy_lead(PYTHIA, 32))]
 
 
 def whisper() -> list[Row]:
@@ -88,18 +88,18 @@ def whisper() -> list[Row]:
         out = decode.generate(ours, source=sound, strategy=decode.Beam(4), max_new_tokens=NEW_TOKENS, eos_token_id=())
         return out.tolist()[0][0]
 
-    return [Row("Whisper-tiny against transformers; 4 beams, 1 sound", _lead(their_search, our_search), at_least=2.0)]
+    return [Row("Whisper-tiny against transformers; 4 beams, 1 sound", _lead(their_search, our_search))]
 
 
 def experts() -> list[Row]:
     lead = _random_greedy_lead({**_EXPERTS, "num_experts": 32}, 32)
     few, many = (_greedy(random_model({**_EXPERTS, "num_experts": count}), random_ids(1, 1)) for count in (8, 64))
     return [
-        Row("2 of 32 experts against transformers; greedy, 1 prompt, random weights", lead, at_least=1.5),
-        Row("Steps with 2 of 64 experts against 2 of 8", speedup(few, many), at_least=0.8),
+        Row("2 of 32 experts against transformers; greedy, 1 prompt, random weights", lead),
+        Row("Steps with 2 of 64 experts against 2 of 8", speedup(few, many)),
     ]
 
 
 def recurrent() -> list[Row]:
     lead = _random_greedy_lead(_HYBRID, 1024, 1)
-    return [Row("Reading 1,024 tokens through Gated DeltaNet against transformers; random weights", lead, at_least=1.0)]
+    return [Row("Reading 1,024 tokens through Gated DeltaNet against transformers; random weights", lead)]

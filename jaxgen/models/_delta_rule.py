@@ -6,11 +6,12 @@ For each token, `state *= exp(log_decay)`, then `state += outer(key, rate * (val
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxgen._pytree import PyTree
 
-_CHUNK = 64
+_CHUNK = 32
 
 
 class Tokens(PyTree):
@@ -55,12 +56,21 @@ def _chunk(state: Array, tokens: Tokens) -> tuple[Array, Array]:
     # Masked before the exponential, which would overflow above the diagonal.
     between = jnp.exp(jnp.where(jnp.tri(total.shape[-2], dtype=bool), total - total.mT, -jnp.inf))
     since_start, until_end = jnp.exp(total), jnp.exp(total[..., -1:, :] - total)
-    corrections = jax.lax.linalg.triangular_solve(
-        tokens.rates * between * (tokens.keys @ tokens.keys.mT),
-        tokens.rates * (tokens.values - since_start * (tokens.keys @ state)),
-        left_side=True,
-        lower=True,
-        unit_diagonal=True,
-    )
+    surprises = tokens.rates * (tokens.values - since_start * (tokens.keys @ state))
+    corrections = _unit_lower_inverse(tokens.rates * between * (tokens.keys @ tokens.keys.mT)) @ surprises
     outputs = since_start * (tokens.queries @ state) + (between * (tokens.queries @ tokens.keys.mT)) @ corrections
     return since_start[..., -1:, :] * state + (until_end * tokens.keys).mT @ corrections, outputs
+
+
+def _unit_lower_inverse(matrix: Float[Array, "*heads size size"]) -> Float[Array, "*heads size size"]:
+    """The inverse of the identity plus what lies below the diagonal, from those of diagonal blocks that double in size.
+
+    Plain products, where `triangular_solve` on a CPU is a call to BLAS, which brings threads of its own.
+    """
+    size = matrix.shape[-1]
+    inverse = jnp.eye(size, dtype=matrix.dtype)
+    for level in range((size - 1).bit_length()):
+        block = np.arange(size) >> level
+        joining = jnp.where((block[:, None] == block + 1) & (block % 2 == 0), matrix, 0)
+        inverse -= inverse @ joining @ inverse if level else joining
+    return inverse

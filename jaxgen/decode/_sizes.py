@@ -95,9 +95,8 @@ def sizes_from_python(
     """For rows of up to `needed` tokens. With `shares`, a prefix of one row is held once."""
     source = 0 if inputs.source is None else rung(inputs.source.ids.shape[1], 32)
     if (prefix := inputs.prefix) is None:
-        return Sizes(
-            rows, 1 if needed == 1 and not capacity else capacity or room(model, rows, needed, least), None, source
-        )
+        only_starts = needed == 1 and model.is_encoder_decoder
+        return Sizes(rows, capacity or (1 if only_starts else room(model, rows, needed, least)), None, source)
     held = prefix.tokens.shape[1]
     if shares and len(prefix.lengths) == 1:
         own = room(model, rows, needed - int(np.asarray(prefix._fed)[0]), LEAST_SLOTS)

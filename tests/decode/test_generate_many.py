@@ -102,3 +102,10 @@ def test_bad_arguments_raise_at_the_call(arguments, message):
 
 def test_no_prompts_give_no_results():
     assert list(decode.generate_many(TRIGRAM, [], batch_size=2, max_new_tokens=3)) == []
+
+
+def test_beams_of_a_one_token_prompt_share_a_batch_with_longer_ones():
+    model, prompts = toys.transformer(num_hidden_layers=1), [[5], [6], [7] * 70]
+    options = {"max_new_tokens": 3, "strategy": decode.Beam(2), "transform": lambda logits, context: logits}
+    results = dict(decode.generate_many(model, prompts, batch_size=2, **options))
+    assert [results[index].tolist()[0] for index in range(3)] == decode.generate(model, prompts, **options).tolist()

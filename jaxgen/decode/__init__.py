@@ -18,6 +18,7 @@ from jaxgen.strategies._diverse_beam import DiverseBeam
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._greedy import Greedy
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
+from jaxgen.strategies._particles import Particles
 from jaxgen.strategies._sample import Sample
 from jaxgen.strategies._stochastic_beam import StochasticBeam
 
@@ -32,6 +33,7 @@ __all__ = [
     "Greedy",
     "Hypotheses",
     "Model",
+    "Particles",
     "Prefix",
     "PromptLookup",
     "Sample",

@@ -71,7 +71,7 @@ class Beam(BeamRules):
         candidates = continuations(frontier, *(_drawn if self.do_sample else shortlist)(frontier, merit))
         pool = self._admit(state.pool, candidates, finishing(candidates, self.num_beams))
         live = self._survivors(frontier, candidates, pool)
-        steering = None if self.on_totals is None else frontier._rules.next_state(self.on_totals, state.on_totals, live)
+        steering = None if self.on_totals is None else frontier.next_state(self.on_totals, state.on_totals, live)
         return _State(pool.add_dead_end(frontier.live, live), steering), live
 
     def stop(

@@ -58,7 +58,7 @@ class BeamRules(Strategy):
         length = live.lengths.max(axis=1, keepdims=True)
         early_stopping = vars(self)["early_stopping"]
         if early_stopping == "never":
-            budgets = frontier._rules.prompts.budgets[:, None]
+            budgets = (frontier.context.num_generated + frontier.context.remaining)[:, :1]
             length = jnp.where(self._length_penalty.against(length) > 0, budgets, length)
         hopeless = self._score(live.totals.max(axis=1, keepdims=True), length) <= pool.ranks[:, -1:]
         return live.end(pool.full[:, None] & (hopeless | (early_stopping is True)), FinishReason.LENGTH)
@@ -67,7 +67,7 @@ class BeamRules(Strategy):
 def shortlist(frontier: Frontier, merit: Float[Array, "batch width vocab"], spare: int = 0) -> tuple[Array, Array]:
     """The best continuations' merits and flat indices: enough that `width` go on even if every end id is among them."""
     batch, width, vocab = merit.shape
-    count = width * max(2, 1 + len(frontier._rules.eos_token_ids)) + spare
+    count = width * max(2, 1 + len(frontier.context.eos_token_ids)) + spare
     return largest(merit.reshape(batch, -1), min(count, width * vocab))
 
 

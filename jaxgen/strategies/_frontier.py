@@ -1,5 +1,7 @@
 """One step's choices, as a strategy sees them."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -8,6 +10,7 @@ from jaxgen._pytree import PyTree, take_hypotheses
 from jaxgen._sums import sums
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._prompts import Rules
+from jaxgen.transforms._base import Transform
 from jaxgen.transforms._context import Context
 
 
@@ -80,6 +83,10 @@ class Frontier(PyTree):
         )
         new = new.end(~grows, FinishReason.ERROR).end(self._rules.stops(new), FinishReason.STOP)
         return new.end(new.lengths >= self._rules.prompts.budgets[:, None], FinishReason.LENGTH)
+
+    def next_state(self, transform: Transform, state: Any, extended: Hypotheses) -> Any:
+        """For a transform that the strategy applies itself: its state for `extended`, from that for `live`."""
+        return self._rules.next_state(transform, state, extended)
 
 
 def usable(logits: Float[Array, "batch n vocab"], running: Array) -> Float[Array, "batch n vocab"]:

@@ -38,11 +38,11 @@ class Sample(Strategy):
         return True
 
     def step(self, state: Any, frontier: Frontier) -> tuple[Any, Hypotheses]:
-        tokens = jax.vmap(jax.vmap(_draw))(frontier.keys, frontier.logits)
+        tokens = jax.vmap(jax.vmap(draw))(frontier.keys, frontier.logits)
         return state, frontier.extend(tokens, logprob_of(frontier.logits, tokens))
 
 
-def _draw(key: Array, logits: Float[Array, " vocab"]) -> Int[Array, ""]:
+def draw(key: Array, logits: Float[Array, " vocab"]) -> Int[Array, ""]:
     """Draws a block of the vocabulary and then a token in it, which takes about 2 sqrt(V) random numbers.
 
     `jax.random.categorical` takes V: 20 ms against 1 ms for 16 x 50257 on a CPU.

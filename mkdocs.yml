@@ -33,6 +33,7 @@ nav:
       - Speculation: speculation.md
       - Scaling: scaling.md
   - Research:
+      - Inside the model: inside.md
       - Recipes: recipes.md
       - Evaluation: evaluation.md
   - Architecture: architecture.md

@@ -1,15 +1,21 @@
 """What the loop asks of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
+import jax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._cache import Cache
 from jaxgen._programs import Program
 
 __all__ = ["Cache", "Model"]
+
+Edit: TypeAlias = Callable[[Array, Any], Array]
+"""From a block's output and its index to what replaces it. Those that jaxgen makes are pytrees."""
+
+UNCHANGED: Edit = jax.tree_util.Partial(lambda hidden, layer: hidden)
 
 
 class Model:
@@ -24,6 +30,7 @@ class Model:
         decoder_start_token_id: The token that an encoder-decoder's output starts from. `None` for a decoder.
         source_vocab_size: The encoder's vocabulary, if it is not the decoder's.
         generation_config: The checkpoint's own generation settings.
+        hidden_state_widths: For a model that defines `call_layers`, the width of each state that it returns.
     """
 
     vocab_size: int
@@ -34,6 +41,7 @@ class Model:
     decoder_start_token_id: int | None = None
     source_vocab_size: int | None = None
     generation_config: Mapping[str, Any] = MappingProxyType({})
+    hidden_state_widths: tuple[int, ...] | None = None
 
     _pays_for_slots: ClassVar[bool] = False  # Whether an empty slot of the cache costs a step as much as a token.
     _rotation_limit: int | None = None  # The length past which all positions are rotated in another way.
@@ -73,20 +81,59 @@ class Model:
         """Projects hidden states onto the vocabulary."""
         raise NotImplementedError(f"{type(self).__name__} must define logits")
 
+    def call_layers(
+        self, tokens: Array, positions: Array, mask: Array, cache: Any, edit: Edit
+    ) -> tuple[Sequence[Float[Array, "batch n new width"]], Cache]:
+        """Optional, for hidden states and `intervene`: `__call__`, with `edit(x, i)` in place of block i's output `x`.
+
+        It returns the input of the first block and then each block's edited output, of which the last is made into
+        what `logits` takes.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has hidden_state_widths, so it must define call_layers")
+
+    def embeddings_for(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
+        """Optional, for `prefill(embeddings=)`: the vectors of tokens, before anything that depends on position.
+
+        A model that defines it takes `[batch, n, new, width]` vectors in place of `tokens` in `__call__` and
+        `call_layers`.
+        """
+        raise TypeError(f"{type(self).__name__} takes no embeddings: it does not define embeddings_for")
+
+    @property
+    def _own_prefixes(self) -> "list[tuple[Model, Array]]":
+        """The parts of this model that have read something before position 0, and how many tokens in each row."""
+        return []
+
     @property
     def _origin_of_cache(self) -> Any:
         """The weights whose shapes tell whether a prefix fits this model."""
         return self
 
-    # The passes over many tokens call these two, so that a model may run them as several small programs.
+    # The passes over many tokens call these, so that a model may run them as several small programs.
 
     def _read(self, tokens: Array, positions: Array, mask: Array, cache: Any, *, hidden: bool) -> tuple[Any, Cache]:
         """`__call__`, compiled. It uses up the cache that it is given, and returns hidden states only if asked to."""
         return _call(self, tokens, positions, mask, cache, hidden=hidden)
 
+    def _read_layers(
+        self, tokens: Array, positions: Array, mask: Array, cache: Any, edit: Edit, *, layers: tuple[int, ...]
+    ) -> tuple[dict[int, Array], Cache]:
+        """`call_layers`, compiled, for some of the layers. It uses up the cache that it is given."""
+        return _call_layers(self, tokens, positions, mask, cache, edit, layers=layers)
+
     def _read_source(self, source: Any, mask: Any) -> Any:
         """`encode`, compiled."""
         return _encode(self, source, mask)
+
+
+def require_layers(model: Model, need: str) -> tuple[int, ...]:
+    """The widths of the model's hidden states."""
+    if model.hidden_state_widths is None:
+        raise TypeError(
+            f"{need} needs the model's layers, and {type(model).__name__} offers none: "
+            "it does not define call_layers and hidden_state_widths"
+        )
+    return tuple(model.hidden_state_widths)
 
 
 def _read_tokens(
@@ -96,7 +143,14 @@ def _read_tokens(
     return states if hidden else None, cache
 
 
-_call = Program(_read_tokens, donate=4)
+def _read_some_layers(
+    model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache, edit: Edit, *, layers: tuple[int, ...]
+) -> tuple[dict[int, Array], Cache]:
+    states, cache = model.call_layers(tokens, positions, mask, cache, edit)
+    return {layer: states[layer] for layer in layers}, cache
+
+
+_call, _call_layers = Program(_read_tokens, donate=4), Program(_read_some_layers, donate=4)
 
 
 @Program

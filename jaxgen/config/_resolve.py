@@ -24,6 +24,8 @@ class Settings:
     pad_token_id: int
     decoder_start_token_id: int | None
     return_logits: str | None
+    return_hidden: bool
+    guidance_scale: float
     prompt_lookup_num_tokens: int | None
     max_matching_ngram_size: int | None
 
@@ -83,6 +85,8 @@ def resolve(
         pad_token_id=pad,
         decoder_start_token_id=given.get("decoder_start_token_id", model.decoder_start_token_id),
         return_logits=_logits_asked_for(fields) if return_logits is None else return_logits,
+        return_hidden=fields["output_hidden_states"],
+        guidance_scale=fields["guidance_scale"],
         prompt_lookup_num_tokens=fields["prompt_lookup_num_tokens"],
         max_matching_ngram_size=fields["max_matching_ngram_size"],
     )

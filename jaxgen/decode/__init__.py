@@ -5,6 +5,7 @@ from jaxgen._model import Model
 from jaxgen.decode._drafts import DraftModel, PromptLookup
 from jaxgen.decode._generate import finalize, generate, init, step
 from jaxgen.decode._generate_many import generate_many
+from jaxgen.decode._plan import Draft
 from jaxgen.decode._prefill import prefill
 from jaxgen.decode._prefix import Prefix
 from jaxgen.decode._results import Generation, Step, StepInfo
@@ -26,6 +27,7 @@ __all__ = [
     "Beam",
     "Cache",
     "DiverseBeam",
+    "Draft",
     "DraftModel",
     "FinishReason",
     "Frontier",

@@ -13,10 +13,12 @@ from jaxgen._cache import Cache
 from jaxgen._model import Model
 from jaxgen._pytree import static
 from jaxgen.decode._inputs import checked_model
+from jaxgen.decode._layers import Layers
 from jaxgen.decode._plan import Draft, Plan
-from jaxgen.decode._reader import feed, logits_of
+from jaxgen.decode._prediction import predict
 from jaxgen.decode._records import Recording
-from jaxgen.decode._search import Search, choose, rules_of, token_after
+from jaxgen.decode._search import Search, choose, token_after
+from jaxgen.transforms._context import Context
 
 
 class PromptLookup(Draft):
@@ -38,12 +40,7 @@ class PromptLookup(Draft):
         for name in ("num_tokens", "max_ngram_size"):
             vars(self)[name] = whole_number(name, getattr(self, name), 1)
 
-    @property
-    def guesses(self) -> int:
-        return self.num_tokens
-
-    def propose(self, plan: Plan, search: Search, state: None) -> tuple[Array, Array, None]:
-        context = rules_of(plan, search.prompts).context(search.live)
+    def guess(self, context: Context) -> Int[Array, "batch n num_tokens"]:
         text, end = jnp.where(context.mask, context.tokens, -1), context.length[..., None]
         if context.source is not None and context.source_mask is not None:
             source = jnp.where(context.source_mask, context.source, -1)[:, None].repeat(text.shape[1], axis=1)
@@ -60,7 +57,7 @@ class PromptLookup(Draft):
         # A match near the end is a loop, which is guessed to go round again.
         ahead = start + jnp.arange(self.num_tokens) % jnp.maximum(end - start, 1)
         guesses = jnp.maximum(jnp.take_along_axis(text, ahead, axis=-1, mode="clip"), 0)
-        return guesses, (search.live.running & (matched.max(axis=-1) >= min(2, self.max_ngram_size))).any(), None
+        return jnp.where(matched.max(axis=-1, keepdims=True) >= min(2, self.max_ngram_size), guesses, -1)
 
 
 class _DraftState(Cache):
@@ -82,10 +79,6 @@ class DraftModel(Draft):
     def __post_init__(self) -> None:
         vars(self).update(model=checked_model(self.model), num_tokens=whole_number("num_tokens", self.num_tokens, 1))
 
-    @property
-    def guesses(self) -> int:
-        return self.num_tokens
-
     def check(self, model: Model) -> None:
         if self.model.vocab_size != model.vocab_size:
             sizes = f"{self.model.vocab_size} tokens against {model.vocab_size}"
@@ -93,11 +86,11 @@ class DraftModel(Draft):
         if self.model.is_encoder_decoder != model.is_encoder_decoder:
             raise ValueError("the draft model and the model must both be decoders, or both encoder-decoders")
 
-    def start(self, batch: int, read: Callable[[Model], Cache]) -> _DraftState:
+    def _start(self, batch: int, read: Callable[[Model], Cache]) -> _DraftState:
         return _DraftState(read(self.model), jax.device_put(np.zeros(batch, np.int32)))
 
-    def propose(self, plan: Plan, search: Search, state: _DraftState) -> tuple[Array, None, _DraftState]:
-        plan = plan.replace(recording=Recording(0, None))
+    def _propose(self, model: Model, plan: Plan, search: Search, state: _DraftState) -> tuple[Array, None, _DraftState]:
+        plan = plan.replace(recording=Recording(0, None), layers=Layers())
 
         def wanted(trial: Search) -> Bool[Array, " batch"]:
             return trial.active & (trial.steps < search.steps + self.num_tokens)
@@ -107,10 +100,8 @@ class DraftModel(Draft):
             trial, state = loop
             mask = wanted(trial)[:, None] & trial.live.running
             tokens, position = token_after(trial, state.fed)
-            hidden, cache = feed(self.model, tokens[..., None], position, mask[..., None], state.cache)
-            after = choose(
-                plan, trial, logits_of(self.model, hidden[:, :, 0]), wanted(trial) & (state.fed == trial.steps)
-            )
+            seen, cache = predict(self.model, plan.layers, tokens[..., None], position, mask[..., None], state.cache)
+            after = choose(plan, trial, seen.at(0), wanted(trial) & (state.fed == trial.steps))
             return after, _DraftState(cache, state.fed + wanted(trial))
 
         fed = jnp.minimum(state.fed, search.steps)

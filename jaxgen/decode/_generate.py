@@ -45,6 +45,9 @@ def generate(
     return_prefix: bool = False,
     capacity: int | None = None,
     source: Any = None,
+    return_hidden: bool | Sequence[int] | None = None,
+    negative_prompt_ids: Any = None,
+    negative_prompt_attention_mask: Any = None,
 ) -> Generation:
     """Generates for a batch of prompts in one compiled loop.
 
@@ -62,7 +65,7 @@ def generate(
         transform: A transform, a chain, or a function `(logits, context) -> logits`.
         stop_when: A function `context -> bool[batch, n]`, called once the new token is in the context. Where it is
             true the hypothesis ends with `STOP`. Beam search calls it on its candidates, so `n` can exceed the width.
-        draft: A `PromptLookup` or a `DraftModel`, for speculative decoding. It changes the speed, not the result.
+        draft: A `Draft`, such as `PromptLookup`, for speculative decoding. It changes the speed, not the result.
         eos_token_id: An id or several; by default the model's. `()` never stops early.
         pad_token_id: What fills `tokens` past a row's end. By default the model's, else the first end id, else 0.
         key: For strategies that sample: one random key, or one per prompt. From one, row b gets `fold_in(key, b)`.
@@ -79,6 +82,11 @@ def generate(
             prefix that is returned then has the shapes of the one given.
         source: For an encoder that does not read tokens, in place of `input_ids`: any pytree of arrays with one row
             per prompt.
+        return_hidden: Also return hidden states: `True` for every layer, or a list of layers. They are numbered as in
+            transformers: 0 is the embeddings, and the last, also -1, has the final norm.
+        negative_prompt_ids: What a config's `guidance_scale` steers away from: one row, or one for each prompt. By
+            default, each prompt's last token alone.
+        negative_prompt_attention_mask: 1 on its real tokens.
 
     Raises:
         ValueError: An argument has a bad value. Raised before anything compiles.

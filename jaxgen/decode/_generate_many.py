@@ -30,6 +30,7 @@ def generate_many(
     prefix: Prefix | None = None,
     return_prefix: bool = False,
     source: Any = None,
+    negative_prompt_ids: Any = None,
     **arguments: Any,
 ) -> Iterator[tuple[int, Generation]]:
     """Generates for any number of prompts, and yields `(index, result)` as each one finishes.
@@ -49,7 +50,8 @@ def generate_many(
         prefix: One row that comes before every prompt and is held once, or one row for each prompt.
         return_prefix: Also return each prompt followed by its results.
         source: In place of `prompts`, for an encoder that does not read tokens: arrays with one row per prompt.
-        **arguments: The other arguments of `generate`, but for `attention_mask`.
+        negative_prompt_ids: For guidance: one unpadded sequence for all prompts.
+        **arguments: The other arguments of `generate`, but for the masks.
 
     Raises:
         ValueError: At once for a bad argument. For a bad prompt, with its index, once every prompt before it has been
@@ -80,6 +82,7 @@ def generate_many(
         prefix=prefix,
         return_prefix=return_prefix,
         source=source,
+        negative_prompt_ids=negative_prompt_ids,
     )
 
 

@@ -66,6 +66,7 @@ class Inputs(PyTree):
         lengths = start + count
         valid &= lengths <= min(limit, slots)
         prompts = Prompts(appended(before, start, new, count, slots), lengths, xp.full_like(lengths, UNLIMITED), valid)
+        prompts = prompts.replace(has_vectors=prefix is not None and prefix._has_vectors)
         if self.source is not None:
             source, count, valid = self.source.packed(model.source_vocab_size or model.vocab_size)
             valid &= prompts.valid & (count > 0) & (count <= limit)
@@ -116,6 +117,8 @@ def read_inputs(
         raise ValueError(
             f"the prefix has {len(prefix.lengths)} rows for {inputs.batch} prompts: pass one row, or one each"
         )
+    if prefix is None:
+        _check_own_prefixes(model, inputs.batch)
     if may_be_empty:
         return inputs
     if prefix is None:
@@ -123,6 +126,15 @@ def read_inputs(
     elif (lengths := inputs.known_lengths) is not None and (empty := lengths <= np.asarray(prefix._fed)).any():
         raise ValueError(f"row {empty.argmax()} of input_ids has no real token, and its prefix has none to go on from")
     return inputs
+
+
+def _check_own_prefixes(model: Model, batch: int) -> None:
+    for _, lengths in model._own_prefixes:
+        if len(lengths) not in (1, batch):
+            raise ValueError(
+                f"a prefix given to combine has {len(lengths)} rows, and {batch} prompts are read together: pass one "
+                "row, or one each. generate_many reads prompts one at a time"
+            )
 
 
 def _with_source(model: Model, input_ids: Any, mask: Any, features: Any, decoder_input_ids: Any, start: Any) -> Inputs:
@@ -161,6 +173,9 @@ def check_positions(model: Model, needed: Any, what: str) -> None:
     """Raises if a row needs more positions than the model's table has, and warns past its trained length."""
     if needed is None:
         return
+    for member, lengths in model._own_prefixes:
+        if not is_traced(lengths):
+            check_positions(member, needed + np.asarray(lengths).max(), f"a prefix given to combine, {what}")
     row, most = np.unravel_index(np.argmax(needed), needed.shape)[0], np.max(needed)
     if model.max_positions is not None and most > model.max_positions:
         raise ValueError(f"in row {row}, {what} would take {most} positions, and the model has {model.max_positions}")

@@ -14,7 +14,7 @@ from jaxgen._model import Model
 from jaxgen._programs import Program
 from jaxgen._pytree import Flattened, PyTree, first, place_rows, static, where_rows
 from jaxgen.decode._plan import Plan
-from jaxgen.decode._reader import feed, logits_of
+from jaxgen.decode._prediction import predict
 from jaxgen.decode._results import Generation, StepInfo
 from jaxgen.decode._search import Search, choose, rank, token_after
 from jaxgen.strategies._hypotheses import RUNNING, FinishReason, parents_of
@@ -62,7 +62,7 @@ def advance(model: Model, plan: Plan, carry: Carry) -> Carry:
         carry = _extend(model, plan, None, carry)
     else:
         progress, memory = carry
-        guesses, worthwhile, draft_state = plan.draft.propose(plan, progress.search, memory.draft_state)
+        guesses, worthwhile, draft_state = plan.draft._propose(model, plan, progress.search, memory.draft_state)
         carry = progress, memory.replace(draft_state=draft_state)
         if worthwhile is None:
             carry = _extend(model, plan, guesses, carry)
@@ -80,18 +80,19 @@ def _extend(model: Model, plan: Plan, guesses: Int[Array, "batch n guesses"] | N
     tokens = newest[..., None] if guesses is None else jnp.concatenate([newest[..., None], guesses], axis=-1)
     room = jnp.where(search.live.running, (search.prompts.budgets - search.steps)[:, None], 0)
     mask, shape = first(room, tokens.shape[-1]), (len(tokens) * spread, -1, tokens.shape[-1])
-    hidden, cache = feed(model, tokens.reshape(shape), position.repeat(spread), mask.reshape(shape), memory.cache)
-    logits = logits_of(model, hidden).reshape(*tokens.shape, -1)
+    rows = tokens.reshape(shape), position.repeat(spread), mask.reshape(shape)
+    seen, cache = predict(model, plan.layers, *rows, memory.cache)
+    seen = jax.tree.map(lambda field: field.reshape(*tokens.shape, -1), seen)
     fed = progress.fed + mask.sum(axis=-1, dtype=jnp.int32)
     if guesses is None:
-        search = choose(plan, search, logits[:, :, 0], search.active)
+        search = choose(plan, search, seen.at(0), search.active)
         cache = cache.follow(parents_of(search.live)) if plan.strategy.reorders else cache
         return progress.replace(search=search, fed=fed), memory.replace(cache=cache)
 
     # Each token is chosen exactly as without a draft. A guess that equals it only means that the next logits are ready.
     def verify(loop: tuple[Array, Search, Array]) -> tuple[Array, Search, Array]:
         index, search, ready = loop
-        search = choose(plan, search, logits[:, :, index], ready)
+        search = choose(plan, search, seen.at(index), ready)
         held = (token_after(search, search.steps)[0] == guesses[:, :, index]) | ~search.live.running
         return index + 1, search, ready & search.active & held.all(axis=1) & (index < guesses.shape[-1])
 

@@ -4,12 +4,15 @@ import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxgen._arguments import whole_number
 from jaxgen._cache import Cache
 from jaxgen._model import Model
 from jaxgen._pytree import PyTree, static
+from jaxgen.decode._layers import Layers
 from jaxgen.decode._records import Recording
 from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._base import Setup, Transform
@@ -20,22 +23,48 @@ if TYPE_CHECKING:
 
 
 class Draft(PyTree):
-    """A source of guesses at the next tokens."""
+    """Base class of the guessers for speculative decoding. A subclass is a frozen dataclass and a pytree.
 
-    @property
-    def guesses(self) -> int:
-        """How many tokens it guesses at a time."""
-        raise NotImplementedError
+    It defines `guess`, and `num_tokens` as a class attribute or a static field. A wrong guess costs only time.
+
+    Example:
+        ```python
+        class Repeat(decode.Draft):
+            num_tokens = 2
+
+            def guess(self, context):
+                return context.last_token[..., None].repeat(self.num_tokens, axis=-1)
+        ```
+    """
+
+    def guess(self, context: Context) -> Int[Array, "batch n num_tokens"]:
+        """The tokens that may follow each hypothesis, or -1 where there is no guess. It must treat all rows alike.
+
+        If no running hypothesis has a guess, the step is an ordinary one.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define guess(self, context)")
 
     def check(self, model: Model) -> None:
-        """Raises if the draft cannot serve this model."""
+        """Runs on the host before anything compiles, and raises if the draft cannot serve this model."""
 
-    def start(self, batch: int, read: Callable[[Model], Cache]) -> Any:
+    @property
+    def _count(self) -> int:
+        return whole_number(f"{type(self).__name__}.num_tokens", getattr(self, "num_tokens", None), 1)
+
+    def _start(self, batch: int, read: Callable[[Model], Cache]) -> Any:
         """The draft's own state, with one row per prompt. `read` has another model read the prompts."""
 
-    def propose(self, plan: "Plan", search: "Search", state: Any) -> tuple[Int[Array, "batch n k"], Array | None, Any]:
+    def _propose(self, model: Model, plan: "Plan", search: "Search", state: Any) -> tuple[Array, Array | None, Any]:
         """The guesses; whether any is worth checking, or `None` if they always are; and the next state."""
-        raise NotImplementedError
+        live = search.live
+        guesses = jnp.asarray(self.guess(search.prompts.context(live.tokens, live.lengths, plan.eos_token_ids)))
+        if guesses.shape != (shape := (*live.lengths.shape, self._count)) or guesses.dtype.kind not in "iu":
+            raise ValueError(
+                f"{type(self).__name__}.guess must return ids of shape {shape}, "
+                f"got {guesses.dtype} of shape {guesses.shape}"
+            )
+        worthwhile = (live.running & (guesses[..., 0] >= 0)).any()
+        return jnp.clip(guesses.astype(jnp.int32), 0, model.vocab_size - 1), worthwhile, state
 
 
 @dataclasses.dataclass(frozen=True)
@@ -78,6 +107,8 @@ class Plan(PyTree):
     eos_token_ids: Any  # `[ends]`, like the next a NumPy array on the host.
     pad_token_id: Any
     recording: Recording
+    layers: Layers
+    guidance_scale: Any  # `None` without guidance.
     limits: Limits = static(default=Limits())
 
     def with_limits(self, **changes: Any) -> "Plan":

@@ -7,10 +7,12 @@ import numpy as np
 from jaxgen._arguments import is_traced, whole_number
 from jaxgen._model import Model
 from jaxgen.config._resolve import Settings, resolve
-from jaxgen.decode._drafts import PromptLookup
+from jaxgen.decode._drafts import DraftModel, PromptLookup
+from jaxgen.decode._layers import Layers
 from jaxgen.decode._plan import Draft, Limits, Plan
 from jaxgen.decode._records import Recording
 from jaxgen.transforms._base import traceable
+from jaxgen.transforms._settings import Setting
 
 
 def make_plan(
@@ -26,6 +28,7 @@ def make_plan(
     pad_token_id: Any = None,
     top_logprobs: Any = None,
     return_logits: Any = None,
+    return_hidden: Any = None,
     generation_config: Any = None,
     **unknown: Any,
 ) -> Plan:
@@ -44,6 +47,10 @@ def make_plan(
         pad_token_id=pad_token_id,
         return_logits=return_logits,
     )
+    asked = settings.return_hidden if return_hidden is None else return_hidden
+    layers = Layers.of(model, asked, (settings.transform, settings.strategy))
+    if layers.watched and isinstance(draft, DraftModel):
+        raise ValueError("a DraftModel runs the transforms without the model, so it cannot serve their hidden_layers")
     return Plan(
         strategy=settings.strategy,
         transform=settings.transform,
@@ -52,6 +59,8 @@ def make_plan(
         eos_token_ids=np.asarray(settings.eos_token_ids, np.int32),
         pad_token_id=np.asarray(settings.pad_token_id, np.int32),
         recording=Recording.of(top_logprobs, settings.return_logits, model.vocab_size),
+        layers=layers,
+        guidance_scale=_checked_guidance(model, settings.guidance_scale),
         limits=Limits(each or settings.max_new_tokens, settings.max_length, settings.decoder_start_token_id),
     )
 
@@ -62,13 +71,21 @@ def _budget_per_prompt(value: Any) -> tuple[int, ...]:
     return tuple(whole_number("max_new_tokens", one, 0) for one in np.asarray(value).tolist())
 
 
+def _checked_guidance(model: Model, scale: float) -> np.ndarray | None:
+    if scale == 1:
+        return None
+    if model.is_encoder_decoder:
+        raise ValueError("guidance_scale is for decoders, and this model is an encoder-decoder")
+    return Setting.real("guidance_scale", scale).value
+
+
 def _checked_draft(model: Model, draft: Any, settings: Settings) -> Draft | None:
     if draft is None and settings.prompt_lookup_num_tokens:
         draft = PromptLookup(settings.prompt_lookup_num_tokens, settings.max_matching_ngram_size or 3)
     if draft is None:
         return None
     if not isinstance(draft, Draft):
-        raise TypeError(f"draft must be a decode.PromptLookup or a decode.DraftModel, got {type(draft).__name__}")
+        raise TypeError(f"draft must be a decode.Draft, such as PromptLookup or DraftModel; got {type(draft).__name__}")
     if settings.strategy.reorders:
         name = type(settings.strategy).__name__
         raise ValueError(

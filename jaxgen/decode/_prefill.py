@@ -10,30 +10,35 @@ from jaxgen._arguments import is_traced, numpy_for
 from jaxgen._cache import Cache
 from jaxgen._model import Model
 from jaxgen._programs import Program, is_tracing
+from jaxgen.decode._embeddings import at_positions, checked_embeddings
 from jaxgen.decode._inputs import Inputs, check_capacity, check_positions, checked_capacity, checked_model, read_inputs
-from jaxgen.decode._prefix import Maker, Prefix
-from jaxgen.decode._reader import fed_when_read, padded_prompts, read, read_prompts
+from jaxgen.decode._prefix import Prefix
+from jaxgen.decode._reader import fed_when_read, opened, padded_prompts, read, read_prompts, take_rows
 from jaxgen.decode._results import Generation
 from jaxgen.decode._sizes import ROOMY, Sizes, bucketed, sizes_from_python, traced_sizes
 from jaxgen.decode._tokens import appended
+from jaxgen.strategies._prompts import VECTOR
 
 
 def prefill(
     model: Model,
-    input_ids: Any,
+    input_ids: Any = None,
     *,
     attention_mask: Any = None,
     prefix: Prefix | None = None,
     capacity: int | None = None,
+    embeddings: Any = None,
 ) -> Prefix:
     """Reads the start of some prompts once, for any number of later calls. It is traceable and differentiable.
 
     Args:
         model: A decoder.
         input_ids: As for `generate`. Rows may be empty.
-        attention_mask: 1 on the real tokens of `input_ids`.
+        attention_mask: 1 on the real tokens of `input_ids`, or the real vectors of `embeddings`.
         prefix: What comes before them: one row, or one for each.
         capacity: The most tokens that a row will ever hold, which later calls inherit. It fixes the prefix's shapes.
+        embeddings: In place of `input_ids`, `[batch, length, width]` vectors to read as if they were token embeddings.
+            They take positions, and are no tokens to a transform. The call that follows must bring a token.
 
     Raises:
         ValueError: An argument has a bad value, or a row passes `capacity` or the model's position table.
@@ -47,23 +52,40 @@ def prefill(
     model = checked_model(model)
     if model.is_encoder_decoder:
         raise ValueError("prefill is for decoders; an encoder-decoder takes a forced start in decoder_input_ids")
+    if embeddings is not None:
+        if input_ids is not None:
+            raise ValueError("pass input_ids or embeddings; to read one after the other, pass the first as prefix")
+        embeddings = checked_embeddings(model, embeddings)
+        input_ids = np.zeros(embeddings.shape[:2], np.int32)
     inputs = read_inputs(model, input_ids, attention_mask=attention_mask, prefix=prefix, may_be_empty=True)
     capacity, lengths = checked_capacity(capacity, inputs.prefix), inputs.known_lengths
     check_positions(model, lengths, "the prefix")
-    if lengths is None or is_tracing() or is_traced(model, inputs):
+    if lengths is None or is_tracing() or is_traced(model, inputs, embeddings):
         inputs = bucketed(inputs)
         sizes = traced_sizes(inputs, inputs.batch, 0, shares=False, capacity=capacity)
-        return _traced(model, inputs, sizes=sizes, capacity=capacity)
+        return _traced(model, inputs, embeddings, sizes=sizes, capacity=capacity)
     check_capacity(capacity, lengths, "the prefix")
     sizes = sizes_from_python(model, inputs, inputs.batch, int(lengths.max()), ROOMY, shares=False, capacity=capacity)
-    return _prefill(model, inputs, sizes=sizes, capacity=capacity)
+    return _prefill(model, inputs, embeddings, sizes=sizes, capacity=capacity)
 
 
-def _prefill(model: Model, inputs: Inputs, *, sizes: Sizes, capacity: int | None) -> Prefix:
+def _prefill(model: Model, inputs: Inputs, embeddings: Array | None, *, sizes: Sizes, capacity: int | None) -> Prefix:
     prompts, fed = padded_prompts(model, inputs, sizes)
-    cache, fed = read_prompts(model, inputs, sizes, prompts, fed), fed_when_read(prompts.lengths, fed)
-    valid = prompts.valid & (prompts.lengths <= (capacity or sizes.slots))
-    return _on_device(Prefix(prompts.tokens, prompts.lengths, fed, valid, cache, Maker.of(model), capacity))
+    prompts = prompts.replace(valid=prompts.valid & (prompts.lengths <= (capacity or sizes.slots)))
+    if embeddings is None:
+        cache, fed = read_prompts(model, inputs, sizes, prompts, fed), fed_when_read(prompts.lengths, fed)
+        return _on_device(Prefix._of(model, prompts, fed, cache, capacity))
+
+    xp, cache = numpy_for(prompts), opened(model, inputs, sizes, prompts, prompts.lengths)
+    start = prompts.lengths - inputs.prompt.mask.sum(axis=1, dtype=np.int32)
+    # No token can be held back before a vector, nor can a vector be, since a prefix does not keep them.
+    end = xp.where(start < prompts.lengths, prompts.lengths, fed_when_read(prompts.lengths, fed))
+    if inputs.prefix is not None:
+        cache = read(model, cache, prompts.tokens, fed, xp.minimum(start, end), inputs.prefix._most_unfed)
+    vectors, is_vector = at_positions(embeddings, inputs.prompt.mask, start, sizes.slots)
+    cache = read(model, cache, vectors, start, prompts.lengths, embeddings.shape[1])
+    prompts = prompts.replace(tokens=xp.where(is_vector, VECTOR, prompts.tokens), has_vectors=True)
+    return _on_device(Prefix._of(model, prompts, end, cache, capacity))
 
 
 _traced = Program(_prefill)
@@ -90,6 +112,13 @@ def caught_up(model: Model, prefix: Prefix) -> Prefix:
     end = fed_when_read(lengths, fed)
     cache = read(model, prefix._cache, tokens, fed, end, prefix._most_unfed - 1)
     return _on_device(prefix.replace(_fed=end, _cache=cache, _most_unfed=1))
+
+
+def fully_fed(model: Model, prefix: Prefix) -> Prefix:
+    """A copy whose cache holds the last tokens too."""
+    tokens, lengths, fed = map(numpy_for(model, prefix).asarray, (prefix.tokens, prefix.lengths, prefix._fed))
+    cache = take_rows(prefix._cache, np.arange(len(lengths), dtype=np.int32))
+    return prefix.replace(_fed=prefix.lengths, _cache=read(model, cache, tokens, fed, lengths, prefix._most_unfed))
 
 
 def _on_device(prefix: Prefix) -> Prefix:

@@ -15,6 +15,7 @@ from jaxgen._cache import Cache
 from jaxgen._model import Model
 from jaxgen._programs import Program
 from jaxgen._pytree import PyTree, first, static
+from jaxgen.strategies._prompts import VECTOR, Prompts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,8 +46,8 @@ class Prefix(PyTree):
     and give wrong results.
 
     Attributes:
-        tokens: Each row's tokens, from index 0 with no gap; then 0.
-        lengths: How many of them are real.
+        tokens: Each row's tokens, from index 0 with no gap; then 0. An embedding is -1.
+        lengths: How many of them are real, embeddings included.
     """
 
     tokens: Int[Array, "rows slots"]
@@ -58,6 +59,12 @@ class Prefix(PyTree):
     _maker: Maker = static()
     _capacity: int | None = static()
     _most_unfed: int = static(default=1)
+    _has_vectors: bool = static(default=False)
+
+    @classmethod
+    def _of(cls, model: Model, prompts: Prompts, fed: Array, cache: Cache, capacity: int | None) -> Self:
+        fields = prompts.tokens, prompts.lengths, fed, prompts.valid, cache, Maker.of(model), capacity
+        return cls(*fields, _has_vectors=prompts.has_vectors)
 
     def take(self, rows: Any) -> "Prefix":
         """Picks or repeats rows, by a list or an array of their indices."""
@@ -112,7 +119,8 @@ def _take(prefix: Prefix, rows: Array, exists: Array) -> Prefix:
 
 @Program
 def _truncate(prefix: Prefix, lengths: Array) -> Prefix:
-    fed = (lengths - 1).clip(0, prefix._fed)
+    last = prefix.tokens[np.arange(len(lengths)), lengths - 1]
+    fed = (lengths - (last != VECTOR)).clip(0, prefix._fed)
     is_possible = (lengths >= 0) & (lengths <= prefix.lengths) & ((fed == 0) | (fed >= prefix._cache._earliest()))
     return prefix.replace(
         tokens=prefix.tokens * first(lengths, prefix.tokens.shape[1]),

@@ -14,7 +14,7 @@ from jaxgen._cache import Cache
 from jaxgen._mesh import mesh_of
 from jaxgen._model import Model
 from jaxgen._programs import Program
-from jaxgen._pytree import first
+from jaxgen._pytree import expand_to, first
 from jaxgen.decode._inputs import Inputs
 from jaxgen.decode._memory import require_memory, size_of
 from jaxgen.decode._sizes import FEW_ROWS, Sizes
@@ -39,18 +39,21 @@ def read_prompts(model: Model, inputs: Inputs, sizes: Sizes, prompts: Prompts, f
     `prompts` and `fed` are those of `padded_prompts`. `ahead` is how many more tokens of each row are known already,
     and will be fed together. The cache is the caller's to use up.
     """
-    expected = prompts.lengths + ahead
-    if inputs.prefix is not None:
-        cache = _reopen(model, inputs.prefix._cache, expected, shape=inputs.prefix.tokens.shape, sizes=sizes)
-    else:
-        encoded = None
-        if model.is_encoder_decoder:
-            source = prompts.source if inputs.features is None else inputs.with_rows(sizes.rows).features
-            encoded = model._read_source(source, prompts.source_mask)
-        cache = _open(model, encoded, expected, slots=0 if sizes.slots == 1 and sizes.forks else sizes.slots)
+    cache = opened(model, inputs, sizes, prompts, prompts.lengths + ahead)
     width = inputs.prompt.ids.shape[1]
     most = width * (width > 1) if inputs.prefix is None else width + inputs.prefix._most_unfed - 1
     return read(model, cache, prompts.tokens, fed, fed_when_read(prompts.lengths, fed), most)
+
+
+def opened(model: Model, inputs: Inputs, sizes: Sizes, prompts: Prompts, expected: Array) -> Cache:
+    """A cache with the prefix or the source in it, and room for the rest."""
+    if inputs.prefix is not None:
+        return _reopen(model, inputs.prefix._cache, expected, shape=inputs.prefix.tokens.shape, sizes=sizes)
+    encoded = None
+    if model.is_encoder_decoder:
+        source = prompts.source if inputs.features is None else inputs.with_rows(sizes.rows).features
+        encoded = model._read_source(source, prompts.source_mask)
+    return _open(model, encoded, expected, slots=0 if sizes.slots == 1 and sizes.forks else sizes.slots)
 
 
 def fed_when_read(lengths: Int[Array, " rows"], fed: Int[Array, " rows"]) -> Int[Array, " rows"]:
@@ -82,7 +85,7 @@ def _affordable(cache: Cache, rows: int, slots: int) -> Cache:
 
 
 def read(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int) -> Cache:
-    """Feeds each row's tokens from `start` to `end`, which are at most `most`. It uses up the cache."""
+    """Feeds each row's tokens or vectors from `start` to `end`, which are at most `most`. It uses up the cache."""
     if is_traced(tokens, start, end, cache):
         return _read_traced(model, cache, tokens, start, end, most)
     counts = np.asarray(end - start)
@@ -114,7 +117,8 @@ def _read_together(model: Model, cache: Cache, tokens: Array, start: Array, end:
 
 def _read_chunk(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, size: int) -> Cache:
     xp = numpy_for(tokens, start)
-    chunk = xp.take_along_axis(tokens, xp.minimum(start[:, None] + xp.arange(size), tokens.shape[1] - 1), axis=1)
+    index = xp.minimum(start[:, None] + xp.arange(size), tokens.shape[1] - 1)
+    chunk = xp.take_along_axis(tokens, expand_to(index, tokens.ndim), axis=1)
     mask = first(end - start, size)[:, None]
     return model._read(chunk[:, None], positions_from(model, start, mask), mask, cache, hidden=False)[1]
 
@@ -173,19 +177,8 @@ def positions_from(model: Model, start: Int[Array, " batch"], mask: Bool[Array, 
     return xp.broadcast_to(positions, mask.shape).astype(np.int32)
 
 
-def feed(
-    model: Model,
-    tokens: Int[Array, "batch n new"],
-    start: Int[Array, " batch"],
-    mask: Bool[Array, "batch n new"],
-    cache: Cache,
-) -> tuple[Array, Cache]:
-    """Calls the model on tokens that follow each other from position `start`."""
-    return model(tokens, positions_from(model, start, mask), mask, cache)
-
-
-def logits_of(model: Model, hidden: Array) -> Array:
+def logits_of(model: Model, hidden: Any) -> Array:
     logits = model.logits(hidden)
-    if logits.shape != (expected := (*hidden.shape[:-1], model.vocab_size)):
+    if logits.shape != (expected := (*jax.tree.leaves(hidden)[0].shape[:-1], model.vocab_size)):
         raise ValueError(f"{type(model).__name__}.logits must return shape {expected}, got {logits.shape}")
     return logits.astype(jnp.float32)

@@ -15,14 +15,26 @@ from jaxgen._programs import is_tracing
 from jaxgen._pytree import PyTree, static
 from jaxgen._warn import warn
 from jaxgen.decode import _planning, _sizes
+from jaxgen.decode._guidance import read_negative
 from jaxgen.decode._inputs import Inputs, check_capacity, check_positions, checked_capacity, checked_model, read_inputs
 from jaxgen.decode._memory import require_memory
 from jaxgen.decode._plan import Plan
+from jaxgen.decode._tokens import Tokens
 from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._context import UNLIMITED
 
 _BYTES_PER_TOKEN = 29  # Four 32-bit records in the loop, and three and a mask in the result.
-_OF_PROMPTS = ("attention_mask", "prefix", "source", "decoder_input_ids", "key", "capacity", "return_prefix")
+_OF_PROMPTS = (
+    "attention_mask",
+    "prefix",
+    "source",
+    "decoder_input_ids",
+    "key",
+    "capacity",
+    "return_prefix",
+    "negative_prompt_ids",
+    "negative_prompt_attention_mask",
+)
 
 
 class Request(PyTree):
@@ -33,6 +45,7 @@ class Request(PyTree):
         max_new_tokens: For each prompt.
         max_length: The most tokens in a row, by any of the limits.
         keys: The data of one random key, or of one for each prompt.
+        negative: The negative prompts, if the caller gave some.
         sizes: The shapes in which the prompts are read.
         slots: The room for each hypothesis's new tokens.
         steps: The length of the results' token axis.
@@ -45,6 +58,7 @@ class Request(PyTree):
     max_new_tokens: Int[Array, " batch"]
     max_length: Int[Array, ""]
     keys: UInt32[Array, "*batch words"] | None
+    negative: Tokens | None
     sizes: _sizes.Sizes = static()
     slots: int = static()
     steps: int = static()
@@ -68,6 +82,8 @@ def make_request(
     key: Any = None,
     capacity: Any = None,
     return_prefix: bool = False,
+    negative_prompt_ids: Any = None,
+    negative_prompt_attention_mask: Any = None,
     batch_size: int | None = None,
     shares_prefix: bool | None = None,
     is_stepped: bool = False,
@@ -84,7 +100,9 @@ def make_request(
     if return_prefix and model.is_encoder_decoder:
         raise ValueError("return_prefix is for decoders; an encoder-decoder takes a forced start in decoder_input_ids")
     batch, lengths, capacity = inputs.batch, inputs.known_lengths, checked_capacity(capacity, inputs.prefix)
-    traced = is_tracing() or is_traced(model, plan, inputs, key)
+    is_guided = plan.guidance_scale is not None
+    negative = read_negative(model, negative_prompt_ids, negative_prompt_attention_mask, batch, is_guided)
+    traced = is_tracing() or is_traced(model, plan, inputs, key, negative)
 
     # With unknown lengths, only a request that not even the shortest possible prompt could meet is sure to be wrong.
     least = np.ones(batch, int) if lengths is None else lengths
@@ -96,6 +114,12 @@ def make_request(
         check_capacity(capacity, least + budgets, what)
     per_position = _BYTES_PER_TOKEN + 2 * plan.recording.bytes_per_position(model.vocab_size)
     require_memory(batch * plan.strategy.width * steps * per_position, describe(batch, plan.strategy.width, steps))
+    if size := batch * plan.strategy.width * steps * plan.layers.bytes_per_position:
+        require_memory(2 * size, f"return_hidden, with {size / 2**30:,.1f} GiB of states to keep and to return,")
+    if negative is not None and lengths is not None and negative.known_lengths is not None:
+        reach = negative.known_lengths + budgets, "the negative prompt and its new tokens"
+        check_positions(model, *reach)
+        check_capacity(capacity, *reach)
     if model.max_positions is None:
         check_positions(model, least + budgets, what)
     _warn_of_rotation(model, inputs, budgets)
@@ -107,8 +131,8 @@ def make_request(
     fields: tuple[Any, Any, Any] = plan.limits.new_tokens(batch), max_length, keys
     # The cache takes the new tokens as it took the prompt, unless hypotheses fork from it and nothing is kept.
     grows = return_prefix or not forks(plan.strategy, False)
-    shares = not return_prefix and (batch > 1 if shares_prefix is None else shares_prefix)
-    guesses = 0 if plan.draft is None else plan.draft.guesses
+    shares = not (return_prefix or is_guided) and (batch > 1 if shares_prefix is None else shares_prefix)
+    guesses = 0 if plan.draft is None else plan.draft._count
     takes_filler = _sizes.takes_filler(model, plan)
     is_cheap, rows = takes_filler and not (is_stepped or traced), batch_size or batch
     if takes_filler and not (return_prefix or batch_size):
@@ -117,15 +141,17 @@ def make_request(
         )
     if traced:
         inputs, slots = _sizes.bucketed(inputs), bucket(steps)
-        sizes = _sizes.traced_sizes(inputs, rows, (slots + guesses) * grows, shares=shares, capacity=capacity)
+        longer = 0 if negative is None else max(0, negative.ids.shape[1] - inputs.prompt.ids.shape[1])
+        sizes = _sizes.traced_sizes(inputs, rows, longer + (slots + guesses) * grows, shares=shares, capacity=capacity)
     else:
-        needed = int((least + (budgets + guesses) * grows).max())
+        longest = least if negative is None else np.maximum(least, negative.known_lengths)
+        needed = int((longest + (budgets + guesses) * grows).max())
         # A prefix that is returned will grow, turn by turn.
         roomy = _sizes.ROOMY * (2 if return_prefix and rows == 1 else 1) if is_cheap else _sizes.LEAST_SLOTS
         sizes = _sizes.sizes_from_python(model, inputs, rows, needed, roomy, shares=shares, capacity=capacity)
         slots = _slots(model, plan, sizes, steps, is_cheap and not forks(plan.strategy, return_prefix))
     sizes = dataclasses.replace(sizes, forks=not grows)
-    return Request(inputs, *fields, sizes, slots, steps, capacity, return_prefix, traced)
+    return Request(inputs, *fields, negative, sizes, slots, steps, capacity, return_prefix, traced)
 
 
 def _warn_of_rotation(model: Model, inputs: Inputs, budgets: np.ndarray) -> None:
@@ -146,7 +172,7 @@ def forks(strategy: Strategy, return_prefix: bool) -> bool:
 
 def _slots(model: Model, plan: Plan, sizes: _sizes.Sizes, steps: int, is_cheap: bool) -> int:
     """Where slots cost a few numbers each, there are as many as the cache has, so that budgets share a program."""
-    if plan.recording.return_logits:
+    if plan.recording.return_logits or plan.layers.returned:
         return bucket(steps)
     if is_cheap and steps <= (sizes.own or sizes.slots):
         return sizes.own or sizes.slots

@@ -30,6 +30,7 @@ class Generation(PyTree):
         top_tokens: With `top_logprobs=k`, the model's k likeliest tokens at each position.
         top_logprobs: Their log-probabilities, before any transform.
         logits: With `return_logits`, the distribution at each position along the result's own path.
+        hidden: With `return_hidden`, the float32 states from which each token was predicted, along that path.
         prefix: With `return_prefix`, a row for each result: row `b * N + n` is prompt b followed by its result n.
     """
 
@@ -46,6 +47,7 @@ class Generation(PyTree):
     top_logprobs: Float[Array, "batch n steps k"] | None = None
     logits: Float[Array, "batch n steps vocab"] | None = None
     prefix: Prefix | None = None
+    hidden: Float[Array, "batch n steps layers width"] | None = None
 
     def tolist(self) -> list[list[list[int]]]:
         """The real tokens, as `[batch][n][length]` lists."""
@@ -68,6 +70,7 @@ class StepInfo(PyTree):
     parents: Int[Array, "batch n"]
     top_tokens: Int[Array, "batch n k"] | None = None
     top_logprobs: Float[Array, "batch n k"] | None = None
+    hidden: Float[Array, "batch n layers width"] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -88,6 +91,7 @@ class Step:
         committed_logprobs: The model's own log-probabilities of those.
         top_tokens: With `top_logprobs=k`, the model's k likeliest tokens at this position.
         top_logprobs: Their log-probabilities, before any transform.
+        hidden: With `return_hidden`, the states from which this token was predicted.
     """
 
     index: int
@@ -103,6 +107,7 @@ class Step:
     committed_logprobs: list[np.ndarray]
     top_tokens: Int[np.ndarray, "batch n k"] | None = dataclasses.field(default=None, init=False)
     top_logprobs: Float[np.ndarray, "batch n k"] | None = dataclasses.field(default=None, init=False)
+    hidden: Float[np.ndarray, "batch n layers width"] | None = dataclasses.field(default=None, init=False)
 
     @classmethod
     def _of(cls, **fields: Any) -> "Step":

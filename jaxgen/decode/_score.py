@@ -88,6 +88,8 @@ def score(
         raise TypeError(f"entropy must be True or False, got {entropy!r}")
     settings = {"transform": transform, "eos_token_id": eos_token_id, "generation_config": generation_config}
     plan = make_plan(model, top_logprobs=top_logprobs, return_logits=return_logits, **settings).replace(draft=None)
+    if plan.guidance_scale is not None:
+        raise ValueError("score does not take guidance_scale: set it to 1, or score a model from models.combine")
     given = {"prefix": prefix, "source": source, "decoder_input_ids": decoder_input_ids}
     inputs = read_inputs(
         model, input_ids, attention_mask=attention_mask, **given, start=plan.limits.decoder_start_token_id

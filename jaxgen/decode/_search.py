@@ -4,12 +4,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxgen._logits import log_normalizer
 from jaxgen._programs import Program
 from jaxgen._pytree import PyTree, first, where_rows
+from jaxgen.decode._guidance import guided
 from jaxgen.decode._plan import Plan
+from jaxgen.decode._prediction import Prediction
 from jaxgen.decode._results import Generation, perplexity
 from jaxgen.strategies._frontier import Frontier, usable
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest, unstarted
@@ -38,16 +40,26 @@ def begin(plan: Plan, prompts: Prompts, slots: int, vocab_size: int) -> Search:
     live = unstarted(batch, width, slots)
     context = rules_of(plan, prompts).context(live)
     strategy_state, live = plan.strategy.init(live, context)
-    logits = jax.ShapeDtypeStruct((batch, width, slots, vocab_size), jnp.float32)
+    seen = predicted(plan, batch, width, slots, vocab_size=vocab_size)
     search = Search(
         prompts=prompts,
         live=live.end(~prompts.valid[:, None], FinishReason.ERROR),
         steps=jnp.zeros(batch, jnp.int32),
         strategy_state=strategy_state,
         transform_state=initial_state(plan.transform, context),
-        records=jax.tree.map(jnp.zeros_like, jax.eval_shape(plan.recording.entries, logits, logits)),
+        records=jax.tree.map(jnp.zeros_like, jax.eval_shape(_entries, plan, seen, seen.logits)),
     )
     return stop(plan, search, (prompts.budgets == 0)[:, None], FinishReason.LENGTH)
+
+
+def predicted(plan: Plan, *rows: int, vocab_size: int) -> Prediction:
+    """The shapes of a prediction."""
+    logits: Any = jax.ShapeDtypeStruct((*rows, vocab_size), jnp.float32)
+    return Prediction(logits, plan.layers.shapes(*rows), None if plan.guidance_scale is None else logits)
+
+
+def _entries(plan: Plan, seen: Prediction, processed: Array) -> dict[str, Array]:
+    return plan.recording.entries(seen.logits, processed) | plan.layers.entries(seen.states)
 
 
 def token_after(search: Search, steps: Int[Array, " batch"]) -> tuple[Int[Array, "batch n"], Int[Array, " batch"]]:
@@ -58,13 +70,16 @@ def token_after(search: Search, steps: Int[Array, " batch"]) -> tuple[Int[Array,
 
 
 @Program
-def choose(plan: Plan, search: Search, raw: Float[Array, "batch n vocab"], active: Bool[Array, " batch"]) -> Search:
+def choose(plan: Plan, search: Search, seen: Prediction, active: Bool[Array, " batch"]) -> Search:
     """Transforms the logits and lets the strategy pick, for the active prompts."""
-    rules, strategy = rules_of(plan, search.prompts), plan.strategy
-    raw = jnp.where(jnp.isposinf(raw), jnp.finfo(jnp.float32).max, raw)  # Half precision can overflow.
+    rules, strategy = rules_of(plan, search.prompts).replace(states=seen.states), plan.strategy
+    raw = _without_overflow(seen.logits)
     normalizer = log_normalizer(raw)
-    context = rules.context(search.live).replace(state=search.transform_state)
-    processed = apply(plan.transform, raw - normalizer if strategy.sums_logits else raw, context)
+    logits = raw - normalizer if strategy.sums_logits else raw
+    if seen.negative is not None:
+        logits = guided(raw - normalizer, _without_overflow(seen.negative), plan.guidance_scale)
+    context = rules.context(search.live).replace(state=search.transform_state, _layers=seen.states)
+    processed = apply(plan.transform, logits, context)
     frontier = Frontier(search.live, usable(processed, search.live.running), raw, normalizer[..., 0], rules)
     strategy_state, live = strategy.step(search.strategy_state, frontier)
     if live.lengths.shape != search.live.lengths.shape:
@@ -78,9 +93,13 @@ def choose(plan: Plan, search: Search, raw: Float[Array, "batch n vocab"], activ
     live, strategy_state, transform_state = where_rows(active, new, old)
     slot = jnp.where(active, search.steps, live.tokens.shape[-1])
     write = jax.vmap(lambda record, entry, slot: record.at[:, slot].set(entry, mode="drop"))
-    entries = plan.recording.entries(raw, processed)
+    entries = _entries(plan, seen.replace(logits=raw), processed)
     records = {name: write(record, entries[name], slot) for name, record in search.records.items()}
     return Search(search.prompts, live, search.steps + active, strategy_state, transform_state, records)
+
+
+def _without_overflow(logits: Array) -> Array:
+    return jnp.where(jnp.isposinf(logits), jnp.finfo(jnp.float32).max, logits)  # Half precision can overflow.
 
 
 def stop(plan: Plan, search: Search, mask: Any, reason: FinishReason) -> Search:

@@ -16,16 +16,19 @@ from jaxgen._model import Model
 from jaxgen._programs import Program
 from jaxgen._pytree import PyTree, static
 from jaxgen.decode import _loop
+from jaxgen.decode._guidance import paired, unpaired
+from jaxgen.decode._inputs import Inputs
 from jaxgen.decode._memory import require_memory, size_of
 from jaxgen.decode._plan import Plan
 from jaxgen.decode._prefill import with_results
-from jaxgen.decode._prefix import Maker, Prefix
+from jaxgen.decode._prefix import Prefix
 from jaxgen.decode._reader import fed_when_read, fork, padded_prompts, read_prompts, take_rows
 from jaxgen.decode._request import Request, describe, forks
 from jaxgen.decode._results import Generation
-from jaxgen.decode._search import begin, choose
+from jaxgen.decode._search import begin, choose, predicted
 from jaxgen.decode._tokens import Tokens
 from jaxgen.strategies._prompts import Prompts
+from jaxgen.transforms._context import UNLIMITED
 
 
 class State(PyTree):
@@ -55,6 +58,8 @@ def start(model: Model, plan: Plan, request: Request) -> State:
     filler = sizes.rows - request.inputs.batch
     budgets = xp.clip(request.max_length - prompts.lengths, 0, xp.pad(request.max_new_tokens, (0, filler)))
     is_prompt = (np.arange(sizes.rows) < request.inputs.batch) & (prompts.lengths > fed)
+    negative = None if plan.guidance_scale is None else _negative_prompts(model, request, prompts, budgets)
+    is_prompt = is_prompt & (negative is None or negative[1].valid)
     started = prompts.replace(budgets=budgets, valid=prompts.valid & is_prompt)
     keys = (
         request.keys if request.keys is None or request.keys.ndim == 1 else xp.pad(request.keys, ((0, filler), (0, 0)))
@@ -65,7 +70,10 @@ def start(model: Model, plan: Plan, request: Request) -> State:
     kept, spread = None, 1
     if request.return_prefix:
         own: Any = cache if strategy.ranks else None
-        kept = Prefix(prompts.tokens, prompts.lengths, fed, prompts.valid, own, Maker.of(model), request.capacity)
+        kept = Prefix._of(model, prompts, fed, own, request.capacity)
+    if negative is not None:
+        negative_cache = read_prompts(model, negative[0], sizes, negative[1], xp.zeros_like(fed))
+        cache = paired(cache, prompts.lengths, negative_cache, negative[1])
     if forks(strategy, request.return_prefix):
         cache = _forked(plan, request, cache)
     elif strategy.width > 1 or (kept is not None and strategy.ranks):
@@ -74,8 +82,8 @@ def start(model: Model, plan: Plan, request: Request) -> State:
 
     draft_state = None
     if plan.draft is not None:
-        cache = _with_slack(cache, plan.draft.guesses + 1)
-        draft_state = plan.draft.start(sizes.rows, functools.partial(_read_for_draft, plan, request, prompts))
+        cache = _with_slack(cache, plan.draft._count + 1)
+        draft_state = plan.draft._start(sizes.rows, functools.partial(_read_for_draft, plan, request, prompts))
     memory = _loop.Memory(cache, draft_state, spread)
     return State(plan, progress, memory, kept, request.inputs.batch, request.steps)
 
@@ -83,8 +91,16 @@ def start(model: Model, plan: Plan, request: Request) -> State:
 start_traced = Program(start)
 
 
+def _negative_prompts(model: Model, request: Request, prompts: Prompts, budgets: Array) -> tuple[Inputs, Prompts]:
+    """The caller's, or as in transformers each prompt's last token."""
+    inputs = Inputs(request.negative or Tokens(prompts.last_token, prompts.lengths[:, None] > 0))
+    negative, _ = padded_prompts(model, inputs, request.sizes)
+    fits = negative.lengths + budgets <= min(model.max_positions or UNLIMITED, request.capacity or UNLIMITED)
+    return inputs, negative.replace(valid=negative.valid & (negative.lengths > 0) & fits)
+
+
 def _forked(plan: Plan, request: Request, cache: Cache) -> Cache:
-    slots = request.slots + (0 if plan.draft is None else plan.draft.guesses)
+    slots = request.slots + (0 if plan.draft is None else plan.draft._count)
     return fork(cache, width=plan.strategy.width, slots=slots, reorders=plan.strategy.reorders)
 
 
@@ -97,7 +113,7 @@ def _read_for_draft(plan: Plan, request: Request, prompts: Prompts, model: Model
     sizes = dataclasses.replace(request.sizes, own=None)
     cache = read_prompts(model, inputs, sizes, *padded_prompts(model, inputs, sizes))
     cache = _forked(plan, request, cache) if plan.strategy.width > 1 else cache
-    return _with_slack(cache, plan.draft.guesses + 1)
+    return _with_slack(cache, plan.draft._count + 1)
 
 
 def _with_slack(cache: Cache, tokens: int) -> Cache:
@@ -120,7 +136,7 @@ def _begin(
     search = begin(plan, prompts.replace(keys=None if keys is None else _keys_per_prompt(keys, batch)), slots, vocab)
     require_memory(size_of(search) + 4 * batch * width * vocab, describe(batch, width, slots))
     # This finds a transform of the wrong shape before anything compiles. The loop uses the same trace.
-    jax.eval_shape(choose, plan, search, jax.ShapeDtypeStruct((batch, width, vocab), jnp.float32), search.active)
+    jax.eval_shape(choose, plan, search, predicted(plan, batch, width, vocab_size=vocab), search.active)
     return place(mesh_of(weight), _loop.Progress(search, jnp.zeros_like(fed), fed[:, None].repeat(width, 1)), DATA)
 
 
@@ -143,9 +159,10 @@ def prefix_of(state: State, results: Generation) -> Prefix | None:
         rows = np.arange(state._batch, dtype=np.int32).repeat(results.lengths.shape[1])
         fed = numpy_for(prompts._fed).asarray(prompts._fed)[rows]
         return with_results(prompts, results, take_rows(prompts._cache, rows), fed, results.tokens.shape[2] + 1)
+    cache = unpaired(state._memory.cache)
     if state._plan.draft is None:
-        return with_results(prompts, results, state._memory.cache, state._progress.fed, 1)
-    cache, fed, valid = _without_guesses(state._plan, state._progress, state._memory.cache)
+        return with_results(prompts, results, cache, state._progress.fed, 1)
+    cache, fed, valid = _without_guesses(state._plan, state._progress, cache)
     prefix = with_results(prompts, results, cache, fed, 1)
     return prefix.replace(_valid=prefix._valid & valid)
 

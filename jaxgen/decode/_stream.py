@@ -151,6 +151,10 @@ class _Report(PyTree):
 def _read_again(model: Model, prompts: Prefix | None, results: Generation) -> Prefix:
     """The results' prefix, where an interruption has lost the cache or a draft has run too far past them."""
     assert prompts is not None
+    if prompts._has_vectors:
+        raise ValueError(
+            "this stream's cache was lost, and a prefix with embeddings cannot be read again; run without return_prefix"
+        )
     starts = (
         tokens[:length].tolist()
         for tokens, length in zip(*jax.device_get((prompts.tokens, prompts.lengths)), strict=True)

@@ -1,7 +1,9 @@
 """Checkpoints as models, and the pieces for bringing a model of your own."""
 
+from jaxgen.decode._combine import combine
 from jaxgen.models._caches import Caches, FullCache, KVCache, RecurrentCache, SourceCache, WindowCache
 from jaxgen.models._from_function import from_function
+from jaxgen.models._intervene import intervene
 from jaxgen.models._load import load_model
 from jaxgen.models._save import save_model
 
@@ -12,7 +14,9 @@ __all__ = [
     "RecurrentCache",
     "SourceCache",
     "WindowCache",
+    "combine",
     "from_function",
+    "intervene",
     "load_model",
     "save_model",
 ]

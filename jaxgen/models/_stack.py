@@ -49,16 +49,21 @@ class Stack(nnx.Module):
         caches: Sequence[Any] | None,
         *,
         in_place: bool = False,
+        visit: Callable[[Array, int], Array] = lambda x, number: x,
     ) -> tuple[Array, tuple[Any, ...]]:
         """The last block's output, and each one's new cache. With `in_place`, the old caches are used up.
+
+        `visit` replaces the first block's input, as number 0, and then each block's output.
 
         Called from Python, blocks of one structure share a compiled program. Under `jit` they share a trace.
         """
         x, bias = _enter(self._without_blocks(), shared, tokens, positions)
         run, updated = _block_in_place if in_place else _block, []
+        x = visit(x, 0)
         for block, cache in zip(self.blocks, caches or [None] * len(self.blocks), strict=True):
             x, cache = run(block, x, positions, mask, cache, bias)
             updated.append(cache)
+            x = visit(x, len(updated))
         return x, tuple(updated)
 
     def hidden_states(self, x: Array) -> Array:
@@ -70,11 +75,16 @@ class Stack(nnx.Module):
         vars(ends)["blocks"] = None  # NNX refuses an assignment to a module that an outer trace has made.
         return ends
 
+    def embed(self, shared: Embedding, tokens: Array) -> Array:
+        return (shared if self.embedding is None else self.embedding)(tokens) * self.input_scale
+
     def enter(self, shared: Embedding, tokens: Array, positions: Array) -> Array:
-        """The input of the first block."""
-        x = maybe(self.project_in, (shared if self.embedding is None else self.embedding)(tokens) * self.input_scale)
+        """The input of the first block, from tokens or from what `embed` makes of them."""
+        is_embedded = tokens.ndim > positions.ndim and not isinstance(self.embedding, SpectrogramEmbedding)
+        x = maybe(self.project_in, tokens if is_embedded else self.embed(shared, tokens))
         if self.positions is not None:
-            x += self.positions(positions) * (self.unplaced_token is None or (tokens != self.unplaced_token)[..., None])
+            is_placed = is_embedded or self.unplaced_token is None or (tokens != self.unplaced_token)[..., None]
+            x += self.positions(positions) * is_placed
         return maybe(self.input_norm, x)
 
     def leave(self, x: Array) -> Array:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxgen._cache import Cache
 from jaxgen._mesh import mesh_of
-from jaxgen._model import Model
+from jaxgen._model import Edit, Model
 from jaxgen._programs import Program
 from jaxgen.models._attention import CrossAttention, SelfAttention
 from jaxgen.models._caches import Caches, SourceCache
@@ -98,6 +99,45 @@ class Transformer(nnx.Module, Model):
             return super()._read(tokens, positions, mask, cache, hidden=hidden)
         x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members, in_place=True)
         return self.decoder.hidden_states(x) if hidden else None, Caches(members)
+
+    @property
+    def hidden_state_widths(self) -> tuple[int, ...]:  # type: ignore[override]
+        outer, project = self.embedding.weight.get_value().shape[1], self.decoder.project_in
+        return (outer if project is None else project.sizes[0],) * len(self.decoder.blocks) + (outer,)
+
+    def embeddings_for(self, tokens: Array) -> Array:
+        return self.decoder.embed(self.embedding, jnp.asarray(tokens))
+
+    def call_layers(
+        self, tokens: Array, positions: Array, mask: Array, cache: Caches, edit: Edit
+    ) -> tuple[Sequence[Array], Cache]:
+        layers = tuple(range(len(self.decoder.blocks) + 1))
+        states, cache = self._read_layers(tokens, positions, mask, cache, edit, layers=layers, in_place=False)
+        return [states[layer] for layer in layers], cache
+
+    def _read_layers(
+        self,
+        tokens: Array,
+        positions: Array,
+        mask: Array,
+        cache: Caches,
+        edit: Edit,
+        *,
+        layers: tuple[int, ...],
+        in_place: bool = True,
+    ) -> tuple[dict[int, Array], Caches]:
+        count, states = len(self.decoder.blocks) + 1, {}
+
+        def visit(x: Array, number: int) -> Array:
+            x = edit(x, number - 1) if number else x
+            for layer in {number, number - count}.intersection(layers):
+                states[layer] = self.decoder.hidden_states(x) if number == count - 1 else x
+            return x
+
+        _, members = self.decoder(
+            self.embedding, tokens, positions, mask, cache.members, in_place=in_place, visit=visit
+        )
+        return states, Caches(members)
 
     def _read_source(self, source: Any, mask: Any) -> Any:
         return self.encode(source, mask)

@@ -31,7 +31,7 @@ class Frontier(PyTree):
     @property
     def context(self) -> Context:
         """The history of the live hypotheses."""
-        return self._rules.context(self.live)
+        return self._rules.context(self.live).replace(_layers=self._rules.states)
 
     @property
     def keys(self) -> Array:

@@ -7,10 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxgen._arguments import numpy_for
-from jaxgen._pytree import PyTree, take_hypotheses
+from jaxgen._pytree import PyTree, first, static, take_hypotheses
 from jaxgen.strategies._hypotheses import Hypotheses, newest, parents_of
 from jaxgen.transforms._base import Transform
-from jaxgen.transforms._context import Context
+from jaxgen.transforms._context import Context, close_gaps
+
+VECTOR = -1
+"""Stands among a prompt's tokens where the model has read an embedding."""
 
 
 class Prompts(PyTree):
@@ -23,6 +26,7 @@ class Prompts(PyTree):
     source: Int[Array, "batch source"] | None = None
     source_mask: Bool[Array, "batch source"] | None = None
     keys: Array | None = None
+    has_vectors: bool = static(default=False)  # Whether `tokens` may hold `VECTOR`.
 
     @property
     def last_token(self) -> Int[Array, "batch 1"]:
@@ -31,6 +35,10 @@ class Prompts(PyTree):
 
     def context(self, new: Int[Array, "batch n slots"], count: Int[Array, "batch n"], eos_token_ids: Array) -> Context:
         """The context of hypotheses that go on from these prompts with the first `count` of `new`."""
+        if self.has_vectors:
+            real = first(self.lengths, self.tokens.shape[1]) & (self.tokens != VECTOR)
+            tokens, lengths = close_gaps(self.tokens, real), real.sum(axis=1, dtype=jnp.int32)
+            return self.replace(tokens=tokens, lengths=lengths, has_vectors=False).context(new, count, eos_token_ids)
         slots = self.tokens.shape[1] + new.shape[2]
         offset = jnp.arange(slots) - self.lengths[:, None, None]
         prompt = jnp.pad(self.tokens, ((0, 0), (0, new.shape[2])))[:, None]
@@ -52,6 +60,7 @@ class Rules(PyTree):
     prompts: Prompts
     eos_token_ids: Int[Array, " ends"]
     stop_when: Callable[[Context], Array] | None
+    states: dict[int, Array] | None = None  # The live hypotheses' hidden states that transforms read.
 
     def context(self, hypotheses: Hypotheses) -> Context:
         return self.prompts.context(hypotheses.tokens, hypotheses.lengths, self.eos_token_ids)

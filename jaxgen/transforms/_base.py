@@ -2,10 +2,11 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable
-from typing import Any, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -41,7 +42,13 @@ class Transform(PyTree):
     Fields are traced, so a new value does not recompile; declare one as `jax.tree.static()` if it sets a shape.
     A transform with state defines `init` and `update`, and finds the state in `context.state`. The loop carries it,
     and hands each beam its parent's.
+
+    Attributes:
+        hidden_layers: The layers that `__call__` finds in `context.hidden`, numbered as for `return_hidden`. Set it as
+            a class attribute or a static field.
     """
+
+    hidden_layers = cast(Sequence[int], ())  # An annotation would put it first among a subclass's fields.
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
         """Returns new logits of the same shape."""
@@ -120,6 +127,8 @@ def as_transform(name: str, transform: "TransformLike | None") -> Transform:
 
 def apply(transform: Transform, logits: Logits, context: Context | None) -> Logits:
     """Calls a transform that may be the user's, and names it if its result is not logits."""
+    if context is not None and len(transform.hidden_layers) and context._layers:
+        context = context.replace(hidden=jnp.stack([context._layers[i] for i in transform.hidden_layers], axis=-2))
     result = transform(logits, context)
     if getattr(result, "shape", None) != logits.shape:
         got = getattr(result, "shape", type(result).__name__)

@@ -3,7 +3,7 @@
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._pytree import PyTree, expand_to, first
 
@@ -29,6 +29,7 @@ class Context(PyTree):
         source: An encoder-decoder's input, from index 0 with no gap. `None` for a decoder.
         source_mask: Which of `source` are real.
         state: This transform's own state, as its `init` and `update` returned it.
+        hidden: In the call of a transform that sets `hidden_layers`, those layers' states for the newest token.
     """
 
     tokens: Int[Array, "batch n slots"]
@@ -39,6 +40,8 @@ class Context(PyTree):
     source: Int[Array, "batch source"] | None = None
     source_mask: Bool[Array, "batch source"] | None = None
     state: Any = None
+    hidden: Float[Array, "batch n layers width"] | None = None
+    _layers: dict[int, Array] | None = None  # The states that any transform of the run reads.
 
     @property
     def mask(self) -> Bool[Array, "batch n slots"]:

@@ -24,11 +24,9 @@ TURNED_ON = {
     "dola_layers": "high",
     "force_words_ids": [[4]],
     "forced_decoder_ids": [[1, 4]],
-    "guidance_scale": 0.0,
     "is_assistant": True,
     "max_time": 0.0,
     "output_attentions": True,
-    "output_hidden_states": True,
     "penalty_alpha": 0.6,
     "token_healing": True,
     "watermarking_config": {},
@@ -60,7 +58,7 @@ def test_a_feature_that_we_lack_is_an_error_that_names_it(name):
 
 
 def test_such_a_feature_is_accepted_while_it_is_off():
-    off = {"cache_implementation": "static", "guidance_scale": 1.0, "penalty_alpha": 0.0, "force_words_ids": []}
+    off = {"cache_implementation": "static", "penalty_alpha": 0.0, "force_words_ids": []}
     for config in (off, dict.fromkeys(REFUSED, False)):
         refuse_unsupported(read_config(config))
 

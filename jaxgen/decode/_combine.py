@@ -1,0 +1,169 @@
+"""Several models that read the same tokens, as one model."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxgen._cache import Cache
+from jaxgen._logits import log_softmax
+from jaxgen._model import Model
+from jaxgen._programs import Program
+from jaxgen._wrapper import Wrapper
+from jaxgen.decode._inputs import checked_model
+from jaxgen.decode._prefill import fully_fed, prefill
+from jaxgen.decode._prefix import Prefix, checked_prefix
+from jaxgen.decode._reader import logits_of
+from jaxgen.transforms._base import traceable
+
+
+def combine(fn: Callable[..., Array], *models: Model, prefixes: Sequence[Any] | None = None) -> Model:
+    """A model whose logits are `fn(*logprobs)` of its members, which all read the same tokens.
+
+    Each member keeps its own cache, so they may be of different architectures. The first gives the end ids and the
+    other generation settings.
+
+    Args:
+        fn: Gets one `[..., vocab]` array of log-probabilities per member, and returns logits of that shape. It must
+            treat each position on its own. Arrays in a `jax.tree_util.Partial` are traced and differentiable.
+        *models: With one vocabulary; all decoders, or all encoder-decoders.
+        prefixes: For each decoder, what it alone reads first: a `decode.Prefix`, token ids, or `None`. Each has one
+            row, or one for each prompt. Transforms do not see them, and `max_length` does not count them.
+
+    Example:
+        ```python
+        contrast = models.combine(lambda expert, amateur: expert - 0.5 * amateur, large, small)
+        out = decode.generate(contrast, [[464, 3139]], max_new_tokens=8, strategy=decode.Beam(4))
+        ```
+    """
+    if isinstance(fn, Model) or not models:
+        raise TypeError("combine takes a function and then one or more models")
+    members = tuple(map(checked_model, models))
+    if len(set(sizes := [member.vocab_size for member in members])) > 1:
+        raise ValueError(f"the models must share a vocabulary, and their vocabularies have {sizes} tokens")
+    if len({member.is_encoder_decoder for member in members}) > 1:
+        raise ValueError("the models must all be decoders, or all encoder-decoders")
+    if prefixes is not None:
+        if not isinstance(prefixes, Sequence) or len(prefixes) != len(members):
+            raise ValueError(f"prefixes must be a list with an entry for each of the {len(members)} models")
+        members = tuple(map(_after, members, prefixes))
+    return _Combined(members[0], members[1:], traceable("fn", fn))
+
+
+class _Members(Cache):
+    caches: tuple[Cache, ...]
+
+
+class _Combined(Wrapper):
+    """Its hidden states are the tuple of its members', so that logits are still computed only where they are needed."""
+
+    others: tuple[Model, ...]
+    fn: Callable[..., Array]
+
+    @property
+    def _members(self) -> tuple[Model, ...]:
+        return self.model, *self.others
+
+    def _least(self, name: str) -> int | None:
+        return min((limit for member in self._members if (limit := getattr(member, name)) is not None), default=None)
+
+    max_positions = property(lambda self: self._least("max_positions"))
+    trained_positions = property(lambda self: self._least("trained_positions"))
+    _rotation_limit = property(lambda self: self._least("_rotation_limit"))
+    _pays_for_slots = property(lambda self: any(member._pays_for_slots for member in self._members))
+    _origin_of_cache = property(lambda self: [member._origin_of_cache for member in self._members])
+
+    @property
+    def _own_prefixes(self) -> list[tuple[Model, Array]]:
+        return [each for member in self._members for each in member._own_prefixes]
+
+    def encode(self, source: Any, mask: Any) -> list[Any]:
+        return [member.encode(source, mask) for member in self._members]
+
+    def _read_source(self, source: Any, mask: Any) -> list[Any]:
+        return [member._read_source(source, mask) for member in self._members]
+
+    def init_cache(self, batch: int, slots: int, encoded: Any = None) -> _Members:
+        pairs = zip(self._members, encoded or [None] * len(self._members), strict=True)
+        return _Members(tuple(member.init_cache(batch, slots, own) for member, own in pairs))
+
+    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: _Members) -> tuple[Any, Cache]:
+        return self._each(lambda member, own: member(tokens, positions, mask, own), cache)
+
+    def _read(self, tokens: Array, positions: Array, mask: Array, cache: Any, *, hidden: bool) -> tuple[Any, Cache]:
+        return self._each(lambda member, own: member._read(tokens, positions, mask, own, hidden=hidden), cache)
+
+    def _each(self, call: Callable[[Model, Cache], tuple[Any, Cache]], cache: _Members) -> tuple[Any, Cache]:
+        hidden, caches = zip(*map(call, self._members, cache.caches), strict=True)
+        return hidden, _Members(caches)
+
+    def logits(self, hidden: Any) -> Array:
+        logprobs = list(map(log_softmax, map(logits_of, self._members, hidden)))
+        result = self.fn(*logprobs)
+        if (got := getattr(result, "shape", type(result).__name__)) != (shape := logprobs[0].shape):
+            raise ValueError(f"the function given to combine must return logits of shape {shape}, got {got}")
+        return result
+
+
+def _after(model: Model, prefix: Any) -> Model:
+    if prefix is None:
+        return model
+    prefix = checked_prefix(model, prefix) if isinstance(prefix, Prefix) else prefill(model, prefix)
+    return _AfterPrefix(model, fully_fed(model, prefix))
+
+
+class _Shifted(Cache):
+    """A cache that holds `offset` tokens before position 0."""
+
+    inner: Cache
+    offset: Int[Array, "batch n"]
+    valid: Bool[Array, "batch n"]
+
+    def rewind(self, lengths: Int[Array, " batch"]) -> Self:
+        lengths = lengths + self.offset[:, 0]
+        is_kept = lengths >= self.inner._earliest()  # A ring may have lost the prefix itself.
+        return self.replace(inner=self.inner.rewind(lengths), valid=self.valid & is_kept[:, None])
+
+    def expect(self, lengths: Int[Array, " batch"]) -> Self:
+        return self.replace(inner=self.inner.expect(lengths + self.offset[:, 0]))
+
+    def _earliest(self) -> Int[Array, " batch"]:
+        return jnp.maximum(self.inner._earliest() - self.offset[:, 0], 0)
+
+
+class _AfterPrefix(Wrapper):
+    prefix: Prefix
+
+    @property
+    def _own_prefixes(self) -> list[tuple[Model, Array]]:
+        return [(self.model, self.prefix.lengths)]
+
+    def init_cache(self, batch: int, slots: int, encoded: Any = None) -> _Shifted:
+        start = self.prefix.take(jnp.arange(batch) % len(self.prefix.lengths))
+        inner = self.model.init_cache(batch, start.tokens.shape[1] + slots, None).place(0, start._cache)
+        return _Shifted(inner, start.lengths[:, None], start._valid[:, None])
+
+    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: _Shifted) -> tuple[Any, Cache]:
+        positions, valid = _shifted(positions, cache.offset, cache.valid, limit=self.max_positions)
+        hidden, inner = self.model(tokens, positions, mask, cache.inner)
+        return _or_nan(hidden, valid, mask), cache.replace(inner=inner)
+
+    def _read(self, tokens: Array, positions: Array, mask: Array, cache: Any, *, hidden: bool) -> tuple[Any, Cache]:
+        positions, valid = _shifted(positions, cache.offset, cache.valid, limit=self.max_positions)
+        states, inner = self.model._read(tokens, positions, mask, cache.inner, hidden=hidden)
+        return _or_nan(states, valid, mask) if hidden else None, cache.replace(inner=inner)
+
+
+@Program
+def _shifted(positions: Array, offset: Array, valid: Array, *, limit: int | None) -> tuple[Array, Array]:
+    positions = positions + offset[..., None]
+    inside = positions if limit is None else jnp.minimum(positions, limit - 1)
+    return inside, valid[..., None] & (positions == inside)
+
+
+@Program
+def _or_nan(hidden: Any, valid: Array, mask: Array) -> Any:
+    """Input that would have raised, had its values been known on the host, ends its row with `ERROR`."""
+    return jax.tree.map(lambda states: jnp.where((valid | ~mask)[..., None], states, jnp.nan), hidden)

@@ -81,7 +81,9 @@ def read_entries(args: argparse.Namespace) -> list[Entry]:
 
 def arriving_lines() -> Iterator[str]:
     """Each line of standard input that is not blank, as soon as it is there."""
-    encoding = json.detect_encoding(cast(io.BufferedReader, sys.stdin.buffer).peek(4))
+    if not (start := cast(io.BufferedReader, sys.stdin.buffer).peek(4)):
+        raise ValueError("standard input holds no message")
+    encoding = json.detect_encoding(start)
     try:
         yield from (line.rstrip("\n") for line in io.TextIOWrapper(sys.stdin.buffer, encoding) if line.strip())
     except UnicodeDecodeError as error:

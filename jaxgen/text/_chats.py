@@ -27,6 +27,8 @@ def template_arguments(tools: Sequence[Tool] | None, others: Mapping[str, Any] |
     arguments = dict(others or {})
     if reserved := sorted(_RESERVED & arguments.keys()):
         raise ValueError(f"chat_template_kwargs cannot set {reserved[0]}, which is no variable of the template")
+    if isinstance(switch := arguments.get("enable_thinking"), str):  # To a template, "false" is true.
+        raise ValueError(f"enable_thinking must be true or false, got the string {switch!r}")
     if tools is None:
         return arguments
     if not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) or callable(tool) for tool in tools)):

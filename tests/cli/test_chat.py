@@ -74,6 +74,7 @@ def throw(error):
         ("gpt2", [], b"a", 1, "the chat cannot start: it is a chat, and this model has no chat template"),
         ("small", ["--num-return-sequences", 2], b"a", 2, "takes no --num-return-sequences"),
         ("small", ["hello"], b"a", 2, "unexpected argument 'hello'"),
+        ("small", [], b"", 1, "standard input holds no message"),
         ("small", [], b"a " * 99, 1, "and the model has 48 positions"),
         ("small", [], "café\n".encode("cp1252"), 1, "standard input: the byte 0xe9 is not UTF-8"),
     ],

@@ -126,6 +126,7 @@ def test_the_rest_of_an_open_answer_is_scored():
         (CHAT, {"tools": TOOLS[0]}, ValueError, "tools must be a list"),
         (CHAT, {"chat_template_kwargs": "{}"}, ValueError, "chat_template_kwargs must be a dict"),
         (CHAT, {"chat_template_kwargs": {"truncation": True}}, ValueError, "cannot set truncation"),
+        (CHAT, {"chat_template_kwargs": {"enable_thinking": "false"}}, ValueError, "got the string 'false'"),
         ([{"messages": CHAT}, {"messages": CHAT, "tool": []}], {}, PromptError, "prompt 1: it has the key 'tool'"),
         ({"messages": CHAT, "tools": "add"}, {}, PromptError, "tools must be a list"),
         ([{"role": "user", "content": [{"type": "image"}]}], {}, PromptError, "a part of a message must be.*image"),

@@ -26,7 +26,7 @@ class Memory:
         """The starts of a call's rows. It keeps the call's one result, or else what all the rows begin with."""
 
         def keep(prefix: decode.Prefix | None) -> None:
-            self._kept = None if prefix is None else (prefix, list(map(weakref.ref, _weights(model))))
+            self._kept = None if prefix is None else (prefix, list(map(weakref.ref, _parts(model))))
 
         if not rows or not can_share(model, max(map(len, rows)) + more):
             yield Starts(model)
@@ -45,8 +45,8 @@ class Memory:
         """As much of the ids as is kept."""
         if self._kept is None:
             return None
-        prefix, weights = self._kept
-        if [id(weight()) for weight in weights] != list(map(id, _weights(model))):  # The model was trained since.
+        prefix, parts = self._kept
+        if [id(part()) for part in parts] != list(map(id, _parts(model))):
             return None
         length = common_length(np.asarray(prefix.tokens)[0, : prefix.lengths.item()].tolist(), ids)
         try:
@@ -62,5 +62,6 @@ def starts_of(
     return contextlib.nullcontext(Starts(model)) if memory is None else memory.resumed(model, rows, **options)
 
 
-def _weights(model: Model) -> list[jax.Array | np.ndarray]:
-    return [leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array | np.ndarray)]
+def _parts(model: Model) -> list[object]:
+    """The objects of which one is replaced when the model is: by training, which NNX does in place, or by another."""
+    return [model, *(leaf for leaf in jax.tree.leaves(model) if isinstance(leaf, jax.Array | np.ndarray))]

@@ -26,6 +26,8 @@ _HELP = {
     "min_p": "sample among the tokens at least this likely, relative to the likeliest",
     "repetition_penalty": "above 1, discourage tokens that have occurred",
     "no_repeat_ngram_size": "never repeat this many tokens in a row",
+    "guidance_scale": "above 1, favour what the prompt makes likelier than the negative prompt does",
+    "output_hidden_states": "add every layer's hidden states to --json",
     "output_scores": "add the processed logits to --json",
     "output_logits": "add the raw logits to --json",
     "prompt_lookup_num_tokens": "guess this many tokens ahead by copying from the prompt",
@@ -146,6 +148,7 @@ def _generation_flags(command: argparse.ArgumentParser) -> None:
     stop = r"end a result at this string, in which \n, \r, \t and \\ are escapes; may be repeated"
     add("--stop", "--stop-strings", metavar="TEXT", type=_unescaped, action="append", help=stop)
     add("--bad-words", metavar="WORD", nargs="+", action="extend", help="ban these words")
+    add("--negative-prompt", metavar="TEXT", help="what --guidance-scale steers away from; in a chat, a user's message")
     add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="leave them out of the text (the default)")
     add("--draft-model", metavar="MODEL", help="a small model with the same tokenizer, to guess tokens ahead")
     add("--num-assistant-tokens", metavar="N", type=_at_least(1), help="how many tokens the draft model guesses")

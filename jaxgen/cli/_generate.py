@@ -25,13 +25,13 @@ def generation_arguments(args: argparse.Namespace) -> dict[str, Any]:
     if args.num_assistant_tokens is not None and args.draft_model is None:
         raise UsageError("--num-assistant-tokens needs --draft-model")
     config = {} if args.config is None else read_config(args.config)
-    schema = {} if args.json_schema is None else {"json_schema": json_schema(args.json_schema)}
-    return {
-        "generation_config": config,
-        **given(args, *CONFIG_FLAGS, *_PASSED_ON),
-        **schema,
-        **template_arguments(args),
-    }
+    arguments = {"generation_config": config, **given(args, *CONFIG_FLAGS, *_PASSED_ON), **template_arguments(args)}
+    if args.json_schema is not None:
+        arguments["json_schema"] = json_schema(args.json_schema)
+    if args.negative_prompt is not None:
+        negative = Entry("--negative-prompt", args.negative_prompt)
+        arguments["negative_prompt"] = (negative.as_chat() if args.command == "chat" or args.chat else negative).prompt
+    return arguments
 
 
 def generate(args: argparse.Namespace) -> None:

@@ -81,6 +81,7 @@ def _result(call: Call, job: Job, generation: decode.Generation, row: int, n: in
         logprobs=transcript.logprobs,
         token_scores=token_scores,
         logits=None if generation.logits is None else np.array(generation.logits[kept]),
+        hidden=None if generation.hidden is None else np.array(generation.hidden[kept], np.float32),
         cached_tokens=job.cached_tokens,
         **_top_fields(call, job, transcript, slice(0, len(transcript.tokens))),
     )
@@ -183,6 +184,7 @@ def _arguments(call: Call, group: Group, jobs: Sequence[Job]) -> dict[str, Any]:
         "plan": group.plan.with_limits(max_new_tokens=tuple(job.budget for job in jobs)),
         "input_ids": [job.ids[group.length :] for job in jobs],
         "key": np.stack([call.seeds.key(job.index) for job in jobs]) if call.strategy.samples else None,
+        "negative_prompt_ids": call.negative_ids,
         "prefix": group.prefix,
         "return_prefix": group.keep_result is not None,
     }

@@ -59,6 +59,7 @@ class Call:
 
     Attributes:
         plan: That of every prompt but a chat.
+        negative_ids: The one row that guidance steers away from, if the caller gave one.
     """
 
     def __init__(
@@ -79,6 +80,7 @@ class Call:
         choices: Iterable[str] | None = None,
         regex: str | None = None,
         json_schema: Mapping[str, Any] | str | type | None = None,
+        negative_prompt: Prompt | None = None,
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         src_lang: str | None = None,
@@ -123,6 +125,7 @@ class Call:
         self._has_length = (plan.limits.max_new_tokens, plan.limits.max_length) != (None, None)
         self.plan = self._completed(plan)
         self.strategy = self.plan.strategy
+        self.negative_ids = None if negative_prompt is None else [self._negative_ids(negative_prompt)]
         self._checked: set[tuple[Plan, int]] = set()
 
     def job(self, index: int, prompt: Prompt) -> Job:
@@ -153,6 +156,15 @@ class Call:
         if "eos_token_id" in self._options["generation_config"] or end in (None, *ends) or end >= self.model.vocab_size:
             return self.plan
         return self._completed(make_plan(self.model, **self._options, eos_token_id=(*ends, end)))
+
+    def _negative_ids(self, prompt: Prompt) -> list[int]:
+        if self.plan.guidance_scale is None:
+            raise ValueError("negative_prompt needs a guidance_scale other than 1")
+        intake = dataclasses.replace(self._intake, template_arguments={}) if isinstance(prompt, str) else self._intake
+        try:
+            return intake.input_ids(intake.check(prompt))
+        except ValueError as error:
+            raise ValueError(f"negative_prompt: {error}") from error
 
     def _completed(self, plan: Plan) -> Plan:
         plan.check(self.model, None)

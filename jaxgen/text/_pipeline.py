@@ -120,6 +120,7 @@ class Pipeline:
             choices (list[str]): The text must be one of these.
             regex (str): The text must match this pattern.
             json_schema (dict | str | type): The text must be JSON that fits this schema or pydantic model.
+            negative_prompt (str | list): One prompt, from which `guidance_scale` steers all the others away.
             tools (list): JSON schemas or functions, for the chat template.
             chat_template_kwargs (dict): The template's other variables, such as `enable_thinking`.
             src_lang (str): For mBART, M2M100 and NLLB: the code of the prompts' language.

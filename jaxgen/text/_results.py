@@ -14,7 +14,8 @@ from jaxgen.text._html import shaded
 Span = tuple[int, int]
 Ending = Literal["stop", "length", "error"]
 
-_PER_TOKEN = ("tokens", "token_texts", "logprobs", "token_scores", "logits", "top_tokens", "top_texts", "top_logprobs")
+_TOP = ("top_tokens", "top_texts", "top_logprobs")
+_PER_TOKEN = ("tokens", "token_texts", "logprobs", "token_scores", "logits", "hidden", *_TOP)
 
 
 class _Result:
@@ -46,6 +47,7 @@ class GeneratedText(_Result):
         top_logprobs: Their log-probabilities, before any transform.
         cached_tokens: How many of the prompt's tokens were not read for it, because a session had kept them or
             another prompt of the call starts with them.
+        hidden: `[tokens, layers, width]`, if the config sets `output_hidden_states`.
     """
 
     text: str
@@ -64,6 +66,7 @@ class GeneratedText(_Result):
     top_texts: list[list[str]] | None = dataclasses.field(default=None, repr=False)
     top_logprobs: list[list[float]] | None = dataclasses.field(default=None, repr=False)
     cached_tokens: int = dataclasses.field(default=0, compare=False)
+    hidden: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         vars(self).update(_derived(self), finished=self.finish_reason == "stop")

@@ -122,6 +122,7 @@ def _refilling(call: Call, group: Group, jobs: Iterator[Job], finished: collecti
         batch_size=call.batch_size,
         budget=lambda place: running[place].budget,
         key=(lambda place: call.seeds.key(running[place].index)) if call.strategy.samples else None,
+        negative_prompt_ids=call.negative_ids,
         prefix=group.prefix,
     )
     for place, generation in generations:

@@ -98,7 +98,8 @@ def test_flags_reach_the_pipeline(run, model, monkeypatch):
     Path("schema.json").write_text('{"type": "boolean"}', encoding="utf-16")
     flags = (
         "--json --chat --dtype bfloat16 --no-do-sample --early-stopping never --suppress-tokens 5,6 --eos-token-id 7 "
-        "--bad-words-ids [[8,9]] --top-k 5.0 --json-schema schema.json --prompt-lookup-num-tokens 3"
+        "--bad-words-ids [[8,9]] --top-k 5.0 --json-schema schema.json --prompt-lookup-num-tokens 3 "
+        "--guidance-scale 2 --negative-prompt b"
     )
     assert run("generate", model, *flags.split(), "--", "-a").status == 0
     assert run("generate", model, "a", "--json", "--draft-model", model, "--num-assistant-tokens", 2).status == 0
@@ -108,7 +109,8 @@ def test_flags_reach_the_pipeline(run, model, monkeypatch):
     assert options == {
         "progress": False, "generation_config": {}, "do_sample": False, "early_stopping": "never", "top_k": 5,
         "suppress_tokens": [5, 6], "eos_token_id": [7], "bad_words_ids": [[8, 9]], "json_schema": {"type": "boolean"},
-        "prompt_lookup_num_tokens": 3, "include_prompt": False,
+        "prompt_lookup_num_tokens": 3, "include_prompt": False, "guidance_scale": 2.0,
+        "negative_prompt": [{"role": "user", "content": "b"}],
     }  # fmt: skip
     assert (type(drafted["draft"]), drafted["draft"].num_tokens) == (jaxgen.decode.DraftModel, 2)
     assert (last["regex"], last["early_stopping"]) == ("a+", True)

@@ -232,6 +232,18 @@ def test_a_strategy_and_a_transform_are_passed_on():
     assert [result.score for result in out.generations[0]] == pytest.approx(expected.scores[0].tolist())
 
 
+def test_guidance_and_hidden_states_are_those_of_decode():
+    pipe, config = pipeline("small"), {"max_new_tokens": 6, "guidance_scale": 3.0, "output_hidden_states": True}
+    *rows, negative = tokenizer("small")(["the cat", "b", "on the mat"])["input_ids"]
+    expected = decode.generate(pipe.model, rows, negative_prompt_ids=[negative], generation_config=config)
+    for options in ({}, {"batch_size": 1}):
+        out = pipe(["the cat", "b"], config, negative_prompt="on the mat", **options)
+        assert tokens(out) == expected.tolist()
+        [result] = out.generations[1]
+        np.testing.assert_allclose(result.hidden, expected.hidden[1, 0, : len(result.tokens)], atol=1e-4)
+    assert tokens(pipe(["the cat", "b"], config)) != expected.tolist()
+
+
 def test_bad_words_are_banned_with_and_without_a_space():
     pipe = reciting("gpt2", {"A": " big cat", "B": " big\ncat"})
     texts = [results[0].text for results in pipe(["A", "B"], max_new_tokens=3, bad_words="cat").generations]
@@ -319,6 +331,8 @@ def test_an_empty_prompt_starts_from_the_start_token(given):
         (["a", [1, -2]], {}, PromptError, "prompt 1: it holds the id -2, and the model's ids are 0 to"),
         ([1, 2**70], {}, PromptError, f"prompt 0: it holds the id {2**70},"),
         ("a", {"top_logprobs": -1}, ValueError, "top_logprobs must be at least 0"),
+        ("a", {"negative_prompt": "b"}, ValueError, "negative_prompt needs a guidance_scale"),
+        ("a", {"negative_prompt": ["b", "a"], "guidance_scale": 2}, ValueError, "negative_prompt: it must be a string"),
         ("a", {"stop_when": 3}, TypeError, "stop_when must be a function"),
         (["a", [{"role": "user"}]], {}, PromptError, "prompt 1: a chat message needs a role and a string"),
         ([{"role": "User ", "content": "a"}], {}, PromptError, "the role 'User '; write 'user'"),

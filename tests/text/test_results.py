@@ -43,7 +43,7 @@ def test_truncate_takes_a_probability(least):
 def test_a_dict_is_strict_json():
     result = generated([" a"], [1.0], score=-math.inf, logits=np.array([[0.5, -np.inf]], np.float32))
     assert json.loads(json.dumps(result.to_dict(), allow_nan=False)) == result.to_dict() == {
-        "top_tokens": None, "top_texts": None, "top_logprobs": None, "cached_tokens": 0,
+        "top_tokens": None, "top_texts": None, "top_logprobs": None, "cached_tokens": 0, "hidden": None,
         "text": " a", "score": None, "finished": True, "finish_reason": "stop", "tokens": [0], "token_texts": [" a"],
         "spans": [[0, 2]], "logprobs": [0.0], "token_scores": [-1.0], "total_logprob": 0.0, "perplexity": 1.0,
         "logits": [[0.5, None]],

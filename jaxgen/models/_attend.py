@@ -80,12 +80,12 @@ def _by_rows(queries: Array, positions: Array, segments: list[Segment], pattern:
 
     def read(index: Array, parts: Array) -> Array:
         row, block = (ends <= index).sum(dtype=jnp.int32), index - jnp.where(ends <= index, ends, 0).max()
-        own = (jax.lax.dynamic_slice_in_dim(x, row, 1) for x in (rows, positions))
-        part = jnp.concatenate(weigh(*own, [last.block(row, block * size, size)], pattern), axis=-1)
+        own, at = (jax.lax.dynamic_slice_in_dim(x, row, 1) for x in (rows, positions))
+        part = jnp.concatenate(weigh(own, at, [last.block(row, block * size, size)], pattern), axis=-1)
         return jax.lax.dynamic_update_slice(parts, part[None], (block, row, *[0 * row] * 5))
 
     # For each block its top score, total weight and values. One that is not read has the lowest top, and so no say.
-    unread = np.float32([np.finfo(np.float32).min, 1, *[0] * rows.shape[-1]])
+    unread = np.array([np.finfo(np.float32).min, 1, *[0] * rows.shape[-1]], np.float32)
     parts = jnp.broadcast_to(unread, (blocks, *rows.shape[:-1], len(unread)))
     parts = jax.lax.fori_loop(jnp.int32(0), ends[-1], read, parts)
     if others:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxgen._buckets import largest_divisor
 from jaxgen._logits import log_softmax, logprob_of, pick
 from jaxgen._model import Model
+from jaxgen.decode._layers import States
 from jaxgen.decode._plan import Plan
 from jaxgen.decode._reader import logits_of
 from jaxgen.decode._reference import Reference
@@ -43,23 +44,24 @@ def per_token(
         assert prompts is not None
         return prompts.context(tokens, jnp.full((batch, width), count, jnp.int32), plan.eos_token_ids)
 
-    def transformed(state: Any, position: tuple[Array, Array, Array]) -> tuple[Any, Array]:
-        index, raw, chosen = position
-        processed = apply(transform, raw, context(index).replace(state=state))
+    def transformed(state: Any, position: tuple[Array, Array, Array, States]) -> tuple[Any, Array]:
+        index, raw, chosen, layers = position
+        processed = apply(transform, raw, context(index).replace(state=state, _layers=layers))
         return transform.update(chosen, score_of(processed, chosen), context(index + 1).replace(state=state)), processed
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def chunk(state: Any, positions: tuple[Array, Array, Array, Array | None]) -> tuple[Any, dict[str, Array]]:
-        indices, states, chosen, other_states = positions
+    def chunk(state: Any, positions: tuple[Array, Array, Array, Array | None, States]) -> tuple[Any, dict[str, Array]]:
+        indices, states, chosen, other_states, layers = positions
         raw = logits_of(model, states)
         processed = log_softmax(raw) if plan.strategy.sums_logits else raw
         if prompts is not None:
-            state, processed = jax.lax.scan(transformed, state, (indices, processed, chosen))
+            state, processed = jax.lax.scan(transformed, state, (indices, processed, chosen, layers))
         fields = {
             "logprobs": logprob_of(raw, chosen),
             "token_scores": score_of(processed, chosen),
             "is_beaten": ~(pick(raw, chosen) >= raw.max(axis=-1)),
             **plan.recording.entries(raw, processed),
+            **plan.layers.entries(layers),
         }
         if entropy:
             fields["entropy"] = _entropy(log_softmax(processed))
@@ -69,7 +71,7 @@ def per_token(
             fields["kl"] = _kl(log_softmax(raw), log_softmax(other))
         return state, fields
 
-    arrays = reading.hidden, tokens, None if reference is None else reference.reading.hidden
+    arrays = reading.hidden, tokens, None if reference is None else reference.reading.hidden, reading.states
     by_position = jnp.arange(slots), *jax.tree.map(lambda array: jnp.moveaxis(array, 2, 0), arrays)
     chunks = jax.tree.map(lambda array: array.reshape(slots // size, size, *array.shape[1:]), by_position)
     _, fields = jax.lax.scan(chunk, None if prompts is None else initial_state(transform, context(0)), chunks)

@@ -9,6 +9,7 @@ from jaxgen._arguments import is_traced
 from jaxgen._model import Model
 from jaxgen._pytree import PyTree, first
 from jaxgen.decode._inputs import Inputs, checked_model
+from jaxgen.decode._layers import Layers
 from jaxgen.decode._prefill import prefill
 from jaxgen.decode._teacher_forcing import Reading, teacher_force
 from jaxgen.decode._tokens import Tokens
@@ -25,10 +26,14 @@ class Reference(PyTree):
         prefix = inputs.prefix
         model, inputs = jax.tree.map(_constant, (model, inputs.replace(prefix=None)))
         if prefix is not None:
+            if prefix._has_vectors:
+                raise ValueError(
+                    "a reference reads the prefix again, which it cannot where that was read as embeddings"
+                )
             # The cache of a prefix belongs to the scored model's weights, so only its tokens are of use.
             real = first(prefix.lengths, prefix.tokens.shape[1])
             inputs = inputs.replace(prefix=prefill(model, prefix.tokens, attention_mask=real))
-        return cls(model, teacher_force(model, inputs, targets)[0])
+        return cls(model, teacher_force(model, Layers(), inputs, targets)[0])
 
 
 def _constant(leaf: Array) -> Array:

@@ -1,6 +1,6 @@
 """Teacher-forced scoring."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import jax
@@ -48,6 +48,7 @@ def score(
     generation_config: Any = None,
     entropy: bool = False,
     reference: Model | None = None,
+    return_hidden: bool | Sequence[int] | None = None,
 ) -> Scores:
     """Scores given continuations of the prompts. It is traceable and differentiable.
 
@@ -71,6 +72,7 @@ def score(
         entropy: Also return the entropy at each position, after the transform.
         reference: Another model of the same tokens. Also returns its log-probabilities, and the exact KL divergence
             of `model` from it at each position. No gradient reaches it.
+        return_hidden: Also return hidden states, as for `generate`.
 
     Raises:
         ValueError: An argument has a bad value. Under the caller's `jit`, a row with a bad value scores NaN instead.
@@ -87,7 +89,8 @@ def score(
     if not isinstance(entropy, bool):
         raise TypeError(f"entropy must be True or False, got {entropy!r}")
     settings = {"transform": transform, "eos_token_id": eos_token_id, "generation_config": generation_config}
-    plan = make_plan(model, top_logprobs=top_logprobs, return_logits=return_logits, **settings).replace(draft=None)
+    outputs = {"top_logprobs": top_logprobs, "return_logits": return_logits, "return_hidden": return_hidden}
+    plan = make_plan(model, **outputs, **settings).replace(draft=None)
     if plan.guidance_scale is not None:
         raise ValueError("score does not take guidance_scale: set it to 1, or score a model from models.combine")
     given = {"prefix": prefix, "source": source, "decoder_input_ids": decoder_input_ids}
@@ -114,14 +117,14 @@ def score(
     if score_mask is not None:
         name, ids = ("input_ids", input_ids) if targets is None else ("targets", targets)
         wanted = scored.replace(mask=scored.mask & Tokens.read(name, ids, "score_mask", score_mask, (2, 3)).mask)
-    size = scored.ids.size * plan.recording.bytes_per_position(model.vocab_size)
-    require_memory(size, f"return_logits or top_logprobs for {scored.ids.size:,} positions")
+    size = scored.ids.size * (plan.recording.bytes_per_position(model.vocab_size) + plan.layers.bytes_per_position)
+    require_memory(size, f"return_hidden, return_logits or top_logprobs for {scored.ids.size:,} positions")
     ends = tuple(plan.eos_token_ids.tolist())
     plan.transform.check(Setup(model.vocab_size, ends, batch, None if targets is None else lengths))
 
     rows = _padded_rows(model, plan, inputs, wanted)
     candidates = jax.tree.map(lambda x: x if x.ndim == 3 else x[:, None], scored.padded().with_rows(rows))
-    reading, prompts = teacher_force(model, inputs, candidates)
+    reading, prompts = teacher_force(model, plan.layers, inputs, candidates)
     scores = _scores(
         model,
         plan.for_device,

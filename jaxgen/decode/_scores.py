@@ -22,6 +22,7 @@ class Scores(PyTree):
         reference_logprobs: With a `reference`, its own log-probability of each token.
         kl: With a `reference`, `sum(p * log(p / q))` over the vocabulary, for the model's own distribution p and the
             reference's q. No transform changes it.
+        hidden: With `return_hidden`, the float32 states from which each token is predicted.
     """
 
     logprobs: Float[Array, "*rows steps"]
@@ -36,3 +37,4 @@ class Scores(PyTree):
     entropy: Float[Array, "*rows steps"] | None = None
     reference_logprobs: Float[Array, "*rows steps"] | None = None
     kl: Float[Array, "*rows steps"] | None = None
+    hidden: Float[Array, "*rows steps layers width"] | None = None

@@ -10,6 +10,7 @@ from jaxgen._programs import Program, is_tracing
 from jaxgen._pytree import PyTree, first
 from jaxgen.decode import _sizes
 from jaxgen.decode._inputs import Inputs
+from jaxgen.decode._layers import Layers, States
 from jaxgen.decode._reader import fed_when_read, fork, padded_prompts, positions_from, read_prompts
 from jaxgen.decode._tokens import Tokens
 from jaxgen.strategies._prompts import Prompts
@@ -20,29 +21,33 @@ class Reading(PyTree):
 
     Attributes:
         hidden: The state from which each token is predicted.
+        states: Those of the layers that were asked for.
         valid: False for input that would have raised, had its values been known on the host.
     """
 
     hidden: Float[Array, "rows n slots hidden"]
+    states: States
     valid: Bool[Array, "rows n"]
 
 
-def teacher_force(model: Model, inputs: Inputs, targets: Tokens) -> tuple[Reading, Prompts]:
+def teacher_force(model: Model, layers: Layers, inputs: Inputs, targets: Tokens) -> tuple[Reading, Prompts]:
     """Reads `[rows, n, slots]` targets after their prompts. Rows past those of `inputs` are filler."""
     rows, width, slots = targets.ids.shape
     ahead, shares = 0 if width > 1 else slots - 1, inputs.batch > 1
     if (lengths := inputs.known_lengths) is None or is_tracing() or is_traced(model, inputs, targets):
         inputs = _sizes.bucketed(inputs)
         sizes = _sizes.traced_sizes(inputs, rows, ahead, shares=shares)
-        return _read_traced(model, inputs, targets, sizes=dataclasses.replace(sizes, forks=width > 1))
+        return _read_traced(model, layers, inputs, targets, sizes=dataclasses.replace(sizes, forks=width > 1))
     needed = int(lengths.max()) + ahead
     sizes = _sizes.sizes_from_python(model, inputs, rows, needed, _sizes.LEAST_SLOTS * 2, shares=shares)
     if lengths.max() == 1 and inputs.prefix is None:
         sizes = dataclasses.replace(sizes, slots=needed)
-    return _read(model, inputs, targets, sizes=dataclasses.replace(sizes, forks=width > 1))
+    return _read(model, layers, inputs, targets, sizes=dataclasses.replace(sizes, forks=width > 1))
 
 
-def _read(model: Model, inputs: Inputs, targets: Tokens, *, sizes: _sizes.Sizes) -> tuple[Reading, Prompts]:
+def _read(
+    model: Model, layers: Layers, inputs: Inputs, targets: Tokens, *, sizes: _sizes.Sizes
+) -> tuple[Reading, Prompts]:
     tokens, lengths, valid = targets.packed(model.vocab_size)
     _, width, slots = tokens.shape
     prompts, fed = padded_prompts(model, inputs, sizes)
@@ -56,8 +61,8 @@ def _read(model: Model, inputs: Inputs, targets: Tokens, *, sizes: _sizes.Sizes)
         cache = fork(cache, width=width, slots=slots, reorders=False)
     last = xp.broadcast_to(prompts.last_token[..., None], (*lengths.shape, 1))
     before, mask = xp.concatenate([last, tokens[..., :-1]], axis=-1), first(lengths, slots)
-    hidden, _ = model._read(before, positions_from(model, fed, mask), mask, cache, hidden=True)
-    return Reading(hidden, valid), prompts
+    hidden, states, _ = layers.read(model, before, positions_from(model, fed, mask), mask, cache)
+    return Reading(hidden, states, valid), prompts
 
 
 _read_traced = Program(_read)

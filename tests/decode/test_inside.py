@@ -65,6 +65,9 @@ def test_each_transform_finds_its_own_layers_also_with_a_draft():
     expected = 2 * model.logits(out.hidden[..., 0, :]) + model.logits(out.hidden[..., 1, :])
     np.testing.assert_allclose(out.logits, expected, atol=1e-4)
 
+    scored = decode.score(model, PROMPTS, out.tokens, transform=transform)
+    np.testing.assert_allclose(scored.token_scores, out.token_scores, atol=1e-4)
+
     steps = decode.stream(model, PROMPTS, **settings, eos_token_id=(), draft=decode.PromptLookup(2, 1))
     np.testing.assert_allclose(np.stack([step.hidden for step in steps], axis=2), out.hidden, atol=1e-4)
     assert_same(steps.result(), out)
@@ -196,6 +199,10 @@ MISTAKES = {
     "negative prompt needs a guidance_scale": lambda: generate(negative_prompt_ids=NEGATIVE),
     "negative_prompt_ids has 3 rows": lambda: generate(**GUIDED | {"negative_prompt_ids": [[4]] * 3}),
     "negative prompt and its new tokens": lambda: generate(**GUIDED | {"negative_prompt_ids": [4] * 9}, capacity=8),
+    "score does not take guidance": lambda: decode.score(own_model(), PROMPTS, generation_config={"guidance_scale": 2}),
+    "reference reads the prefix again": lambda: decode.score(
+        own_model(), PROMPTS, prefix=decode.prefill(own_model(), embeddings=VECTORS), reference=own_model()
+    ),
     "guidance_scale is for decoders": lambda: generate(transformer("t5"), **GUIDED),
 }
 

@@ -40,6 +40,8 @@ def test_hidden_states_along_each_beam(name):
             expected = states_alone(pair.theirs, prompt, tokens)
             np.testing.assert_allclose(states[: len(tokens)], expected, rtol=1e-4, atol=1e-4)
             assert not states[len(tokens) :].any()
+    scored = decode.score(pair.ours, PROMPTS, out.tokens, target_mask=out.mask, return_hidden=[-1, 1])
+    np.testing.assert_allclose(scored.hidden, np.asarray(out.hidden)[..., [2, 1], :], rtol=1e-4, atol=1e-4)
 
 
 def steer(vector, hidden, layer, positions):
@@ -109,6 +111,8 @@ def test_a_combination_of_two_architectures_equals_the_formula():
     prefixes = None, decode.prefill(other.ours, starts)
     combined = models.combine(lambda a, b: 1.5 * a - 0.5 * b, one.ours, other.ours, prefixes=prefixes)
     out = decode.generate(combined, PROMPTS, max_new_tokens=6, generation_config=BEAMS, return_logits="raw")
+    scored = decode.score(combined, PROMPTS, out.tokens, target_mask=out.mask)
+    np.testing.assert_allclose(scored.logprobs, out.logprobs, atol=1e-4)
     for prompt, start, results, logits in zip(PROMPTS, starts, out.tolist(), np.asarray(out.logits), strict=True):
         for tokens, ours in zip(results, logits, strict=True):
             a, b = logprobs_alone(one.theirs, prompt, tokens), logprobs_alone(other.theirs, start + prompt, tokens)

@@ -2,14 +2,13 @@
 
 import collections
 import copy
+import json
 import time
 
 import jax
-import outlines_core
+import outlines_core.json_schema
 
 from jaxgen import constraints
-from jaxgen.constraints._json_pattern import json_pattern
-from jaxgen.constraints._schema import read_schema
 from jaxgen.constraints._vocabulary import vocabulary_of
 
 _FIELDS = {
@@ -28,9 +27,9 @@ SCHEMA = {"type": "object", "properties": _FIELDS, "required": list(_FIELDS), "a
 
 
 def build_times(tokenizer) -> dict:
-    """Wall seconds for jaxgen's table and for outlines-core's index of the same pattern, and the table's bytes.
+    """Wall seconds for jaxgen's table and for outlines-core's index of the same schema, and the table's bytes.
 
-    Both sides start from a tokenizer that has not been read before. Only jaxgen's includes writing the pattern.
+    Both sides start from a tokenizer that has not been read before.
     """
     jax.device_put(0)  # Starting the backend is no part of a build.
     fresh = copy.copy(tokenizer)
@@ -38,12 +37,12 @@ def build_times(tokenizer) -> dict:
     constraint = jax.block_until_ready(constraints.json_schema(fresh, SCHEMA))
     ours = time.perf_counter() - start
 
-    pattern = json_pattern(read_schema(SCHEMA), vocabulary_of(fresh))
     fresh = copy.copy(tokenizer)
     start = time.perf_counter()
     ids = collections.defaultdict(list)
     for index, piece in vocabulary_of(fresh).pieces.items():
         ids[piece].append(index)
+    pattern = outlines_core.json_schema.build_regex_from_schema(json.dumps(SCHEMA))
     outlines_core.Index(pattern, outlines_core.Vocabulary(tokenizer.eos_token_id, dict(ids)))
     theirs = time.perf_counter() - start
 

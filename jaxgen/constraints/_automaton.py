@@ -1,56 +1,114 @@
-"""The automaton of a pattern over bytes, which outlines-core builds."""
+"""An automaton over bytes, with a stack and two counters."""
 
-import dataclasses
-import marshal
-import subprocess
-import sys
-from pathlib import Path
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, UInt16
+from jaxtyping import Int32
 
-from jaxgen.constraints import _worker
-from jaxgen.constraints._limits import BUILD_CPU_SECONDS, BUILD_MEMORY_BYTES, MAX_STATES, too_large
+from jaxgen.constraints._characters import ALL, NONE, Characters
+from jaxgen.constraints._encoding import divide, template
+from jaxgen.constraints._language import Language
+from jaxgen.constraints._limits import MAX_STATES, too_large
 
-DEAD = 0
-"""The state of a text that no match starts with."""
+DEAD, ENDED, RETURN, START = range(4)
+"""No match starts with the text; the end token was read; the top of the stack says what follows; nothing was read."""
+
+UNCOUNTED = np.iinfo(np.int32).max
 
 
-@dataclasses.dataclass(frozen=True)
+class Call(NamedTuple):
+    """A state that reads nothing. It pushes `resume` and goes on from `entry`.
+
+    Attributes:
+        deepens: Whether it counts towards `max_depth`.
+        allowance: How many states of `Automaton.counting` may be entered before the return.
+    """
+
+    entry: int
+    resume: int
+    deepens: bool
+    allowance: int
+
+
 class Automaton:
-    """Reads UTF-8 from `start`, and is in a `final` state after exactly the texts that match."""
+    """Reads UTF-8 from `START`, and is in a `final` state with an empty stack after exactly the texts that match.
 
-    start: int
-    final: Bool[np.ndarray, " states"]
-    successors: UInt16[np.ndarray, "256 states"]
+    Attributes:
+        rooms: In a string with a greatest length, that length less the fewest characters that must still come.
+        ticking: The states of such strings that lie between two characters.
+    """
 
+    def __init__(self) -> None:
+        self._successors = np.zeros((MAX_STATES, 256), np.int32)  # The system provides each page when it is written.
+        self._shared: dict[tuple[object, ...], np.ndarray] = {}
+        self.rooms = [UNCOUNTED] * (START + 1)
+        self.final, self.counting, self.ticking = {ENDED}, set[int](), set[int]()
+        self.calls: dict[int, Call] = {}
 
-def build_automaton(pattern: str) -> Automaton:
-    start, final, transitions = marshal.loads(_run_worker(pattern))
-    number = {state: index for index, state in enumerate(transitions, start=DEAD + 1)}
-    successors = np.zeros((257, len(number) + 1), np.uint16)  # The last row is for outlines-core's own end token.
-    for state, row in transitions.items():
-        successors[list(row), number[state]] = [number.get(target, DEAD) for target in row.values()]
-    return Automaton(number[start], np.array([False, *(state in final for state in number)]), successors[:256])
+    @classmethod
+    def of(cls, language: Language) -> "Automaton":
+        automaton = cls()
+        states = [automaton.add() for _ in language.rows]
+        for state, row in zip(states, language.rows, strict=True):
+            automaton.connect(state, [(characters, states[target]) for characters, target in row])
+        automaton.final.update(state for state, is_final in zip(states, language.final, strict=True) if is_final)
+        automaton.start_at(states[0])
+        return automaton
 
+    def __len__(self) -> int:
+        return len(self.rooms)
 
-def _run_worker(pattern: str) -> bytes:
-    try:
-        import outlines_core
-    except ImportError as error:
-        raise ImportError("constraints need outlines-core: pip install 'jaxgen[constraints]'") from error
+    @property
+    def successors(self) -> Int32[np.ndarray, "states 256"]:
+        return self._successors[: len(self)]
 
-    arguments = Path(outlines_core.__file__).parents[1], MAX_STATES, BUILD_CPU_SECONDS, BUILD_MEMORY_BYTES
-    command = [sys.executable, "-I", "-S", _worker.__file__, *map(str, arguments)]
-    result = subprocess.run(command, input=pattern.encode("ascii"), capture_output=True, check=False)
-    if result.returncode == 0:
-        return result.stdout
-    message = result.stderr.decode(errors="replace").strip()
-    if result.returncode == _worker.TOO_MANY_STATES:
-        raise too_large(f"its automaton has more than {MAX_STATES:,} states")
-    if result.returncode == _worker.OUT_OF_TIME or "memory allocation" in message or "MemoryError" in message:
-        effort = f"{BUILD_CPU_SECONDS} CPU seconds and {BUILD_MEMORY_BYTES >> 20} MiB"
-        raise too_large(f"its automaton, which may have {MAX_STATES:,} states, could not be built in {effort}")
-    if "Failed to build DFA" in message:  # The syntax is ours and valid, which leaves the limit on nesting.
-        raise ValueError("the constraint is nested too deeply for outlines-core")
-    raise RuntimeError(f"outlines-core failed with status {result.returncode}: {message[-500:]}")
+    def add(self, room: float = float("inf")) -> int:
+        if len(self) == MAX_STATES:
+            raise too_large(f"its automaton has more than {MAX_STATES:,} states")
+        self.rooms.append(UNCOUNTED if room in (float("inf"), UNCOUNTED) else int(room))
+        return len(self) - 1
+
+    def start_at(self, state: int) -> None:
+        self.start = state
+        self._successors[START] = self._successors[state]
+        if state in self.final:
+            self.final.add(START)
+
+    def connect(self, state: int, row: Iterable[tuple[Characters, int]], is_quoted: bool = False) -> None:
+        """Adds the bytes of each set of characters: their UTF-8, and in a JSON string their escapes."""
+        row = list(row)
+        parts = [(*divide(characters, is_quoted), target) for characters, target in row]
+        longer: dict[int, Characters] = {}
+        for _, rest, target in parts:
+            if rest:
+                longer[target] = longer.get(target, NONE) ^ rest
+        # Escaping what needs none takes states of its own, unless all characters lead the same way.
+        if is_quoted and len(row) == 1 and row[0][0] == ALL:
+            longer = {row[0][1]: ALL}
+        if longer:
+            self._successors[state] = self._first_bytes(tuple(longer.values()), tuple(longer), is_quoted)
+        for plain, _, target in parts:
+            self._successors[state, plain] = target
+
+    def _first_bytes(self, sets: tuple[Characters, ...], targets: tuple[int, ...], is_quoted: bool) -> np.ndarray:
+        """Adds the states inside characters, which all states that agree on these sets share."""
+        if (key := (sets, targets, is_quoted)) not in self._shared:
+            rows, reached = template(sets, is_quoted)
+            counted = {index: self.rooms[one] for index, one in enumerate(targets) if self.rooms[one] != UNCOUNTED}
+            rooms = (max((counted[i] for i in some if i in counted), default=UNCOUNTED) for some in reached[:-1])
+            inner = [self.add(room) for room in rooms]
+            filled = np.array([DEAD, *targets, *inner], np.int32)[rows]
+            self._successors[inner] = filled[:-1]
+            self._shared[key] = filled[-1].copy()
+        return self._shared[key]
+
+    def wastes(self, successors: Int32[np.ndarray, "bytes states"]) -> Int32[np.ndarray, "bytes states"]:
+        """How much of a counter's slack each transition uses up. There is always a way to finish that uses none."""
+        rooms, states = np.array(self.rooms, np.int32), np.arange(len(self))
+        wastes = np.isin(states, list(self.counting)).astype(np.int32)[successors]
+        counted = np.flatnonzero(rooms != UNCOUNTED)
+        after = rooms[successors[:, counted]]
+        used = np.isin(counted, list(self.ticking)) + rooms[counted] - after
+        wastes[:, counted] += np.where(after == UNCOUNTED, 0, used)
+        return wastes

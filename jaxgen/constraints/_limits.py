@@ -1,15 +1,52 @@
 """How large a constraint may get. Each stage checks as it goes, so that an error comes before the cost does."""
 
-MAX_STATES = 50_000
-MAX_TABLE_BYTES = 2**27
-MAX_PATTERN_LENGTH = 2**23
+import contextlib
+import contextvars
+import time
+from collections.abc import Iterator
+
+MAX_PATTERN_STATES = 50_000
+MAX_STATES = 2**17
+MAX_TABLE_BYTES = 2**28
 MAX_ALTERNATIVES = 2_000
-BUILD_CPU_SECONDS = 3
-BUILD_MEMORY_BYTES = 2**29
+MAX_DEPTH = 1_000
+BUILD_CPU_SECONDS = 10
 
 
 def too_large(reason: str) -> ValueError:
     return ValueError(
-        f"the constraint is too large: {reason}. Lower its counts (such as {{m,n}}, maxLength and maxItems), "
+        f"the constraint is too large: {reason}. Lower its counts (such as {{m,n}}, minLength and minItems), "
         r"or narrow its character classes ([A-Za-z] takes one state, and \w, which covers Unicode, hundreds)"
     )
+
+
+class _Clock:
+    def __init__(self) -> None:
+        self._deadline = time.thread_time() + BUILD_CPU_SECONDS
+        self._next_look = 0.0
+
+    def is_out(self) -> bool:
+        # Reading the CPU's clock is a system call, and it cannot run faster than the wall's.
+        if time.monotonic() < self._next_look:
+            return False
+        left = self._deadline - time.thread_time()
+        self._next_look = time.monotonic() + left
+        return left < 0
+
+
+_clock = contextvars.ContextVar[_Clock | None]("clock", default=None)
+
+
+@contextlib.contextmanager
+def time_limit() -> Iterator[None]:
+    """Starts the clock that `check_time` reads. It bounds the work that no count of states does."""
+    token = _clock.set(_Clock())
+    try:
+        yield
+    finally:
+        _clock.reset(token)
+
+
+def check_time() -> None:
+    if (clock := _clock.get()) and clock.is_out():
+        raise too_large(f"it could not be built in {BUILD_CPU_SECONDS} CPU seconds")

@@ -1,62 +1,263 @@
-"""Reads a JSON schema. Each keyword is either enforced, or an annotation, or an error."""
+"""Reads a JSON schema of any draft into one form, a subschema at a time as each is needed."""
 
 import collections
-import difflib
 import functools
-import itertools
 import json
-import urllib.parse
-from collections.abc import Mapping
-from typing import Any
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, TypeAlias
 
-from jaxgen.constraints._formats import FORMATS
-from jaxgen.constraints._shape import TYPES, Shape, Shapes, identity, intersect
-from jaxgen.constraints._translate import parse
+import referencing
+import referencing.exceptions
+import referencing.jsonschema
 
-_ANNOTATIONS = {
-    *("title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"),
-    *("$schema", "$comment", "$defs", "definitions"),
+from jaxgen.constraints import _keywords
+from jaxgen.constraints._ecma import SchemaPattern
+from jaxgen.constraints._formats import IDLE_FORMATS, INTEGER_FORMATS, STRING_FORMATS
+from jaxgen.constraints._keywords import DEPENDENCIES, LATEST, LOWER_BOUNDS, SIZES, UPPER_BOUNDS
+
+_SPECIFICATIONS = {
+    3: referencing.jsonschema.DRAFT3,
+    4: referencing.jsonschema.DRAFT4,
+    6: referencing.jsonschema.DRAFT6,
+    7: referencing.jsonschema.DRAFT7,
+    2019: referencing.jsonschema.DRAFT201909,
+    2020: referencing.jsonschema.DRAFT202012,
 }
-_ENFORCED = {
-    *("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", "discriminator"),
-    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
-    *("minLength", "maxLength", "pattern", "format"),
-    *("minItems", "maxItems", "prefixItems", "items"),
-    *("properties", "required", "additionalProperties"),
-}
-_BOUNDS = {
-    "minimum": ("low", 0),
-    "exclusiveMinimum": ("low", 1),
-    "maximum": ("high", 0),
-    "exclusiveMaximum": ("high", -1),
-}
-_COUNTS = {
-    "minLength": ("string", "min_length"),
-    "maxLength": ("string", "max_length"),
-    "minItems": ("array", "min_items"),
-    "maxItems": ("array", "max_items"),
-}
-_NUMBERS = frozenset({"integer", "number"})
+
+Terms: TypeAlias = tuple[tuple["Schema", bool], ...]
+"""The values that are valid under each schema marked true, and invalid under each marked false."""
 
 
-def read_schema(schema: Any) -> Shapes:
-    document = _as_json(schema)
-    if not isinstance(document, dict):
-        raise ValueError(f"schema must be a JSON object, got {document!r}")
-    return _Reader(document).read(document, "#")
+class Assertion(NamedTuple):
+    """A keyword with its value read. Only breaking one that `is_binding` makes a value surely invalid."""
+
+    keyword: str
+    value: Any
+    is_binding: bool
 
 
-def _as_json(schema: Any) -> Any:
-    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        schema = schema.model_json_schema()
-    if not isinstance(schema, Mapping | str):
-        raise TypeError(f"schema must be a dict, JSON text or a pydantic model class, got {schema!r}")
+class Others(NamedTuple):
+    """A schema for the properties that have none of these names and match none of these patterns."""
+
+    names: frozenset[str]
+    patterns: tuple[SchemaPattern, ...]
+    schema: "Schema"
+
+
+class Contains(NamedTuple):
+    """From `least` to `most` items must be valid under a schema or, unless it `holds`, invalid."""
+
+    schema: "Schema"
+    least: int = 1
+    most: float = math.inf
+    holds: bool = True
+
+
+class Document:
+    """A whole schema.
+
+    Attributes:
+        root: The schema at `#`.
+        warnings: What is not enforced as the caller might expect.
+    """
+
+    def __init__(self, contents: Mapping[str, Any] | str | bool) -> None:
+        parsed = _as_json(contents)
+        self.schemas: dict[Any, Schema] = {}
+        self.warnings: list[str] = []
+        draft = _keywords.draft_of(parsed, LATEST) if isinstance(parsed, dict) else LATEST
+        resource = _SPECIFICATIONS[draft].create_resource(parsed)
+        uri = _own_id(parsed, draft) or ""
+        resolver = referencing.Registry().with_resource(uri, resource).resolver(uri)
+        self.root = self.schema(parsed, "#", draft, resolver)
+
+    def schema(self, contents: Any, path: str, draft: int, resolver: Any) -> "Schema":
+        """Equal subschemas are one object, so that what is worked out for one serves them all."""
+        if not isinstance(contents, dict | bool):
+            raise ValueError(f"the schema at {path} must be an object or a boolean, got {contents!r}")
+        text = json.dumps(contents)
+        key = id(contents) if '"$ref"' in text else text, draft  # What a reference means depends on where it stands.
+        if key not in self.schemas:
+            self.schemas[key] = Schema(self, contents, path, draft, resolver)
+        return self.schemas[key]
+
+
+class Schema:
+    """One subschema, at `path`."""
+
+    def __init__(
+        self, document: Document, contents: dict[str, Any] | bool, path: str, draft: int, resolver: Any
+    ) -> None:
+        self.path, self.is_false = path, contents is False or contents == {"not": {}}
+        self._contents = contents if isinstance(contents, dict) else {}
+        self._document, self._resolver = document, resolver
+        self._draft = _keywords.draft_of(self._contents, draft)
+
+    @functools.cached_property
+    def assertions(self) -> list[Assertion]:
+        if self.is_false:
+            return [Assertion("type", frozenset(), True)]
+        contents = self._contents
+        known = [
+            keyword for keyword, value in contents.items() if _keywords.asserts(keyword, value, self.path, self._draft)
+        ]
+        return [
+            Assertion(name, read, _keywords.is_binding(keyword, contents, self._draft) and self._is_of_draft(keyword))
+            for keyword in known
+            for name, read in self._read(keyword, contents[keyword])
+        ]
+
+    def terms(self, holds: bool = True) -> Terms:
+        """This schema as a term. Terms that say the same should be equal, so a bare reference is followed."""
+        schema = next(one for one in self._followed() if [a.keyword for a in one.assertions] != ["$ref"])
+        is_idle = not schema.assertions if holds else schema.is_false
+        return () if is_idle else ((schema, holds),)
+
+    def with_parts(self, trail: tuple["Schema", ...] = ()) -> Iterator[tuple["Schema", Assertion]]:
+        """The assertions, with those of `$ref` and `allOf` in their places."""
+        if self in trail:
+            raise self._circular()
+        for assertion in self.assertions:
+            if assertion.keyword in ("$ref", "allOf"):
+                for part in assertion.value:
+                    yield from part.with_parts((*trail, self))
+            else:
+                yield self, assertion
+
+    def _followed(self) -> Iterator["Schema"]:
+        schema, seen = self, set()
+        while schema not in seen:
+            yield schema
+            seen.add(schema)
+            schema = schema.assertions[0].value[0]
+        raise self._circular()
+
+    def _circular(self) -> ValueError:
+        return ValueError(f"the schema at {self.path} is defined as itself, with no array or object in between")
+
+    def _is_of_draft(self, keyword: str) -> bool:
+        if keyword == "contains":
+            return not self._contents.keys() & {"minContains", "maxContains"}
+        return keyword != "items" or self._draft < 2020 or not isinstance(self._contents["items"], list)
+
+    def _read(self, keyword: str, value: Any) -> Iterator[tuple[str, Any]]:
+        contents, here = self._contents, f"{self.path}/{keyword}"
+        match keyword:
+            case "type":
+                yield keyword, frozenset([value] if isinstance(value, str) else value)
+            case "enum" | "const":
+                values = value if keyword == "enum" else [value]
+                scalars = [one for one in values if not isinstance(one, list | dict)]
+                yield "enum", (scalars, [self._constant(one, here) for one in values if isinstance(one, list | dict)])
+            case "minimum" | "maximum" | "exclusiveMinimum" | "exclusiveMaximum":
+                if value is True:  # Draft 4 marks the other keyword as exclusive.
+                    value = contents.get(keyword.removeprefix("exclusive").lower(), False)
+                if value is not False:
+                    yield keyword, (value, (LOWER_BOUNDS | UPPER_BOUNDS)[keyword])
+            case _ if keyword in SIZES:
+                yield keyword, int(value)
+            case "multipleOf" | "required":
+                yield keyword, value
+            case "uniqueItems" if value:
+                yield keyword, value
+            case "discriminator" if isinstance(value, dict) and isinstance(value.get("propertyName"), str):
+                yield keyword, [value["propertyName"]]  # OpenAPI and pydantic refuse an object without it.
+            case "pattern":
+                yield keyword, SchemaPattern(value, f"'pattern' at {self.path}")
+            case "format" if value in STRING_FORMATS or value in INTEGER_FORMATS:
+                yield keyword, value
+            case "format" if value not in IDLE_FORMATS:
+                self._document.warnings.append(f"the format {value!r} at {self.path} is unknown, and is not enforced")
+            case "$ref":
+                yield keyword, [self._referenced(value)]
+            case "allOf" | "anyOf" | "oneOf" | "prefixItems":
+                yield keyword, self._children(value, here)
+            case "not" | "propertyNames":
+                yield keyword, self._child(value, here)
+            case "if" if "then" in contents or "else" in contents:
+                yield keyword, [self._sibling(name) for name in ("if", "then", "else")]
+            case "items" if isinstance(value, list):
+                yield "prefixItems", self._children(value, here)
+                yield "items", (len(value), self._sibling("additionalItems"))
+            case "items":
+                exempt = len(contents.get("prefixItems", ())) if self._draft >= 2020 else 0
+                yield keyword, (exempt, self._child(value, here))
+            case "contains":
+                least = int(contents.get("minContains", 1))
+                least = least if self._draft >= 2019 else max(least, 1)
+                yield keyword, Contains(self._child(value, here), least, contents.get("maxContains", math.inf))
+            case "properties":
+                yield keyword, {name: self._child(one, f"{here}/{name}") for name, one in value.items()}
+            case "patternProperties":
+                schemas = (self._child(one, f"{here}/{source}") for source, one in value.items())
+                yield keyword, tuple(zip(self._name_patterns(), schemas, strict=True))
+            case "additionalProperties":
+                yield (
+                    keyword,
+                    Others(frozenset(contents.get("properties", ())), self._name_patterns(), self._child(value, here)),
+                )
+            case "unevaluatedItems" | "unevaluatedProperties":
+                yield keyword, self._child(value, here)
+            case _ if keyword in DEPENDENCIES:
+                yield "dependencies", {name: self._dependent(one, f"{here}/{name}") for name, one in value.items()}
+
+    def _name_patterns(self) -> tuple[SchemaPattern, ...]:
+        sources = self._contents.get("patternProperties", ())
+        return tuple(SchemaPattern(one, f"{one!r} of 'patternProperties' at {self.path}") for one in sources)
+
+    def _dependent(self, value: Any, path: str) -> "Schema":
+        return self._child({"required": value} if isinstance(value, list) else value, path)
+
+    def _constant(self, value: list[Any] | dict[str, Any], path: str) -> "Schema":
+        """The schema of exactly one array or object."""
+        if isinstance(value, list):
+            items = {"prefixItems": [{"const": item} for item in value]} if value else {}
+            contents = {"type": "array", "minItems": len(value), "maxItems": len(value), **items}
+        else:
+            members = {name: {"const": member} for name, member in value.items()}
+            contents = {"type": "object", "properties": members, "required": [*value], "additionalProperties": False}
+        return self._document.schema(contents, path, LATEST, self._resolver)
+
+    def _sibling(self, keyword: str) -> "Schema":
+        return self._child(self._contents.get(keyword, True), f"{self.path}/{keyword}")
+
+    def _children(self, schemas: list[Any], path: str) -> list["Schema"]:
+        return [self._child(one, f"{path}/{index}") for index, one in enumerate(schemas)]
+
+    def _child(self, contents: Any, path: str) -> "Schema":
+        resolver = self._resolver
+        if _own_id(contents, self._draft):
+            resolver = resolver.in_subresource(_SPECIFICATIONS[self._draft].create_resource(contents))
+        return self._document.schema(contents, path, self._draft, resolver)
+
+    def _referenced(self, reference: str) -> "Schema":
+        try:
+            found = self._resolver.lookup(reference)
+        # The last three come from a pointer that runs through something other than a schema.
+        except (referencing.exceptions.Unresolvable, AttributeError, TypeError, ValueError):
+            raise ValueError(
+                f"'$ref' at {self.path} points to {reference}, which is not in the schema; no other file is read"
+            ) from None
+        return self._document.schema(found.contents, reference, self._draft, found.resolver)
+
+
+def _own_id(contents: Any, draft: int) -> str | None:
+    if isinstance(contents, dict) and isinstance(contents.get("id" if draft <= 4 else "$id"), str):
+        return _SPECIFICATIONS[draft].create_resource(contents).id()
+    return None
+
+
+def _as_json(schema: Mapping[str, Any] | str | bool) -> Any:
     try:
         if isinstance(schema, str):
             schema = json.loads(schema.removeprefix("\ufeff"), object_pairs_hook=_without_repeats)
-        return json.loads(json.dumps(dict(schema) if isinstance(schema, Mapping) else schema, allow_nan=False))
+        parsed = json.loads(json.dumps(dict(schema) if isinstance(schema, Mapping) else schema, allow_nan=False))
     except (TypeError, ValueError) as error:
         raise ValueError(f"schema is not valid JSON: {error}") from None
+    if not isinstance(parsed, dict | bool):
+        raise ValueError(f"schema must be a JSON object, got {parsed!r}")
+    return parsed
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -64,140 +265,3 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if count > 1:
             raise ValueError(f"the key {name!r} occurs twice in one object")
     return dict(pairs)
-
-
-class _Reader:
-    def __init__(self, document: dict[str, Any]) -> None:
-        self._document = document
-        self._referenced: dict[str, Shapes | None] = {"#": None}  # `None` while it is being read.
-
-    def read(self, schema: Any, path: str) -> Shapes:
-        if isinstance(schema, bool):
-            return (Shape(path),) if schema else ()
-        if not isinstance(schema, dict):
-            raise ValueError(f"the schema at {path} must be an object or a boolean, got {schema!r}")
-        parts = [self._keyword(schema, keyword, path) for keyword in schema if _asserts(schema, keyword, path)]
-        shapes = functools.reduce(intersect, [(Shape(path),), *parts])
-        if all(shape.mentioned and not shape.mentioned & shape.types and not shape.values for shape in shapes):
-            raise ValueError(f"no value is valid under the schema at {path}: its keywords contradict each other")
-        return shapes
-
-    def _subschema(self, schema: Any, path: str) -> Shapes | None:
-        shapes = self.read(schema, path)
-        return None if shapes == (Shape(path),) else shapes
-
-    def _keyword(self, schema: dict[str, Any], keyword: str, path: str) -> Shapes:
-        """What one keyword allows."""
-        value, here = schema[keyword], f"{path}/{keyword}"
-
-        def expect(condition: Any, what: str) -> None:
-            if not condition:
-                raise ValueError(f"{keyword!r} at {path} must be {what}, got {value!r}")
-
-        def about(*mentioned: str, **fields: Any) -> Shapes:
-            return (Shape(path, mentioned=frozenset(mentioned), **fields),)
-
-        if keyword in _BOUNDS:
-            expect(type(value) in (int, float), "a number")
-            field, side = _BOUNDS[keyword]
-            return about(*_NUMBERS, **{field: (value, side)})
-        if keyword in _COUNTS:
-            expect(type(value) in (int, float) and value >= 0 and value == int(value), "a whole number")
-            kind, field = _COUNTS[keyword]
-            return about(kind, **{field: int(value)})
-        if keyword in ("enum", "allOf", "anyOf", "oneOf", "prefixItems"):
-            expect(isinstance(value, list) and value, "a list that is not empty")
-        match keyword:
-            case "type":
-                names = value if isinstance(value, list) else [value]
-                expect(all(name in TYPES for name in names), f"one or several of {', '.join(TYPES)}")
-                types = frozenset(names) | (_NUMBERS if "number" in names else frozenset())
-                return about(*types, types=types)
-            case "enum" | "const":
-                return about(values={identity(one): one for one in (value if keyword == "enum" else [value])})
-            case "$ref":
-                expect(isinstance(value, str) and value.partition("/")[0] == "#", "a local pointer, as '#/$defs/Name'")
-                return self._reference(value, path)
-            case "allOf":
-                return functools.reduce(intersect, self._each(value, here))
-            case "anyOf":
-                return tuple(itertools.chain(*self._each(value, here)))
-            case "oneOf":
-                # Two alternatives need only exclude each other among the values that the other keywords allow.
-                siblings = self.read({name: schema[name] for name in schema if name != keyword}, path)
-                alternatives = self._each(value, here)
-                _require_exclusive([intersect(siblings, shapes) for shapes in alternatives], path)
-                return tuple(itertools.chain(*alternatives))
-            case "discriminator":  # From OpenAPI and pydantic, which refuse an object without that property.
-                expect(isinstance(value, dict) and isinstance(value.get("propertyName"), str), "{'propertyName': name}")
-                return about(required=(value["propertyName"],))
-            case "pattern":
-                expect(isinstance(value, str), "a string")
-                parse(value, f"'pattern' at {path}")
-                return about("string", patterns=(value,))
-            case "format":
-                expect(isinstance(value, str) and value in FORMATS, f"one that can be enforced ({', '.join(FORMATS)})")
-                return about("string", patterns=(FORMATS[value],))
-            case "prefixItems":
-                return about(
-                    "array", prefix_items=tuple(self._subschema(s, f"{here}/{i}") for i, s in enumerate(value))
-                )
-            case "items":
-                expect(not isinstance(value, list), "one schema (a list goes under 'prefixItems')")
-                prefix = schema.get("prefixItems")
-                exempt = (None,) * len(prefix) if isinstance(prefix, list) else ()
-                return about("array", prefix_items=exempt, items=self._subschema(value, here))
-            case "properties":
-                expect(isinstance(value, dict), "an object")
-                return about("object", properties={n: self._subschema(s, f"{here}/{n}") for n, s in value.items()})
-            case "required":
-                expect(isinstance(value, list) and all(isinstance(name, str) for name in value), "a list of names")
-                return about("object", required=tuple(value))
-        assert keyword == "additionalProperties"
-        listed = dict.fromkeys(schema["properties"]) if isinstance(schema.get("properties"), dict) else {}
-        return about("object", properties=listed, other_properties=self._subschema(value, here))
-
-    def _each(self, schemas: list[Any], path: str) -> list[Shapes]:
-        return [self.read(schema, f"{path}/{index}") for index, schema in enumerate(schemas)]
-
-    def _reference(self, pointer: str, path: str) -> Shapes:
-        if pointer not in self._referenced:
-            self._referenced[pointer] = None
-            self._referenced[pointer] = self.read(self._look_up(pointer, path), pointer)
-        if (shapes := self._referenced[pointer]) is None:
-            raise ValueError(
-                f"'$ref' at {path} makes {pointer} recursive, and a finite automaton cannot follow nesting of any "
-                "depth: write out the levels that you need"
-            )
-        return shapes
-
-    def _look_up(self, pointer: str, path: str) -> Any:
-        found: Any = self._document
-        for step in urllib.parse.unquote(pointer).split("/")[1:]:
-            try:
-                found = found[int(step) if isinstance(found, list) else step.replace("~1", "/").replace("~0", "~")]
-            except (LookupError, TypeError, ValueError):
-                raise ValueError(f"'$ref' at {path} points to {pointer}, which is not in the schema") from None
-        return found
-
-
-def _asserts(schema: dict[str, Any], keyword: str, path: str) -> bool:
-    """Whether a keyword rules any value out. Raises if it might, and would not be enforced."""
-    if keyword in _ENFORCED:
-        return True
-    if keyword in _ANNOTATIONS or (keyword, path) == ("$id", "#"):
-        return False
-    if keyword == "uniqueItems" and schema[keyword] is False:
-        return False
-    close = difflib.get_close_matches(keyword, sorted(_ENFORCED | _ANNOTATIONS), n=1, cutoff=0.88)
-    advice = f"did you mean {close[0]!r}?" if close else "remove it, and check the output for it yourself"
-    raise ValueError(f"{keyword!r} at {path} is not a keyword that a constraint can enforce; {advice}")
-
-
-def _require_exclusive(alternatives: list[Shapes], path: str) -> None:
-    for (first, some), (second, others) in itertools.combinations(enumerate(alternatives), 2):
-        if intersect(some, others):
-            raise ValueError(
-                f"'oneOf' at {path} cannot be enforced, because a value might be valid under both its alternatives "
-                f"{first} and {second}: use 'anyOf', or give each its own type or a required 'const' property"
-            )

@@ -1,141 +1,124 @@
-"""What a schema allows, with references, `allOf` and `anyOf` worked out."""
+"""A set of JSON values of one type, with no alternatives left in it."""
 
-import dataclasses
-import itertools
 import math
-import re
-from collections.abc import Hashable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
-from jaxgen.constraints._limits import MAX_ALTERNATIVES, too_large
-from jaxgen.constraints._numbers import Bound, integer_bounds
-
-TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
-
-Shapes: TypeAlias = tuple["Shape", ...]
-"""The values that have any of these shapes. Where `None` stands instead, the schema is silent and allows all."""
+from jaxgen.constraints._bounds import Bound, integer_bounds
+from jaxgen.constraints._ecma import SchemaPattern
+from jaxgen.constraints._language import Language
+from jaxgen.constraints._multiples import is_multiple
+from jaxgen.constraints._schema import Contains, Others, Schema, Terms
 
 
-@dataclasses.dataclass(frozen=True)
-class Shape:
-    """The values that pass every field. As in JSON Schema, a field about one type says nothing of the others."""
+class Shape(NamedTuple):
+    """The values of one kind that pass every field. What is inside an array or object is left as `Terms`."""
 
-    path: str
-    types: frozenset[str] = frozenset(TYPES)  # Here "number" is a number that is not an integer.
-    mentioned: frozenset[str] = frozenset()  # The types that the schema names or has keywords for.
-    values: Mapping[Hashable, Any] | None = None  # By `identity`.
+    kind: str
+    mentioned: frozenset[str] = frozenset()  # The kinds that the schema names or has keywords for.
+    values: tuple[Any, ...] | None = None  # For a scalar, if there are few.
+    least: int = 0  # Characters, items or properties.
+    most: float = math.inf
+
     low: Bound = (-math.inf, 0)
     high: Bound = (math.inf, 0)
-    min_length: int = 0
-    max_length: float = math.inf
-    patterns: tuple[str, ...] = ()
-    min_items: int = 0
-    max_items: float = math.inf
-    prefix_items: tuple[Shapes | None, ...] = ()
-    items: Shapes | None = None
-    properties: Mapping[str, Shapes | None] = dataclasses.field(default_factory=dict)
+    whole: bool | None = None
+    steps: tuple[float, ...] = ()
+    gaps: tuple[int, ...] = ()  # What a number is not a multiple of.
+
+    inside: tuple[Language, ...] = ()
+    outside: tuple[Language, ...] = ()
+
+    prefix: tuple[Terms, ...] = ()
+    items: Terms = ()
+    contains: tuple[Contains, ...] = ()
+    unique_at: str | None = None  # The place of `uniqueItems`.
+
+    properties: tuple[tuple[str, Terms], ...] = ()  # A name may come more than once.
+    patterned: tuple[tuple[SchemaPattern, Schema], ...] = ()
+    others: tuple[Others, ...] = ()
+    names: Terms = ()
     required: tuple[str, ...] = ()
-    other_properties: Shapes | None = None
+    absent: frozenset[str] = frozenset()
+    lists_names: bool = False
 
-    def item(self, index: int) -> Shapes | None:
-        return self.prefix_items[index] if index < len(self.prefix_items) else self.items
+    def item(self, index: int) -> Terms:
+        return self.prefix[index] if index < len(self.prefix) else self.items
 
-    def member(self, name: str) -> Shapes | None:
-        return self.properties.get(name, self.other_properties)
+    def with_items(self, first: int, terms: Iterable[Terms], rest: Terms = ()) -> "Shape":
+        """Adds terms for the items from `first` on, and `rest` for all that follow those."""
+        added = [*[()] * first, *terms]
+        added += [rest] * (len(self.prefix) - len(added))
+        prefix = tuple(both(self.item(index), more) for index, more in enumerate(added))
+        return self._replace(prefix=prefix, items=both(self.items, rest))
 
+    def listed(self) -> list[str]:
+        """The names of the properties that the schema mentions and allows, in its order."""
+        names = dict.fromkeys([*(name for name, _ in self.properties), *self.required])
+        return [name for name in names if name not in self.absent]
 
-def intersect(some: Shapes, others: Shapes) -> Shapes:
-    """The values that both allow. The result is empty only if there is none, though it may not be empty even then."""
-    if len(some) * len(others) > MAX_ALTERNATIVES:
-        raise too_large(f"the schema at {some[0].path} has more than {MAX_ALTERNATIVES:,} alternatives")
-    merged = (_pruned(_merge(one, other)) for one, other in itertools.product(some, others))
-    return tuple(shape for shape in merged if shape.types and shape.values != {})
+    @property
+    def invites_others(self) -> bool:
+        """Whether to write properties that the schema neither lists nor has a pattern for.
 
+        Most schemas that list properties would allow others, and mean none.
+        """
+        if any(not others.schema.is_false for others in self.others):
+            return True
+        return not self.lists_names or (not self.patterned and self.least > len(self.listed()))
 
-def identity(value: Any) -> Hashable:
-    """Equal for values that JSON Schema counts as equal: 1 and 1.0, but not 1 and true."""
-    if isinstance(value, list):
-        return "array", tuple(map(identity, value))
-    if isinstance(value, dict):
-        return "object", frozenset((name, identity(member)) for name, member in value.items())
-    return _type_of(value), value
+    def member(self, name: str) -> Terms:
+        own = (terms for listed, terms in self.properties if listed == name)
+        patterned = (schema.terms() for pattern, schema in self.patterned if name in pattern.possible)
+        others = (
+            schema.terms()
+            for names, patterns, schema in self.others
+            if name not in names and not any(name in pattern.sure for pattern in patterns)
+        )
+        return both(*own, *patterned, *others)
 
+    def requiring(self, *names: str) -> "Shape":
+        return self._replace(required=tuple(dict.fromkeys(self.required + names)))
 
-def _both(some: Shapes | None, others: Shapes | None) -> Shapes | None:
-    if some is None or others is None:
-        return others if some is None else some
-    return some if some is others else intersect(some, others)
+    def allows(self, value: Any) -> bool:
+        """Whether a scalar of this kind passes."""
+        return (self.values is None or value in self.values) and self._passes(value)
 
+    def tidied(self) -> "Shape | None":
+        """Without the values that other fields rule out. `None` if it is plain that nothing is left."""
+        if self.values is not None:
+            values = tuple(filter(self._passes, self.values))
+            return Shape(self.kind, self.mentioned, values, whole=self.whole) if values else None
+        least, most = integer_bounds(self.low, self.high) if self.whole else (0, 0)
+        if self.low > self.high or least > most or max(self.least, len(self.required)) > self.most:
+            return None
+        return self if self.absent.isdisjoint(self.required) else None
 
-def _merge(a: Shape, b: Shape) -> Shape:
-    if a.values is None or b.values is None:
-        values = b.values if a.values is None else a.values
-    else:
-        values = {key: value for key, value in a.values.items() if key in b.values}
-    prefix = range(max(len(a.prefix_items), len(b.prefix_items)))
-    return Shape(
-        path=a.path if a.mentioned else b.path,
-        types=a.types & b.types,
-        mentioned=a.mentioned | b.mentioned,
-        values=values,
-        low=max(a.low, b.low),
-        high=min(a.high, b.high),
-        min_length=max(a.min_length, b.min_length),
-        max_length=min(a.max_length, b.max_length),
-        patterns=tuple(dict.fromkeys(a.patterns + b.patterns)),
-        min_items=max(a.min_items, b.min_items),
-        max_items=min(a.max_items, b.max_items),
-        prefix_items=tuple(_both(a.item(index), b.item(index)) for index in prefix),
-        items=_both(a.items, b.items),
-        properties={name: _both(a.member(name), b.member(name)) for name in {**a.properties, **b.properties}},
-        required=tuple(dict.fromkeys(a.required + b.required)),
-        other_properties=_both(a.other_properties, b.other_properties),
-    )
-
-
-def _pruned(shape: Shape) -> Shape:
-    """Without the types and the values that its other fields rule out."""
-    least, most = integer_bounds(shape.low, shape.high)
-    needed_items = range(min(shape.min_items, len(shape.prefix_items) + 1))
-    impossible = {
-        "integer": least > most,
-        "number": shape.low > shape.high,
-        "string": shape.min_length > shape.max_length,
-        "array": shape.min_items > shape.max_items or any(shape.item(index) == () for index in needed_items),
-        "object": any(shape.member(name) == () for name in shape.required),
-    }
-    values = shape.values and {key: value for key, value in shape.values.items() if _passes(shape, value)}
-    return dataclasses.replace(shape, types=frozenset(t for t in shape.types if not impossible.get(t)), values=values)
+    def _passes(self, value: Any) -> bool:
+        if self.kind == "number":
+            return (
+                self.low <= (value, 0) <= self.high
+                and self.whole in (None, value == int(value))
+                and all(is_multiple(value, step) == {True} for step in self.steps)
+                and all(is_multiple(value, gap) == {False} for gap in self.gaps)
+            )
+        return self.kind != "string" or (
+            self.least <= len(value) <= self.most
+            and all(value in language for language in self.inside)
+            and not any(value in language for language in self.outside)
+        )
 
 
-def _allows(shapes: Shapes | None, value: Any) -> bool:
-    return shapes is None or any(
-        _passes(s, value) and (s.values is None or identity(value) in s.values) for s in shapes
-    )
+EVERYTHING = (
+    Shape("null", values=(None,)),
+    Shape("boolean", values=(True, False)),
+    *map(Shape, ("number", "string", "array", "object")),
+)
 
 
-def _passes(shape: Shape, value: Any) -> bool:
-    """Whether a value passes every field but `values`."""
-    if (kind := _type_of(value)) not in shape.types:
-        return False
-    match kind:
-        case "integer" | "number":
-            return shape.low <= (value, 0) <= shape.high
-        case "string":
-            fits = shape.min_length <= len(value) <= shape.max_length
-            return fits and all(re.search(pattern, value) for pattern in shape.patterns)
-        case "array":
-            fits = shape.min_items <= len(value) <= shape.max_items
-            return fits and all(_allows(shape.item(index), item) for index, item in enumerate(value))
-        case "object":
-            complete = value.keys() >= set(shape.required)
-            return complete and all(_allows(shape.member(name), member) for name, member in value.items())
-    return True
+def both(*terms: Terms) -> Terms:
+    return tuple(dict.fromkeys(term for some in terms for term in some))
 
 
-def _type_of(value: Any) -> str:
-    if isinstance(value, float):
-        return "integer" if value.is_integer() else "number"
-    return {type(None): "null", bool: "boolean", int: "integer", str: "string", list: "array", dict: "object"}[
-        type(value)
-    ]
+def kind_of(scalar: Any) -> str:
+    return {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}[type(scalar)]

@@ -8,6 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
+NEVER_FIRST = b"\xff"
+"""A byte that UTF-8 lacks. Automata pass over it, except at the start of the text."""
+
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the other bytes as the code points from 256 up.
@@ -22,10 +25,12 @@ class Vocabulary:
     Attributes:
         pieces: What each token adds. It may hold part of a character.
         openings: What it adds as the first token, where SentencePiece drops its leading space.
+        strips: Whether decoding drops all white space at both ends of the text, as Marian's does.
     """
 
     pieces: dict[int, bytes]
     openings: dict[int, bytes]
+    strips: bool = False
 
     def has(self, character: str) -> bool:
         """Whether some token holds the character, or some tokens make it up."""
@@ -41,6 +46,17 @@ class Vocabulary:
     def spells(self, text: str) -> bool:
         """Whether some tokens decode to exactly this text."""
         return not text or _is_made_of(text.encode(), self._distinct_openings, self._distinct)
+
+    @functools.cached_property
+    def marked_pieces(self) -> dict[int, bytes]:
+        """The pieces as automata read them. They know of a dropped space; what changes more may not come first."""
+        if self.openings is self.pieces:
+            return self.pieces
+        return {
+            index: piece if self.openings[index] == piece.removeprefix(b" ") else NEVER_FIRST + piece
+            for index, piece in self.pieces.items()
+            if NEVER_FIRST not in piece
+        }
 
     @functools.cached_property
     def _distinct(self) -> set[bytes]:
@@ -68,14 +84,30 @@ _read: weakref.WeakKeyDictionary[Any, tuple[Any, Vocabulary]] = weakref.WeakKeyD
 
 def vocabulary_of(tokenizer: Any) -> Vocabulary:
     """Reads a tokenizer, or recalls it if it has gained no token since."""
-    if not hasattr(tokenizer, "convert_tokens_to_string"):
+    if not hasattr(tokenizer, "all_special_ids"):
         raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
-    added = tokenizer.added_tokens_decoder
+    added = {} if _is_mistrals(tokenizer) else tokenizer.added_tokens_decoder
     special = {*tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
     version = set(added), special
     if tokenizer not in _read or _read[tokenizer][0] != version:
-        _read[tokenizer] = version, read_vocabulary(tokenizer, special)
+        _read[tokenizer] = version, (_read_mistrals if _is_mistrals(tokenizer) else read_vocabulary)(tokenizer, special)
     return _read[tokenizer][1]
+
+
+def _is_mistrals(tokenizer: Any) -> bool:
+    """Whether it wraps mistral-common, which transformers prefers where that is installed."""
+    return hasattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer")
+
+
+def _read_mistrals(tokenizer: Any, special: set[int]) -> Vocabulary:
+    tekken = tokenizer.tokenizer.instruct_tokenizer.tokenizer
+    if not hasattr(tekken, "id_to_byte_piece"):
+        raise ValueError(
+            "a constraint cannot read mistral-common's SentencePiece tokenizers: "
+            "load the checkpoint's tokenizer.json, with transformers.PreTrainedTokenizerFast.from_pretrained"
+        )
+    pieces = {index: tekken.id_to_byte_piece(index) for index in range(tekken.n_words) if index not in special}
+    return Vocabulary(pieces, pieces)
 
 
 def read_vocabulary(tokenizer: Any, special: set[int]) -> Vocabulary:
@@ -84,6 +116,7 @@ def read_vocabulary(tokenizer: Any, special: set[int]) -> Vocabulary:
     def join(*tokens: str) -> str:
         return tokenizer.convert_tokens_to_string(list(tokens))
 
+    tokenizer.decode([])  # Marian joins tokens in the language that it last decoded, and decodes the target's.
     if join("a", "##b</w>", "c") != "a##b</w>c":
         raise ValueError(
             f"{type(tokenizer).__name__} adds or removes text between tokens as it decodes; "
@@ -93,16 +126,19 @@ def read_vocabulary(tokenizer: Any, special: set[int]) -> Vocabulary:
     if join("a", "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}b") == "a b":
         to_bytes = _byte_level
     else:
-        mark = _SPACE_MARK if join("a", f"{_SPACE_MARK}b") == "a b" else " "
+        # The mark stands alone, since SentencePiece itself leaves it in a piece that it does not know.
+        mark = _SPACE_MARK if join("a", _SPACE_MARK, "b") == "a b" else " "
         to_bytes = functools.partial(_sentencepiece, mark=mark, byte_fallback=join("a", "<0x41>") == "aA")
-    tokens = {index: token for token, index in tokenizer.get_vocab().items() if index not in special and token}
+    ids = tokenizer.target_encoder if getattr(tokenizer, "separate_vocabs", False) else tokenizer.get_vocab()
+    tokens = {index: token for token, index in ids.items() if index not in special and token}
     pieces = {index: to_bytes(token) for index, token in tokens.items()}
     if not pieces:
         raise ValueError("the tokenizer has only special tokens")
-    if to_bytes is _byte_level or join(f"{_SPACE_MARK}a") != "a":
+    if to_bytes is _byte_level or join(_SPACE_MARK, "a") != "a":
         return Vocabulary(pieces, pieces)
-    if join(f"{_SPACE_MARK * 2}a") == " a":
-        return Vocabulary(pieces, {index: piece.removeprefix(b" ") for index, piece in pieces.items()})
+    strips = "a" in (join("a", _SPACE_MARK), join(_SPACE_MARK, _SPACE_MARK, "a"))
+    if strips or join(f"{_SPACE_MARK * 2}a") == " a":
+        return Vocabulary(pieces, {index: piece.removeprefix(b" ") for index, piece in pieces.items()}, strips)
     # The Metaspace decoder, which T5 has, drops every mark of the first token.
     return Vocabulary(pieces, {index: to_bytes(token.replace(_SPACE_MARK, "")) for index, token in tokens.items()})
 

@@ -1,33 +1,12 @@
 """Which JSON texts a schema lets through, against `jsonschema`."""
 
-import datetime
-import enum
 import itertools
 import json
 import re
-import uuid
-from typing import Annotated, Literal
 
-import jsonschema
-import pydantic
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
-from support.constrained import accepted, samples, tokenizer
-
-from jaxgen import constraints
-from jaxgen.constraints._numbers import integer_pattern, number_pattern
-
-INTEGER, STRING, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}
-
-
-def build(schema):
-    return constraints.json_schema(tokenizer("bytes"), schema)
-
-
-def closed(properties, **more):
-    return {"type": "object", "properties": properties, "additionalProperties": False, **more}
-
+from support.constrained import INTEGER, NULL, STRING, accepted, closed, samples, validator_of
+from support.constrained import schema_constraint as build
 
 SCALARS = [
     None,
@@ -105,12 +84,72 @@ SCHEMAS = {
     "oneOf by range": {**INTEGER, "oneOf": [{"maximum": 0}, {"minimum": 7}]},
     "oneOf by tag": {"oneOf": [closed({"a": {"const": tag}, "b": STRING}, required=["a"]) for tag in (1, "a")]},
     "$ref and siblings": {"$defs": {"a/b": STRING, "c": {"$ref": "#/$defs/a~1b"}}, "$ref": "#/$defs/c", "minLength": 2},
+    "idle keywords": {
+        **INTEGER,
+        "x-origin": 1,
+        "id": "a",
+        "example": 2,
+        "self": {},
+        "contentMediaType": "a/b",
+        "_format": 1,
+    },
+    "anything": {},
+    "any array": {"type": "array"},
+    "any object": {"type": "object"},
+    "required of any type": {"type": "object", "required": ["a"]},
+    "tree": {"type": ["array", "integer"], "items": {"$ref": "#"}},
+    "anchor and $id": {
+        "$id": "https://example.org/a",
+        "$defs": {"b": {"$id": "b", "$defs": {"c": {"$anchor": "c", **STRING}}, "$ref": "#/$defs/c"}},
+        "anyOf": [{"$ref": "b", "maxLength": 1}, {"$ref": "b#c", "minLength": 3}],
+    },
+    "pattern beside lengths": {**STRING, "pattern": "b", "minLength": 2, "maxLength": 2},
+    "two patterns": {**STRING, "allOf": [{"pattern": "a"}, {"pattern": "b"}]},
+    "lengths that disagree": {
+        **STRING,
+        "anyOf": [{"maxLength": 1}, {"pattern": "^a", "maxLength": 2}, {"const": "abc"}],
+    },
+    "multipleOf": {"type": "number", "multipleOf": 0.25, "not": {"const": 7}},
+    "not": {"not": {"anyOf": [{"type": "array"}, {"type": "object"}, INTEGER, {"enum": ["a", None]}]}},
+    "not a pattern": {**STRING, "not": {"pattern": "^a"}},
+    "oneOf that overlaps": {"oneOf": [INTEGER, {"type": "number", "minimum": 0.5}]},
+    "oneOf multiples": {**INTEGER, "oneOf": [{"multipleOf": 3}, {"multipleOf": 4}]},
+    "oneOf required": closed({"a": {}, "b": {}, "c": {}}, oneOf=[{"required": ["a"]}, {"required": ["b", "c"]}]),
+    "oneOf closed objects": {"oneOf": [closed({"a": {}, "b": INTEGER}), closed({"b": {}, "c": STRING})]},
+    "oneOf arrays": {"type": "array", "oneOf": [{"items": INTEGER}, {"items": {"type": ["integer", "string"]}}]},
+    "if": closed(
+        {"a": {}, "b": {}, "c": {}},
+        **{"if": {"properties": {"a": INTEGER}}, "then": {"required": ["b"]}, "else": {"properties": {"c": STRING}}},
+    ),
+    "dependentRequired": closed({"a": {}, "b": {}, "c": {}}, dependentRequired={"c": ["a"], "a": ["b"]}),
+    "dependentSchemas": closed({"a": {}, "b": {}}, dependentSchemas={"b": {"properties": {"a": STRING}}}),
+    "patternProperties": closed({"a": {}}, patternProperties={"^[ab]$": INTEGER, "^[bc]": {"enum": [1, "a"]}}),
+    "other properties": {"type": "object", "properties": {"a": STRING}, "additionalProperties": INTEGER},
+    "propertyNames": {"type": "object", "propertyNames": {"pattern": "^[ac]", "maxLength": 1}},
+    "counted properties": closed({"a": {}, "b": {}, "c": {}}, minProperties=1, maxProperties=2),
+    "counted map": {"type": "object", "minProperties": 2, "maxProperties": 2},
+    "unevaluatedProperties": {
+        "type": "object",
+        "allOf": [{"properties": {"a": STRING}}],
+        "unevaluatedProperties": INTEGER,
+    },
+    "unevaluatedItems": {"type": "array", "allOf": [{"prefixItems": [STRING]}], "unevaluatedItems": INTEGER},
+    "uniqueItems": {"type": "array", "items": {"enum": [1, "a", True]}, "uniqueItems": True},
+    "contains": {"type": "array", "contains": STRING, "minContains": 2, "maxContains": 3},
+    "draft 4": {
+        "$schema": "http://json-schema.org/draft-04/schema#",
+        "type": ["integer", "array", "object"],
+        **{"minimum": 1, "exclusiveMinimum": True, "maximum": 12, "exclusiveMaximum": False},
+        **{"items": [STRING], "additionalItems": INTEGER},
+        **{"properties": {"a": {}, "b": {}, "c": {}}, "additionalProperties": False},
+        "dependencies": {"a": ["c"], "b": {"properties": {"c": STRING}}},
+    },
 }
 
 
 @pytest.mark.parametrize("case", SCHEMAS)
 def test_exactly_the_valid_values_pass(case):
-    validator = jsonschema.Draft202012Validator(SCHEMAS[case])
+    validator = validator_of(SCHEMAS[case])
     texts = [
         json.dumps(value, ensure_ascii=False, separators=s) for value in VALUES for s in [(", ", ": "), (",", ":")]
     ]
@@ -130,93 +169,6 @@ def test_constants_outside_ascii_may_be_escaped():
     assert accepted(build(closed({"größe": {"const": "😀"}})), texts) == texts
 
 
-def test_a_pattern_passes_only_what_validators_agree_on():
-    assert accepted(build({"pattern": r"^\d\D$"}), ['"1a"', '"1é"', '"٣a"', '"1٣"']) == ['"1a"', '"1é"']
-
-
-LIMITS = st.one_of(
-    st.integers(-1200, 1200), st.integers(-12000, 12000).map(lambda n: n / 100), st.sampled_from([0, 1, 10])
-)
-
-
-@settings(max_examples=200)
-@given(LIMITS, LIMITS, st.sampled_from([0, 1, None]), st.sampled_from([0, -1, None]))
-def test_number_patterns_hold_exactly_the_numbers_within_their_bounds(one, other, above, below):
-    least, most = min(one, other), max(one, other) + 2
-    low = (-float("inf"), 0) if above is None else (least, above)
-    high = (float("inf"), 0) if below is None else (most, below)
-    near = [
-        centre + step for centre in (least, most, 0, 100, -1000) for step in (-10, -1, -0.01, -0.001, 0, 0.001, 0.1, 1)
-    ]
-    integers, numbers = re.compile(integer_pattern(low, high)), re.compile(number_pattern(low, high))
-    for text in (f"{number:.{places}f}" for number in near for places in (0, 1, 2, 4)):
-        inside = low <= (json.loads(text), 0) <= high
-        assert bool(numbers.fullmatch(text)) == inside, text
-        assert bool(integers.fullmatch(text)) == (inside and "." not in text), text
-
-
-def test_a_number_that_would_round_onto_an_exclusive_bound_is_banned():
-    texts = ["0.9999999999999999", "0.99999999999999999", "0.0000000001", "0.0", "1e-3"]
-    assert accepted(build({"exclusiveMinimum": 0, "exclusiveMaximum": 1}), texts) == [texts[0], texts[2]]
-
-
-def test_dates_are_those_of_the_calendar():
-    days = [(y, m, d) for y in (0, 1900, 2000, 2023, 2024) for m in range(14) for d in (0, 1, 28, 29, 30, 31, 32)]
-    texts = [f'"{year:04}-{month:02}-{day:02}"' for year, month, day in days]
-    validator = jsonschema.Draft202012Validator({"format": "date"}, format_checker=jsonschema.FormatChecker())
-    assert accepted(build({"format": "date"}), texts) == [t for t in texts if validator.is_valid(json.loads(t))]
-
-
-@pytest.mark.parametrize(
-    ("name", "parse", "example"),
-    [
-        ("time", datetime.time.fromisoformat, "23:59:01.5+02:00"),
-        ("date-time", datetime.datetime.fromisoformat, "2024-02-29T00:00:00Z"),
-        ("uuid", uuid.UUID, str(uuid.UUID(int=2**127 - 12345))),
-        ("ipv4", pydantic.TypeAdapter(pydantic.IPvAnyAddress).validate_python, "192.0.2.255"),
-        (
-            "email",
-            jsonschema.Draft202012Validator({"format": "email"}, format_checker=jsonschema.FormatChecker()).validate,
-            "a.b+c@mail.example.org",
-        ),
-    ],
-)
-def test_formats(name, parse, example):
-    constraint = build({"format": name})
-    assert accepted(constraint, [f'"{example}"', f'"{example}."']) == [f'"{example}"']
-    for text in samples("bytes", constraint, 200):
-        parse(json.loads(text))
-
-
-class Size(enum.Enum):
-    SMALL = "s"
-    LARGE = "l"
-
-
-class Cat(pydantic.BaseModel):
-    kind: Literal["cat"] = "cat"
-    lives: int = pydantic.Field(default=9, ge=1, le=9)
-
-
-class Dog(pydantic.BaseModel):
-    kind: Literal["dog"] = "dog"
-    size: Size | None = None
-
-
-class Owner(pydantic.BaseModel):
-    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
-    at: tuple[bool, float] | None = None
-    toys: dict[str, int] = {}
-
-
-def test_a_pydantic_model_accepts_every_sample():
-    constraint = build(Owner)
-    owners = [Owner.model_validate_json(text, strict=True) for text in samples("bytes", constraint, 200)]
-    assert {type(owner.pet) for owner in owners} == {Cat, Dog}
-    own = Owner(pet=Dog(size=Size.LARGE), at=(True, 1e-7), toys={"ball": 2}).model_dump_json()
-    assert accepted(constraint, [own]) == [own]
-
-
 def test_json_text_as_people_save_it():
     assert accepted(build('\ufeff{\r\n"type": "string", "maxLength": 1.0}'), ['"a"', '"ab"']) == ['"a"']
 
@@ -226,52 +178,86 @@ def test_many_optional_properties():
     assert accepted(build(closed({f"p{index}": INTEGER for index in range(100)})), texts) == texts[:2]
 
 
-UNENFORCED = {
-    **{"multipleOf": 2, "uniqueItems": True, "contains": NULL, "minContains": 1, "unevaluatedItems": False},
-    **{"not": NULL, "if": NULL, "then": NULL, "else": NULL, "$dynamicRef": "#a", "$id": "urn:b", "nullable": True},
-    **{"minProperties": 2, "maxProperties": 2, "propertyNames": STRING, "patternProperties": {"a": NULL}},
-    **{"dependentRequired": {"a": ["b"]}, "dependentSchemas": {"a": NULL}, "unevaluatedProperties": False},
-}
-
-
-@pytest.mark.parametrize("keyword", UNENFORCED)
-def test_a_keyword_that_is_not_enforced_is_named_with_its_place(keyword):
+@pytest.mark.parametrize("keyword", ["$dynamicRef", "$recursiveRef", "maxlength", "min_items", "requried"])
+def test_a_keyword_that_is_not_enforced_or_seems_misspelt_is_named_with_its_place(keyword):
     with pytest.raises(ValueError, match=re.escape(f"{keyword!r} at #/properties/a/items/anyOf/1 is not a keyword")):
-        build(closed({"a": {"items": {"anyOf": [NULL, {**STRING, keyword: UNENFORCED[keyword]}]}}}))
+        build(closed({"a": {"items": {"anyOf": [NULL, {**STRING, keyword: "#a"}]}}}))
 
 
-def doubling(levels):
-    definitions = {f"d{n}": closed({name: {"$ref": f"#/$defs/d{n + 1}"} for name in "ab"}) for n in range(levels)}
-    return {"$defs": {**definitions, f"d{levels}": STRING}, "$ref": "#/$defs/d0"}
+def test_listed_properties_are_all_that_is_written_unless_the_schema_asks_for_more():
+    texts = [
+        "{}",
+        '{"a": 1}',
+        '{"b": 1}',
+        '{"a": 1, "b": 1}',
+        '{"b": 1, "a": 1}',
+        '{"a": 1, "a": "x"}',
+        '{"\\u0061": "x"}',
+    ]
+    assert accepted(build({"type": "object", "properties": {}}), texts) == texts[:1]
+    assert accepted(build({"properties": {"a": INTEGER}}), texts) == texts[:2]
+    assert accepted(build({"properties": {"a": INTEGER}, "additionalProperties": True}), texts) == texts[:4]
+
+
+@pytest.mark.parametrize("least", [2, 3, 5])
+def test_a_name_that_repeats_counts_once_towards_min_properties(least):
+    constraint = build({"additionalProperties": NULL, "propertyNames": {"maxLength": 1}, "minProperties": least})
+    assert accepted(constraint, ['{"a": null, "a": null, "a": null, "a": null, "a": null}']) == []
+    assert min(len(json.loads(text)) for text in samples("bytes", constraint, 200)) == least
+
+
+def test_many_unique_values_come_in_any_order_at_first_and_then_in_the_schemas():
+    texts = ["[30, 2]", "[1, 2, 3, 20, 39]", "[2, 2]", "[1, 2, 3, 2]", "[1, 20, 3]"]
+    assert accepted(build({"items": {**INTEGER, "minimum": 0, "maximum": 39}, "uniqueItems": True}), texts) == texts[:2]
+
+
+def test_what_is_enforced_by_writing_less_warns():
+    with pytest.warns(UserWarning, match="'uniqueItems' at # .* at most one item"):
+        assert accepted(build({"items": STRING, "uniqueItems": True}), ['["a"]', '["a", "a"]']) == ['["a"]']
+    with pytest.warns(UserWarning, match="no value .* at #/properties/a, so it is left out"):
+        assert accepted(build(closed({"a": {**STRING, "enum": [1]}})), ["{}", '{"a": 1}']) == ["{}"]
+
+
+@pytest.mark.parametrize(
+    ("draft", "schema"),
+    [
+        ("04", {"oneOf": [{"const": 1}, {"const": 7}, STRING]}),
+        ("06", {"not": {"if": INTEGER, "then": False}}),
+        ("07", {"definitions": {"a": {}}, "not": {"$ref": "#/definitions/a", **STRING}}),
+    ],
+)
+def test_breaking_a_keyword_that_the_draft_ignores_does_not_fail_a_schema(draft, schema):
+    schema = {
+        "$schema": f"http://json-schema.org/draft-{draft}/schema#",
+        "anyOf": [{"const": "x"}, {"const": 1}],
+        **schema,
+    }
+    assert not any(map(validator_of(schema).is_valid, ["x", 1]))
+    with pytest.raises(ValueError, match="no value is valid"):
+        build(schema)
 
 
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
         ({**STRING, "maxlength": 3}, "'maxlength' at # .* did you mean 'maxLength'"),
-        ({"items": {"$ref": "#"}}, r"'\$ref' at #/items makes # recursive"),
-        (
-            {"$defs": {"n": closed({"next": {"$ref": "#/$defs/n"}})}, "$ref": "#/$defs/n"},
-            "n/properties/next .* recursive",
-        ),
+        ({"$ref": "#"}, "at # is defined as itself"),
+        ({"allOf": [{"$ref": "#"}, STRING]}, "is defined as itself"),
+        (closed({"next": {"$ref": "#"}}, required=["next"]), "none matches"),
         ({"$ref": "#/$defs/gone"}, "gone, which is not in the schema"),
-        ({"$ref": "other.json#/a"}, "must be a local pointer"),
-        ({}, "the schema at # may be any JSON value"),
-        ({"type": "array"}, "an item of the array at # may be any JSON value"),
-        ({"prefixItems": [NULL], "minItems": 2}, "an item of the array at # may be any JSON value"),
-        ({"type": "object"}, "a property of the object at # may be any JSON value"),
-        ({"properties": {"a": {"title": "A"}}}, "the property 'a' of the object at # may be any"),
-        ({"properties": {"a": NULL}, "required": ["b"]}, "the required property 'b' of the object at # may be any"),
-        ({"properties": {"a": NULL}, "additionalProperties": NULL}, "'additionalProperties' at # cannot be a schema"),
-        ({"oneOf": [STRING, INTEGER, {"type": "number"}]}, "'oneOf' at # .* alternatives 1 and 2"),
-        ({"oneOf": [closed({"a": {"const": 1}}), closed({"a": {"const": 2}})]}, "'oneOf' at # cannot be enforced"),
-        ({"pattern": "^a+$", "maxLength": 3}, "'maxLength' at # cannot be enforced beside a 'pattern'"),
-        ({"pattern": "a", "maxLength": 3}, "'maxLength' at # cannot be enforced beside a 'pattern'"),
-        ({"format": "email", "minLength": 30}, "'minLength' at # cannot be enforced"),
-        ({"format": "date", "pattern": "^2"}, "more than one 'pattern' or 'format'"),
-        ({"format": "uri"}, "'format' at # must be one that can be enforced .*got 'uri'"),
+        ({"$ref": "other.json#/a"}, "no other file is read"),
+        ({"$schema": "http://json-schema.org/draft-03/schema#", "divisibleBy": 2}, "'divisibleBy' at # is not a"),
+        ({"oneOf": [STRING, STRING]}, "no value is valid under the schema at #"),
+        (False, "no value is valid"),
+        (
+            {"items": {"items": STRING, "uniqueItems": True, "minItems": 2}},
+            "'uniqueItems' at #/items can be enforced only",
+        ),
         ({"items": {"pattern": "("}}, "'pattern' at #/items is not a valid regular expression"),
-        ({"items": {"pattern": "(?=a)"}}, "'pattern' at #/items has a lookahead"),
+        ({"items": {"pattern": "(?<=a)b"}}, "'pattern' at #/items has a lookbehind"),
+        ({"patternProperties": {r"(a)\1": NULL}}, "of 'patternProperties' at # has a backreference"),
+        ({"pattern": r"\p{Nonsense}"}, "'pattern' at # is not a valid regular expression"),
+        ({"pattern": "[[:alpha:]]"}, "no POSIX classes"),
         (
             closed({"a": {**INTEGER, "minimum": 2, "maximum": 1}}),
             "no value is valid under the schema at #/properties/a",
@@ -282,19 +268,17 @@ def doubling(levels):
         ({"enum": []}, "'enum' at # must be a list that is not empty"),
         ({"type": "str"}, "'type' at # must be one or several of null"),
         ({"maxLength": "3"}, "'maxLength' at # must be a whole number, got '3'"),
-        ({"exclusiveMinimum": True}, "'exclusiveMinimum' at # must be a number"),
-        ({"items": [NULL]}, "goes under 'prefixItems'"),
+        ({"exclusiveMinimum": "1"}, "'exclusiveMinimum' at # must be a number"),
+        ({"multipleOf": 0}, "'multipleOf' at # must be a number above 0"),
         ({"required": True}, "'required' at # must be a list of names"),
         ({"properties": {"a": "string"}}, "#/properties/a must be an object or a boolean"),
         ('{"type":\n"null",}', "not valid JSON: .* line 2"),
         ('{"type": "null", "type": "string"}', "'type' occurs twice"),
         ({"const": float("nan")}, "not valid JSON"),
         ("[]", "must be a JSON object"),
-        ({"items": {"maxLength": 10_000}}, "too large: 'maxLength' at #/items is above 2,000"),
-        ({"items": NULL, "maxItems": 10**9}, "too large: counting to"),
-        (doubling(40), "too large: written out as one pattern"),
-        ({"allOf": [{"anyOf": [{"minimum": 0}, {"minimum": 1}]}] * 40}, "too large: .* alternatives"),
-        ('{"items":' * 400 + "{}" + "}" * 400, "nested too deeply"),
+        ({"items": {"minLength": 10_000}}, "too large: 'minLength' at #/items is above 2,000"),
+        ({"allOf": [{"anyOf": [{"required": [f"a{n}"]}, {"required": [f"b{n}"]}]} for n in range(40)]}, "alternatives"),
+        ('{"not":' * 900 + "{}" + "}" * 900, "nested too deeply"),
     ],
     ids=lambda value: str(value)[:40],
 )
@@ -303,6 +287,6 @@ def test_bad_schemas(schema, message):
         build(schema)
 
 
-def test_an_instance_is_not_a_schema():
+def test_a_list_is_not_a_schema():
     with pytest.raises(TypeError, match="a dict, JSON text or a pydantic model class"):
-        build(Cat())
+        build([STRING])

@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import sys
 
 import pytest
 from hypothesis import given
@@ -10,7 +9,7 @@ from hypothesis import strategies as st
 from support.constrained import accepted, tokenizer, toy_tokenizer
 
 from jaxgen import constraints
-from jaxgen.constraints import _automaton
+from jaxgen.constraints import _limits, _pattern
 
 
 def texts_over(alphabet, longest):
@@ -93,11 +92,11 @@ def test_options_are_plain_text_and_may_start_with_each_other():
         ("(^a)+", "anchor"),
         (r"[^\s\S]", r"any character of \[\^\\s\\S\]"),
         (r"\ud800", "cannot spell"),
-        ("(a" * 100 + ")?" * 100, "nested too deeply"),
         ("(a" * 300 + ")?" * 300, "nested too deeply"),
         ("a{60000}", "too large: counting to 60,000 takes more than 50,000 states"),
-        ("[ab]*a[ab]{15}", "too large: its automaton has more than 50,000 states"),
-        ("((a{1000}){1000}){1000}", "too large: .* 50,000 states, could not be built in"),
+        ("[ab]*a[ab]{15}", "too large: the automaton of a pattern has more than 50,000 states"),
+        ("((a{1000}){1000}){1000}", "too large: with its counts written out, .* 50,000 states"),
+        (r"\w{500}", "too large: its automaton has more than 131,072 states"),
     ],
     ids=lambda value: value[:24],
 )
@@ -106,10 +105,40 @@ def test_bad_patterns(pattern, message):
         constraints.regex(tokenizer("bytes"), pattern)
 
 
-def test_an_automaton_that_would_never_be_finished_is_given_up(monkeypatch):
-    monkeypatch.setattr(_automaton, "BUILD_CPU_SECONDS", 1)
-    with pytest.raises(ValueError, match="could not be built in 1 CPU seconds"):
-        constraints.regex(tokenizer("bytes"), "[ab]*a[ab]{60}")
+def test_an_automaton_that_takes_too_long_is_given_up(monkeypatch):
+    monkeypatch.setattr(_limits, "BUILD_CPU_SECONDS", 0.2)
+    with pytest.raises(ValueError, match=r"could not be built in 0\.2 CPU seconds"):
+        constraints.regex(tokenizer("bytes"), "(a?){20000}")
+
+
+def test_a_long_count_of_a_wide_class():
+    assert assert_as_re(r"[\w\s,.]{1,200}", ["", "Zoë, 猫.", "a!", "a" * 200, "a" * 201])
+
+
+def test_the_private_parser_of_re_still_gives_the_trees_that_are_read():
+    def plain(tree):
+        if hasattr(tree, "name"):
+            return tree.name
+        return tree if isinstance(tree, int | None) else [plain(part) for part in tree]
+
+    tree = _pattern.parse(r"(?s)^(?i:a|bc)[^x-z\d]*?[^q].{2,3}(?=d)(?<!e)\Z", "it")
+    assert tree.state.flags & re.DOTALL
+    assert plain(tree) == [
+        ["AT", "AT_BEGINNING"],
+        [
+            "SUBPATTERN",
+            [None, re.IGNORECASE, 0, [["BRANCH", [None, [[["LITERAL", 97]], [["LITERAL", 98], ["LITERAL", 99]]]]]]],
+        ],
+        [
+            "MIN_REPEAT",
+            [0, "MAXREPEAT", [["IN", [["NEGATE", None], ["RANGE", [120, 122]], ["CATEGORY", "CATEGORY_DIGIT"]]]]],
+        ],
+        ["NOT_LITERAL", 113],
+        ["MAX_REPEAT", [2, 3, [["ANY", None]]]],
+        ["ASSERT", [1, [["LITERAL", 100]]]],
+        ["ASSERT_NOT", [-1, [["LITERAL", 101]]]],
+        ["AT", "AT_END_STRING"],
+    ]
 
 
 @pytest.mark.parametrize("module", ["_moves", "_table"])
@@ -158,9 +187,3 @@ def test_characters_that_no_sequence_of_tokens_puts_together():
 def test_bad_arguments(build, argument, error, message):
     with pytest.raises(error, match=message):
         build(tokenizer("bytes"), argument)
-
-
-def test_without_outlines_core(monkeypatch):
-    monkeypatch.setitem(sys.modules, "outlines_core", None)
-    with pytest.raises(ImportError, match=r"jaxgen\[constraints\]"):
-        constraints.regex(tokenizer("bytes"), "a")

@@ -1,12 +1,19 @@
 """The bytes of each token, against the tokenizer's own decoding."""
 
+import re
+from pathlib import Path
+
+import jax
 import pytest
 import tokenizers
+import transformers
+from support import families
 from support.constrained import accepted, babbler, tokenizer, toy_tokenizer, wrap
 from tokenizers import decoders
 
 from jaxgen import constraints, decode
 from jaxgen.constraints._vocabulary import vocabulary_of
+from jaxgen.models import from_function
 
 
 @pytest.mark.parametrize("name", ["gpt2", "smollm2", "t5", "fallback"])
@@ -52,3 +59,37 @@ def test_a_tokenizer_that_writes_between_tokens_is_refused(decoder):
 def test_a_name_is_not_a_tokenizer():
     with pytest.raises(TypeError, match="must be a transformers tokenizer, got str"):
         constraints.choice("gpt2", ["a"])
+
+
+def drawn(words, constraint, vocab_size):
+    """What the tokenizer decodes from samples of a model that has no preferences."""
+    model = from_function(_indifferent, jax.numpy.zeros(vocab_size), eos_token_id=words.eos_token_id)
+    options = {"strategy": decode.Sample(64 if vocab_size < 1000 else 4), "key": jax.random.key(0)}
+    out = decode.generate(model, [3], max_new_tokens=12, transform=constraint, **options)
+    return words.batch_decode(out.tolist()[0], skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+
+def _indifferent(logits, tokens):
+    return jax.numpy.broadcast_to(logits, (*tokens.shape, len(logits)))
+
+
+@pytest.mark.parametrize("family", [*families.DECODERS, *families.ENCODER_DECODERS, *families.TRANSLATORS])
+def test_each_family_decodes_its_samples_to_a_match(family):
+    words = families.tokenizer(family)
+    has_bytes = family in ("bytes", "bart", "llama", "gemma")
+    pattern = " ?(Haus|saß)( +[a-z2]{1,3})? ?" + "|[猫😀\n]{2}" * has_bytes
+    texts = drawn(words, constraints.regex(words, pattern), families.VOCAB)
+    assert [text for text in texts if not re.fullmatch(pattern, text)] == []
+    assert len(set(texts)) > 8
+
+
+def test_marian_cannot_write_the_spaces_that_it_strips():
+    with pytest.raises(ValueError, match="cannot spell any text that matches"):
+        constraints.regex(families.tokenizer("marian-separate"), " ja|nein ")
+
+
+def test_mistrals_own_tokenizer():
+    package = pytest.importorskip("mistral_common")
+    words = transformers.MistralCommonBackend(Path(package.__file__).parent / "data" / "tekken_240718.json")
+    texts = drawn(words, constraints.regex(words, "[一-龥]{2} é"), len(words))
+    assert [bool(re.fullmatch("[一-龥]{2} é", text)) for text in texts] == [True] * 4

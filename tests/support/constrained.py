@@ -1,22 +1,39 @@
 """Tokenizers, and a model cheap enough to sample over their whole vocabularies."""
 
+import collections
 import functools
 import re
 
 import jax
 import jax.numpy as jnp
+import jsonschema
 import numpy as np
 import tokenizers
 import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
-from jaxgen import decode
+from jaxgen import constraints, decode
 from jaxgen._model import Cache
 from jaxgen._pytree import PyTree, static
 from jaxgen.transforms import Setup
 
 _HUB = {"gpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M", "t5": "google-t5/t5-small"}
 _CORPUS = ['{"name": "Zoë", "tags": ["猫", "a\\n"], "age": 12, "ok": true, "at": null} yes no é 3.50 😀 привет'] * 2
+
+
+INTEGER, STRING, NULL = {"type": "integer"}, {"type": "string"}, {"type": "null"}
+
+
+def closed(properties, **more):
+    return {"type": "object", "properties": properties, "additionalProperties": False, **more}
+
+
+def schema_constraint(schema, **options):
+    return constraints.json_schema(tokenizer("bytes"), schema, **options)
+
+
+def validator_of(schema):
+    return jsonschema.validators.validator_for(schema)(schema, format_checker=jsonschema.FormatChecker())
 
 
 def wrap(backend, decoder):
@@ -123,12 +140,19 @@ def samples(name, constraint, count):
 def accepted(constraint, texts, name="bytes"):
     """The texts whose own encoding, with the end token, scores finite."""
     words, texts = tokenizer(name), list(texts)
-    rows, width = (64, 32) if name == "bytes" else (2, 96)
     encoded = [[*words.encode(text, add_special_tokens=False), words.eos_token_id] for text in texts]
-    targets = np.full((-(-len(texts) // rows) * rows, -(-max(map(len, encoded)) // width) * width), -100)
-    for row, tokens in zip(targets, encoded, strict=False):
-        row[: len(tokens)] = tokens
-    chunks = targets.reshape(-1, 1, rows, targets.shape[-1])
-    scores = np.concatenate([decode.score(babbler(name), [1], c, transform=constraint).token_scores[0] for c in chunks])
-    assert not np.isnan(scores).any()
-    return [text for text, row in zip(texts, scores, strict=False) if np.isfinite(row).all()]
+    # Few shapes keep compilations few, and short texts are most of them.
+    shapes = [(16, 12), (4, 64), (1, 640)] if name == "bytes" else [(2, 96)]
+    batches = collections.defaultdict(list)
+    for index, tokens in enumerate(encoded):
+        batches[next(shape for shape in shapes if len(tokens) <= shape[1])].append(index)
+    finite = {}
+    for shape, indices in batches.items():
+        for start in range(0, len(indices), shape[0]):
+            targets, chunk = np.full(shape, -100), indices[start : start + shape[0]]
+            for row, index in zip(targets, chunk, strict=False):
+                row[: len(encoded[index])] = encoded[index]
+            scores = np.asarray(decode.score(babbler(name), [1], targets[None], transform=constraint).token_scores[0])
+            assert not np.isnan(scores).any()
+            finite.update(zip(chunk, np.isfinite(scores).all(axis=-1), strict=False))
+    return [text for index, text in enumerate(texts) if finite[index]]

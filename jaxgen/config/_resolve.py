@@ -53,7 +53,10 @@ def resolve(
         fields |= inherited | given
         fields |= {name: DEFAULTS[name] for name in DEFAULTS if fields[name] is False}
         if fields["stop_strings"]:
-            raise ValueError("stop_strings needs a tokenizer: use jaxgen.Pipeline, or set it to [] and pass stop_when")
+            raise ValueError(
+                "stop_strings needs a tokenizer: use jaxgen.Pipeline, or set it to [] and pass "
+                "stop_when=jaxgen.text.stop_strings(tokenizer, strings)"
+            )
 
     if max_new_tokens is None and max_length is None:
         max_new_tokens = fields["max_new_tokens"]

@@ -4,5 +4,15 @@ from jaxgen.text._pipeline import Pipeline
 from jaxgen.text._prompts import PromptError
 from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
 from jaxgen.text._session import Session
+from jaxgen.text._stop_strings import stop_strings
 
-__all__ = ["GeneratedText", "Pipeline", "PipelineOutput", "PromptError", "ScoredText", "Session", "TextChunk"]
+__all__ = [
+    "GeneratedText",
+    "Pipeline",
+    "PipelineOutput",
+    "PromptError",
+    "ScoredText",
+    "Session",
+    "TextChunk",
+    "stop_strings",
+]

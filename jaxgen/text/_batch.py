@@ -57,8 +57,18 @@ def generate(call: Call, group: Group, jobs: Sequence[Job], finished: MutableSeq
 
 
 def watches_for_stops(call: Call) -> bool:
-    """Whether the host must read each token. Beams are only cut afterwards, so that their scores stay the search's."""
+    """Whether stop strings end the work. Beams are only cut afterwards, so that their scores stay the search's."""
     return bool(call.stops) and not call.strategy.reorders
+
+
+def was_stopped_in_vain(call: Call, finished: Finished) -> bool:
+    """Whether the device found a stop string that the text lacks, since the tokenizer tidied a space away."""
+    generation = jax.device_get(finished.generation)
+    for n in np.flatnonzero(generation.finish_reason[finished.row] == decode.FinishReason.STOP).tolist():
+        _complete(transcript := call.transcript(finished.job), generation, finished.row, n)
+        if not transcript.stopped:
+            return True
+    return False
 
 
 def results(call: Call, finished: Finished) -> list[GeneratedText]:

@@ -23,6 +23,7 @@ from jaxgen.text._languages import Languages
 from jaxgen.text._prompts import Prompt, blame
 from jaxgen.text._rules import ban, constrain, strings
 from jaxgen.text._seeds import Seeds
+from jaxgen.text._stop_strings import StopStrings, stop_strings
 from jaxgen.text._tokenizer import Tokenizer
 from jaxgen.text._transcript import Transcript
 from jaxgen.transforms._base import TransformLike, as_transform
@@ -105,7 +106,7 @@ class Call:
             keywords["stop_strings"] = keywords.get("stop_strings", []) + strings("stop", stop)
         own_config = read_config({} if config is None else config, excused=model.generation_config)
         given = overlay(keywords | languages.settings, own_config)
-        self.stops = _stop_strings(given, model.generation_config)
+        self.stops = _configured_stops(given, model.generation_config)
         # A special token is usually left out of the text, where no search for a stop string would find it.
         self._stop_tokens = {token for token, text in tokenizer.special.items() if text in self.stops}
         self._intake = Intake(model, tokenizer, given, template_arguments(tools, chat_template_kwargs), languages)
@@ -150,6 +151,16 @@ class Call:
         return Transcript(detokenizer, self.stops, {*job.plan.eos_token_ids.tolist(), *self._stop_tokens})
 
     @functools.cached_property
+    def device_stops(self) -> StopStrings | None:
+        """The stop strings as a `stop_when`, where that ends the same hypotheses as the host would."""
+        if self.plan.stop_when is not None or self.strategy.ranks:
+            return None
+        try:
+            return stop_strings(self.tokenizer.wrapped, self.stops)
+        except ValueError:  # Its tokens spell no fixed bytes, as with WordPiece.
+            return None
+
+    @functools.cached_property
     def _chat_plan(self) -> Plan:
         """A turn ends with the tokenizer's end token, which a tuned checkpoint's config often does not name."""
         ends, end = self.plan.eos_token_ids.tolist(), self.tokenizer.wrapped.eos_token_id
@@ -185,6 +196,6 @@ class Call:
         return budget
 
 
-def _stop_strings(*configs: Mapping[str, Any]) -> list[str]:
+def _configured_stops(*configs: Mapping[str, Any]) -> list[str]:
     stops: Any = next((config["stop_strings"] for config in configs if config.get("stop_strings") is not None), [])
     return strings("stop_strings", stops)

@@ -99,7 +99,7 @@ def _work(
     """Runs the jobs, and pauses whenever it has added some to `finished`."""
     for group, jobs in groups:
         first = list(itertools.islice(jobs, call.batch_size + 1))
-        if len(first) > call.batch_size and not _batch.watches_for_stops(call):
+        if len(first) > call.batch_size and (not _batch.watches_for_stops(call) or call.device_stops is not None):
             yield from _refilling(call, group, itertools.chain(first, jobs), finished)
             continue
         for batch in _batches(itertools.chain(first, jobs), call.batch_size):
@@ -109,6 +109,7 @@ def _work(
 
 def _refilling(call: Call, group: Group, jobs: Iterator[Job], finished: collections.deque[Finished]) -> Iterator[None]:
     running: dict[int, Job] = {}
+    has_stops = _batch.watches_for_stops(call)
 
     def prompts() -> Iterator[list[int]]:
         for place, job in enumerate(jobs):
@@ -117,7 +118,7 @@ def _refilling(call: Call, group: Group, jobs: Iterator[Job], finished: collecti
 
     generations = generate_many_planned(
         call.model,
-        group.plan,
+        group.plan.replace(stop_when=call.device_stops) if has_stops else group.plan,
         prompts(),
         batch_size=call.batch_size,
         budget=lambda place: running[place].budget,
@@ -126,7 +127,11 @@ def _refilling(call: Call, group: Group, jobs: Iterator[Job], finished: collecti
         prefix=group.prefix,
     )
     for place, generation in generations:
-        finished.append(Finished(running.pop(place), generation, 0))
+        one = Finished(running.pop(place), generation, 0)
+        if has_stops and _batch.was_stopped_in_vain(call, one):
+            _batch.generate(call, group, [one.job], finished)
+        else:
+            finished.append(one)
         yield
 
 

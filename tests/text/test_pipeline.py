@@ -155,10 +155,11 @@ def test_a_thousand_prompts_come_back_in_order_under_a_bar(capsys):
     assert not captured.out
 
 
-def test_batches_with_stop_strings_hold_prompts_of_one_length(monkeypatch):
+def test_fixed_batches_hold_prompts_of_one_length(monkeypatch):
     seen, original = [], _batch.stream_planned
     monkeypatch.setattr(_batch, "stream_planned", lambda **k: seen.append([*map(len, k["input_ids"])]) or original(**k))
-    reciting("small", {})(["a", "a a a", "b", "b b b", "a a"], max_new_tokens=8, stop="x", batch_size=2)
+    prompts = ["a", "a a a", "b", "b b b", "a a"]
+    reciting("small", {})(prompts, max_new_tokens=8, stop="x", stop_when=after_two_tokens, batch_size=2)
     assert seen == [[4, 4], [3, 2], [2]]
 
 

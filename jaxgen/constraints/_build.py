@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxgen._arguments import whole_number
 from jaxgen._buckets import power_of_two
+from jaxgen._vocabulary import Vocabulary, vocabulary_of
 from jaxgen._warn import warn
 from jaxgen.constraints._automaton import START, Automaton
 from jaxgen.constraints._constraint import Constraint
@@ -19,7 +20,6 @@ from jaxgen.constraints._pattern import Pattern, full_matches
 from jaxgen.constraints._pushdown import build_pushdown
 from jaxgen.constraints._reader import Reader
 from jaxgen.constraints._table import build_table
-from jaxgen.constraints._vocabulary import Vocabulary, vocabulary_of
 from jaxgen.transforms import Transform
 
 _LEAST_STACK = 64

@@ -7,6 +7,7 @@ import math
 import numpy as np
 import scipy.sparse.csgraph
 
+from jaxgen._vocabulary import Vocabulary
 from jaxgen.constraints._arrays import ArrayGrammar
 from jaxgen.constraints._keywords import LOWER_BOUNDS, SIZES, UPPER_BOUNDS
 from jaxgen.constraints._language import Language, literal, of_length, one_of
@@ -17,7 +18,6 @@ from jaxgen.constraints._schema import Document, Schema, Terms
 from jaxgen.constraints._shape import EVERYTHING, Shape
 from jaxgen.constraints._solver import Solver
 from jaxgen.constraints._symbols import Container, Productions, Rule, String, Symbol, Text
-from jaxgen.constraints._vocabulary import Vocabulary
 
 _MOST_REQUIRED_CHARACTERS = 2_000
 _FEW_STATES = 64

@@ -9,10 +9,10 @@ from collections.abc import Iterable
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any, NamedTuple, TypeAlias
 
+from jaxgen._vocabulary import Vocabulary
 from jaxgen.constraints._characters import ALL, Characters, between, common, runs, scan, single, split, union
 from jaxgen.constraints._language import Language, explore
 from jaxgen.constraints._limits import MAX_PATTERN_STATES, too_large
-from jaxgen.constraints._vocabulary import Vocabulary
 
 Tree: TypeAlias = Any
 """What `re`'s parser returns: a sequence of (kind, value)."""

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxgen._buckets import power_of_two
 from jaxgen._pytree import PyTree, first
-from jaxgen.constraints._vocabulary import vocabulary_of
+from jaxgen._vocabulary import vocabulary_of
 from jaxgen.text import _rules
 from jaxgen.text._chats import require_unicode
 from jaxgen.text._tokenizer import Tokenizer

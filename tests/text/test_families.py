@@ -131,7 +131,7 @@ def test_scoring_what_was_written_gives_the_reported_logprobs(family, is_chat):
             assert pipe.score(prompt, text)[0].tokens == tokens
 
 
-@pytest.mark.parametrize("family", [family for family in FAMILIES if family != "marian-separate"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_constrained_text_matches(family):
     pipe, pattern = families.pipeline(family), "(ja|nein) (das )?Haus [20]{2}"
     out = pipe("the river", regex=pattern, do_sample=True, num_return_sequences=8, seed=0, max_new_tokens=32)

@@ -120,7 +120,7 @@ def read_vocabulary(tokenizer: Any, special: set[int]) -> Vocabulary:
     if join("a", "##b</w>", "c") != "a##b</w>c":
         raise ValueError(
             f"{type(tokenizer).__name__} adds or removes text between tokens as it decodes; "
-            "a constraint needs a byte-level BPE or SentencePiece tokenizer"
+            "constraints and stop_strings need a byte-level BPE or SentencePiece tokenizer"
         )
     to_bytes: Callable[[str], bytes]
     if join("a", "\N{LATIN CAPITAL LETTER G WITH DOT ABOVE}b") == "a b":

@@ -45,6 +45,7 @@ class Model:
 
     _pays_for_slots: ClassVar[bool] = False  # Whether an empty slot of the cache costs a step as much as a token.
     _rotation_limit: int | None = None  # The length past which all positions are rotated in another way.
+    _rotation_drifts: bool = False  # Whether that way goes on changing with the length.
 
     @property
     def is_encoder_decoder(self) -> bool:

@@ -63,13 +63,22 @@ class Program(Generic[T]):
         self._function, self._donate = function, donate
 
     def __call__(self, *arguments: object, **static: Hashable) -> T:
+        jitted, leaves = self._form(arguments, static)
+        with _automatic_axes():
+            return jitted(*leaves)
+
+    def trace(self, *arguments: object, **static: Hashable) -> None:
+        """Raises what a call would raise, and compiles nothing. That call does not trace again."""
+        jitted, leaves = self._form(arguments, static)
+        with _automatic_axes():
+            jitted.trace(*leaves)
+
+    def _form(self, arguments: tuple[object, ...], static: dict[str, Any]) -> tuple[Any, tuple[list[Any], ...]]:
         leaves, structures = zip(*map(jax.tree.flatten, arguments), strict=True)
         shapes = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for part in leaves for x in part)
         key: Any = self, structures, shapes, tuple(static.items())
         kept = _TRACED if is_tracing() else _COMPILED
-        jitted = kept.get(key, len(shapes), functools.partial(self._jit, structures, static))
-        with _automatic_axes():
-            return jitted(*leaves)
+        return kept.get(key, len(shapes), functools.partial(self._jit, structures, static)), leaves
 
     def _jit(self, structures: tuple[Any, ...], static: dict[str, Any]) -> Any:
         """A new function object, since JAX's caches let go of a program along with its function."""

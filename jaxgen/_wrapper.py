@@ -28,6 +28,7 @@ class Wrapper(PyTree, Model):
     generation_config = _of_model("generation_config")
     _pays_for_slots = _of_model("_pays_for_slots")
     _rotation_limit = _of_model("_rotation_limit")
+    _rotation_drifts = _of_model("_rotation_drifts")
     _origin_of_cache = _of_model("_origin_of_cache")
 
     def encode(self, source: Any, mask: Any) -> Any:

@@ -184,6 +184,27 @@ def check_positions(model: Model, needed: Any, what: str) -> None:
         warn(message)
 
 
+def check_rotation(model: Model, prefix: Prefix | None, lengths: np.ndarray | None, budgets: Any = 0) -> None:
+    """Warns where keys that are kept were rotated for a shorter text. `lengths` are those of the tokens given."""
+    if (
+        (limit := model._rotation_limit) is None
+        or lengths is None
+        or (prefix is not None and is_traced(prefix.lengths))
+    ):
+        return
+    lengths = lengths.reshape(len(lengths), -1).max(axis=1)
+    kept = lengths if prefix is None else np.asarray(prefix.lengths)
+    if model._rotation_drifts:  # New tokens leave the earlier ones as they are in transformers too.
+        passes = lengths > np.maximum(kept, limit)
+    else:
+        passes = (kept <= limit) & (lengths + budgets > limit)
+    if passes.any():
+        warn(
+            f"row {passes.argmax()} may pass the {limit} tokens at which this model changes its rotation, and its "
+            "earlier tokens would keep the old one; read the text again from its start to go on from there"
+        )
+
+
 def checked_capacity(capacity: Any, prefix: Prefix | None) -> int | None:
     """The call's capacity, else that of its prefix."""
     if capacity is not None:

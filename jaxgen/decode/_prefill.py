@@ -11,7 +11,15 @@ from jaxgen._cache import Cache
 from jaxgen._model import Model
 from jaxgen._programs import Program, is_tracing
 from jaxgen.decode._embeddings import at_positions, checked_embeddings
-from jaxgen.decode._inputs import Inputs, check_capacity, check_positions, checked_capacity, checked_model, read_inputs
+from jaxgen.decode._inputs import (
+    Inputs,
+    check_capacity,
+    check_positions,
+    check_rotation,
+    checked_capacity,
+    checked_model,
+    read_inputs,
+)
 from jaxgen.decode._prefix import Prefix
 from jaxgen.decode._reader import fed_when_read, opened, padded_prompts, read, read_prompts, take_rows
 from jaxgen.decode._results import Generation
@@ -60,6 +68,7 @@ def prefill(
     inputs = read_inputs(model, input_ids, attention_mask=attention_mask, prefix=prefix, may_be_empty=True)
     capacity, lengths = checked_capacity(capacity, inputs.prefix), inputs.known_lengths
     check_positions(model, lengths, "the prefix")
+    check_rotation(model, inputs.prefix, lengths)
     if lengths is None or is_tracing() or is_traced(model, inputs, embeddings):
         inputs = bucketed(inputs)
         sizes = traced_sizes(inputs, inputs.batch, 0, shares=False, capacity=capacity)

@@ -13,10 +13,17 @@ from jaxgen._buckets import bucket, rung
 from jaxgen._model import Model
 from jaxgen._programs import is_tracing
 from jaxgen._pytree import PyTree, static
-from jaxgen._warn import warn
 from jaxgen.decode import _planning, _sizes
 from jaxgen.decode._guidance import read_negative
-from jaxgen.decode._inputs import Inputs, check_capacity, check_positions, checked_capacity, checked_model, read_inputs
+from jaxgen.decode._inputs import (
+    Inputs,
+    check_capacity,
+    check_positions,
+    check_rotation,
+    checked_capacity,
+    checked_model,
+    read_inputs,
+)
 from jaxgen.decode._memory import require_memory
 from jaxgen.decode._plan import Plan
 from jaxgen.decode._tokens import Tokens
@@ -122,7 +129,7 @@ def make_request(
         check_capacity(capacity, *reach)
     if model.max_positions is None:
         check_positions(model, least + budgets, what)
-    _warn_of_rotation(model, inputs, budgets)
+    check_rotation(model, inputs.prefix, lengths, budgets)
     keys = checked_keys(key, batch, plan.strategy)
     plan.check(model, None if batch_size else batch, lengths, None if lengths is None else budgets)
 
@@ -152,17 +159,6 @@ def make_request(
         slots = _slots(model, plan, sizes, steps, is_cheap and not forks(plan.strategy, return_prefix))
     sizes = dataclasses.replace(sizes, forks=not grows)
     return Request(inputs, *fields, negative, sizes, slots, steps, capacity, return_prefix, traced)
-
-
-def _warn_of_rotation(model: Model, inputs: Inputs, budgets: np.ndarray) -> None:
-    if (limit := model._rotation_limit) is None or (lengths := inputs.known_lengths) is None:
-        return
-    kept = lengths if inputs.prefix is None else np.asarray(inputs.prefix.lengths)
-    if (passes := (kept <= limit) & (lengths + budgets > limit)).any():
-        warn(
-            f"row {passes.argmax()} may pass the {limit} tokens at which this model changes its rotation, and its "
-            "earlier tokens would keep the old one; read the text again from its start to go on from there"
-        )
 
 
 def forks(strategy: Strategy, return_prefix: bool) -> bool:

@@ -14,7 +14,7 @@ from jaxgen._programs import Program, is_tracing
 from jaxgen._pytree import expand_to, where_rows
 from jaxgen._warn import warn
 from jaxgen.decode import _sizes
-from jaxgen.decode._inputs import Inputs, check_positions, checked_model, read_inputs
+from jaxgen.decode._inputs import Inputs, check_positions, check_rotation, checked_model, read_inputs
 from jaxgen.decode._memory import require_memory
 from jaxgen.decode._per_token import per_token
 from jaxgen.decode._plan import Plan
@@ -111,6 +111,7 @@ def score(
             # A target's last token is only predicted, so it takes no position.
             needed = needed + (0 if lengths is None else expand_to(lengths, needed.ndim) - 1)
     check_positions(model, needed, what)
+    check_rotation(model, inputs.prefix, needed)
     if reference is not None:
         check_positions(reference, needed, f"for the reference, {what}")
     wanted = scored

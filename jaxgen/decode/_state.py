@@ -64,8 +64,11 @@ def start(model: Model, plan: Plan, request: Request) -> State:
     keys = (
         request.keys if request.keys is None or request.keys.ndim == 1 else xp.pad(request.keys, ((0, filler), (0, 0)))
     )
-    progress = _begin(jax.tree.leaves(model)[:1], plan, started, fed, keys, slots=request.slots, vocab=model.vocab_size)
+    # Whichever of the search and the cache cannot be made, it is refused before the other is compiled.
+    beginning = jax.tree.leaves(model)[:1], plan, started, fed, keys
+    _begin.trace(*beginning, slots=request.slots, vocab=model.vocab_size)
     cache = read_prompts(model, request.inputs, sizes, prompts, in_prefix)
+    progress = _begin(*beginning, slots=request.slots, vocab=model.vocab_size)
 
     kept, spread = None, 1
     if request.return_prefix:

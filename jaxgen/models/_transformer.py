@@ -19,7 +19,7 @@ from jaxgen.models._caches import Caches, SourceCache
 from jaxgen.models._caches.attention import on_mesh
 from jaxgen.models._convolutions import SpectrogramEmbedding
 from jaxgen.models._layers import Embedding, parameter
-from jaxgen.models._rotary import LongRotary
+from jaxgen.models._rotary import DynamicRotary, LongRotary
 from jaxgen.models._stack import Stack
 from jaxgen.models._stored import Stored
 
@@ -57,7 +57,9 @@ class Transformer(nnx.Module, Model):
         rotaries = {mixer.rotary for mixer in mixers if isinstance(mixer, SelfAttention) and mixer.rotary}
         self.max_positions = max_positions
         self.trained_positions = trained_positions and max([trained_positions, *(each.reach for each in rotaries)])
-        self._rotation_limit = min((each.limit for each in rotaries if isinstance(each, LongRotary)), default=None)
+        limits = [each.limit for each in rotaries if isinstance(each, LongRotary | DynamicRotary)]
+        self._rotation_limit = min(limits, default=None)
+        self._rotation_drifts = any(isinstance(each, DynamicRotary) for each in rotaries)
         for table in (embedding, head, decoder.embedding, None if encoder is None else encoder.embedding):
             if isinstance(table, Embedding):
                 table.as_vocabulary()

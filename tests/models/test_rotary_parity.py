@@ -1,5 +1,7 @@
 """The RoPE types that stretch a context. Two of them depend on a text's length, which for us is the row's own."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -84,6 +86,15 @@ def test_longrope_warns_when_a_row_may_pass_its_limit_on_the_way():
     model = random_model(config_json("phi3", TINY["phi3"][1] | SETTINGS["longrope"][1]))
     with pytest.warns(UserWarning, match=f"row 1 may pass the {LIMIT} tokens at which this model changes its rotation"):
         jax.eval_shape(lambda: decode.generate(model, ids(LIMIT + 1, LIMIT - 2), max_new_tokens=8))
+
+
+@pytest.mark.filterwarnings("ignore:.*trained")
+@pytest.mark.parametrize("call", [decode.prefill, decode.score, functools.partial(decode.generate, max_new_tokens=1)])
+def test_a_prefix_that_is_continued_past_the_limit_warns(folder, call):
+    model = load_pair(folder).ours
+    prefix = decode.prefill(model, ids(LIMIT - 2))
+    with pytest.warns(UserWarning, match=f"row 0 may pass the {LIMIT} tokens"):
+        jax.eval_shape(lambda: call(model, ids(5), prefix=prefix))
 
 
 @pytest.mark.slow

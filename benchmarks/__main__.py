@@ -15,6 +15,7 @@ FEATURES = {
     **dict.fromkeys(("loop", "speculation", "samples", "continuous", "constrained"), "features"),
     **dict.fromkeys(("growth", "memory", "compilation", "perplexity", "narrow_weights", "many_sizes"), "resources"),
     **dict.fromkeys(("pythia", "whisper", "experts", "recurrent"), "architectures"),
+    **dict.fromkeys(("steering", "guidance"), "inside"),
 }
 
 

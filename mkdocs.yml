@@ -35,6 +35,7 @@ nav:
   - Research:
       - Inside the model: inside.md
       - Recipes: recipes.md
+      - Training: training.md
       - Evaluation: evaluation.md
   - Architecture: architecture.md
   - API reference:

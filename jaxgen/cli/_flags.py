@@ -122,6 +122,7 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
     add("--revision", metavar="NAME", help="a branch, tag or commit on the Hub")
     add("--subfolder", metavar="NAME", help="where in the repository or folder the model is")
     add("--cache-dir", metavar="FOLDER", help="where downloads are kept")
+    add("--adapter", metavar="NAME", help="LoRA factors to add: a PEFT folder, or a name on the Hub")
 
     add = command.add_argument_group("chat template").add_argument
     add("--tools", metavar="JSON", help="a list of the tools' JSON schemas: a file, or JSON itself")

@@ -1,5 +1,6 @@
 """`load_model`."""
 
+import dataclasses
 import os
 
 import jax
@@ -10,6 +11,7 @@ from jax.typing import DTypeLike
 from jaxgen._json import read_json
 from jaxgen._mesh import DATA, MODEL, automatic
 from jaxgen._model import Model
+from jaxgen.models._adapter import base_and_adapter, source_of
 from jaxgen.models._blueprint import architecture_of, blueprint, text_model
 from jaxgen.models._checkpoint import Checkpoint
 from jaxgen.models._files import Files
@@ -28,11 +30,13 @@ def load_model(
     subfolder: str | os.PathLike[str] | None = None,
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
+    adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Loads a transformers checkpoint as a Flax NNX module, which is a pytree of its weights.
 
     Args:
-        name: A name on the Hugging Face Hub, or a folder. Only the configs and the weights are downloaded.
+        name: A name on the Hugging Face Hub, or a folder. Only the configs and the weights are downloaded. It may be
+            a PEFT adapter, which names its base.
         dtype: `"float32"`, `"bfloat16"` or `"float16"`, for the weights and the cache, or `"auto"` for the
             checkpoint's own. Sums, norms and log-probabilities are always float32.
         quantize: `"int8"` stores the projections and the embeddings as 8-bit integers, with a scale per output.
@@ -42,6 +46,7 @@ def load_model(
         subfolder: The folder inside `name` that holds the checkpoint.
         token: A Hub token, for a gated or private model. By default the one you logged in with; `False` for none.
         cache_dir: Where downloads are kept, in place of the cache that transformers uses.
+        adapter: The Hub name or the folder of LoRA factors to add, in PEFT's format.
 
     Raises:
         ValueError: The checkpoint cannot be found, its architecture is unknown, or a tensor is missing, has the wrong
@@ -57,7 +62,7 @@ def load_model(
     if quantize not in (None, "int8"):
         raise ValueError(f"quantize must be 'int8' or None, got {quantize!r}")
     mesh = None if mesh is None else _checked_mesh(mesh)
-    files = Files(name, revision, subfolder, token, cache_dir)
+    files, factors = base_and_adapter(Files(name, revision, subfolder, token, cache_dir), adapter, token, cache_dir)
     config = text_model(read_json(files.require("config.json")))
     generation_config = files.json("generation_config.json")
     model = blueprint(config, generation_config)  # A config that cannot be served should fail before the download.
@@ -65,12 +70,16 @@ def load_model(
     checkpoint = Checkpoint(files.weights(config.get("transformers_weights")), architecture, fields)
     if checkpoint.optional:
         model = blueprint(config, generation_config, checkpoint.optional)
+    model.origin = dataclasses.replace(model.origin, source=source_of(files))
     weights, structure = jax.tree.flatten(model)
     checkpoint.verify(weights)
     if dtype_name == "auto":
         own = fields.get("dtype") or fields.get("torch_dtype") or checkpoint.dtype
         dtype_name = own if own in _DTYPES else "float32"
-    return jax.tree.unflatten(structure, read_weights(checkpoint, weights, jnp.dtype(dtype_name), bool(quantize), mesh))
+    model = jax.tree.unflatten(
+        structure, read_weights(checkpoint, weights, jnp.dtype(dtype_name), bool(quantize), mesh)
+    )
+    return model if factors is None else factors.added_to(model)
 
 
 def _checked_mesh(mesh: object) -> Mesh:

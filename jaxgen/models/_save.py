@@ -13,6 +13,7 @@ from jaxgen._json import read_json
 from jaxgen._model import Model
 from jaxgen.models._aside import written_aside
 from jaxgen.models._blueprint import architecture_of, blueprint
+from jaxgen.models._lora import has_factors
 from jaxgen.models._quantized import Quantized
 from jaxgen.models._transformer import Transformer
 
@@ -27,11 +28,15 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
 
     Raises:
         TypeError: The model did not come from `load_model`.
-        ValueError: A weight no longer has the shape that the config gives it.
+        ValueError: A weight no longer has the shape that the config gives it, or the model has LoRA factors.
         OSError: A file could not be written.
     """
     if not isinstance(model, Transformer):
         raise TypeError(f"save_model needs a model from load_model, got {type(model).__name__}")
+    if has_factors(model):
+        raise ValueError(
+            "this model has LoRA factors: call models.save_adapter to write them, or save models.merge_lora(model)"
+        )
     if isinstance(model.embedding.weight.get_value(), Quantized):
         raise TypeError(
             "an int8 model cannot be saved as an ordinary checkpoint; save the float model that it came from"

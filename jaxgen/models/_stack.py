@@ -13,6 +13,7 @@ from jaxgen.models._block import Block
 from jaxgen.models._convolutions import SpectrogramEmbedding
 from jaxgen.models._layers import Embedding, Linear, Norm, maybe
 from jaxgen.models._positions import RelativeBias
+from jaxgen.models._rematerialised import rematerialised
 
 
 class Stack(nnx.Module):
@@ -99,6 +100,11 @@ def _enter(stack: Stack, shared: Embedding, tokens: Array, positions: Array) -> 
 
 
 def _run_block(block: Block, x: Array, positions: Array, mask: Array, cache: Any, bias: Any) -> tuple[Array, Any]:
+    return rematerialised(_call_block, (x, cache), (block, positions, mask, bias))
+
+
+def _call_block(given: tuple[Array, Any], rest: tuple[Block, Array, Array, Any]) -> tuple[Array, Any]:
+    (x, cache), (block, positions, mask, bias) = given, rest
     x, cache = block(x, positions, mask, cache, bias)
     return place(mesh_of(block), x, DATA), cache
 

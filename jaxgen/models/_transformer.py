@@ -25,12 +25,23 @@ from jaxgen.models._stored import Stored
 
 
 @dataclasses.dataclass(frozen=True)
+class Source:
+    """A checkpoint's Hub name or folder, and its revision."""
+
+    name: str
+    revision: str | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Origin:
     """What it takes to write a model's checkpoint again. The configs are JSON text, so that they can be hashed."""
 
     config: str
     generation_config: str
     optional_tensors: frozenset[str]
+    # Not compared, so that checkpoints of one config share their programs.
+    source: Source | None = dataclasses.field(default=None, compare=False)
+    adapts: Source | None = None  # With LoRA factors: the source again, compared, so that `jit` returns no other.
 
 
 class Transformer(nnx.Module, Model):

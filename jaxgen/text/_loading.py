@@ -47,7 +47,18 @@ def load(
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         tokenizer = pool.submit(load_tokenizer, name, **place)
         # The weights stay on the caller's thread, to which JAX's default device and mesh belong.
-        return load_model(name, **place, **options), tokenizer.result()
+        model: Any = load_model(name, **place, **options)
+    if tokenizer.exception() and _is_adapter_alone(name, place):
+        base = model.origin.source
+        return model, load_tokenizer(base.name, **place | {"revision": base.revision, "subfolder": ""})
+    return model, tokenizer.result()
+
+
+def _is_adapter_alone(name: str | os.PathLike[str], place: dict[str, Any]) -> bool:
+    """Whether a folder that a model has been loaded from holds neither a checkpoint nor a tokenizer."""
+    from jaxgen.models._files import Files
+
+    return not any(map(Files(name, **place).find, ("config.json", "tokenizer_config.json")))
 
 
 def load_tokenizer(name: str | os.PathLike[str], **place: Any) -> "PreTrainedTokenizerBase":

@@ -72,11 +72,12 @@ class Pipeline:
         subfolder: str | None = None,
         token: str | bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
+        adapter: str | os.PathLike[str] | None = None,
     ) -> Self:
         """Loads a checkpoint and its tokenizer.
 
         Args:
-            name: A name on the Hugging Face Hub, or a folder.
+            name: A name on the Hugging Face Hub, or a folder. A PEFT adapter with no tokenizer gets its base's.
             generation_config: As for `Pipeline`.
             dtype: As for `jaxgen.load_model`.
             quantize: As for `jaxgen.load_model`.
@@ -85,9 +86,10 @@ class Pipeline:
             subfolder: Where in the repository or folder the model and its tokenizer are.
             token: As for `jaxgen.load_model`.
             cache_dir: As for `jaxgen.load_model`.
+            adapter: As for `jaxgen.load_model`. The tokenizer is still that of `name`.
         """
         place = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
-        return cls(*load(name, place, dtype=dtype, quantize=quantize, mesh=mesh), generation_config)
+        return cls(*load(name, place, dtype=dtype, quantize=quantize, mesh=mesh, adapter=adapter), generation_config)
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":

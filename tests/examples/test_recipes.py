@@ -141,11 +141,14 @@ def test_the_noisy_channel_has_the_scores_of_transformers_and_changes_the_winner
     assert rows[0][0] != 0
 
 
-@pytest.mark.parametrize("explore", ["samples", "beams"])
-def test_policy_gradient_raises_the_reward_without_recompiling(run, explore, compilations):
-    shown = run("policy_gradient", explore=explore, width=4, max_new_tokens=8, steps=10, learning_rate=0.1)
-    rewards = [reward for (reward,) in found(r"\w+ step +\d+: +(\S+) letters.*", shown)]
+def test_policy_gradient_raises_the_reward_without_recompiling(run, compilations, tmp_path):
+    shown = run("policy_gradient", max_new_tokens=4, steps=10, output=tmp_path)
+    steps = found(r"step +\d+: reward (\S+), KL (\S+), entropy \S+, ratio (\S+)  .* \(\d+ letters\).*", shown)
+    rewards, divergences, ratios = zip(*steps, strict=True)
     assert len(rewards) == 10
     assert min(rewards[-3:]) > max(rewards[:3])
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 1
+    assert divergences[0] == 0 < divergences[-1]
+    assert set(ratios) == {1}  # Two turns on a kept prefix, scored as one row.
     assert compilations[compilations.index("jit(update)") :] == ["jit(update)"]
+    assert (tmp_path / "adapter_model.safetensors").is_file()

@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 WORKERS ?= 2
 
-.PHONY: demo test lint test-slow test-wheel benchmark check-tpu docs
+.PHONY: demo test lint test-slow test-wheel benchmark check-gpu check-tpu docs
 
 DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -35,10 +35,18 @@ benchmark: $(VENV)/.benchmark
 docs: $(VENV)/.test
 	$(BIN)/mkdocs build --strict
 
-# The TPU library is large and changes JAX's default platform, so it has an environment of its own.
+# The accelerators' libraries are large and change JAX's default platform, so each has an environment of its own.
+OFFLINE = PYTHONPATH=.:tests unshare --map-root-user --net
+JAX_VERSION = $$(.venv-gpu/bin/python -c 'import jaxlib; print(jaxlib.__version__)')
+
+check-gpu:
+	$(MAKE) VENV=.venv-gpu .venv-gpu/.gpu-compiler
+	.venv-gpu/bin/python -m pip install --quiet --no-deps jax-cuda13-plugin==$(JAX_VERSION) jax-cuda13-pjrt==$(JAX_VERSION)
+	$(OFFLINE) .venv-gpu/bin/python -m compilers.gpu $(ARGS)
+
 check-tpu:
 	$(MAKE) VENV=.venv-tpu .venv-tpu/.tpu
-	PYTHONPATH=.:tests unshare --map-root-user --net .venv-tpu/bin/python tests/tpu/check.py
+	$(OFFLINE) .venv-tpu/bin/python -m compilers.tpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

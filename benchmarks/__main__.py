@@ -16,6 +16,8 @@ FEATURES = {
     **dict.fromkeys(("growth", "memory", "compilation", "perplexity", "narrow_weights", "many_sizes"), "resources"),
     **dict.fromkeys(("pythia", "whisper", "experts", "recurrent"), "architectures"),
     **dict.fromkeys(("steering", "guidance"), "inside"),
+    **dict.fromkeys(("gradient", "grpo"), "training"),
+    "recursive_schema": "schemas",
 }
 
 
@@ -52,7 +54,7 @@ def main() -> None:
             print(report.line(jobs.compare(name, arguments.rounds)), end="", flush=True)
         return
     if arguments.features is not None:
-        print(report.table(["What", "Measured", "Target"], []), end="")
+        print(report.table(["What", "Measured"], []), end="")
         for name in arguments.features or FEATURES:
             measure = getattr(importlib.import_module(f"benchmarks.{FEATURES[name]}"), name)
             sys.stdout.writelines(report.line(row.cells()) for row in isolated(measure))

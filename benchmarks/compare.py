@@ -53,7 +53,7 @@ def _measure(workload: Workload, checkpoint: str, engines: list[str], dtype: str
         }
         for name in engines
     }
-    weights = isolated(_weights_read, workload.model) if workload.method == "greedy" else None
+    weights = isolated(weights_read, workload.model) if workload.method == "greedy" else None
     return {
         "name": workload.name,
         "shape": f"{workload.batch} x {workload.length}",
@@ -90,7 +90,7 @@ def _save_random(name: str, folder: str, dtype: str) -> None:
     jaxgen.save_model(random_model(CONFIGS[name], dtype=dtype), folder)
 
 
-def _weights_read(name: str) -> int:
+def weights_read(name: str) -> int:
     """How many one step must read: the projections and the output head, but not a table that is only looked up in."""
     import jax
 

@@ -19,12 +19,16 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 
 
 def jaxgen_engine(workload: Workload, checkpoint: str, dtype: str, quantize: str | None = None) -> Run:
+    import jaxgen
+
+    return jaxgen_run(workload, jaxgen.load_model(checkpoint, dtype=dtype, quantize=quantize))
+
+
+def jaxgen_run(workload: Workload, model: Any) -> Run:
     import jax
 
-    import jaxgen
     from jaxgen import decode, transforms
 
-    model = jaxgen.load_model(checkpoint, dtype=dtype, quantize=quantize)
     if workload.method == "score":
         return lambda: decode.score(model, workload.ids).total_logprob.tolist()
     options: dict[str, Any] = {
@@ -46,11 +50,18 @@ def transformers_engine(workload: Workload, checkpoint: str, dtype: str) -> Run:
 
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    torch.set_num_threads(CORES)
-    torch.set_grad_enabled(False)
     has_encoder = transformers.AutoConfig.from_pretrained(checkpoint).is_encoder_decoder
     loader = transformers.AutoModelForSeq2SeqLM if has_encoder else transformers.AutoModelForCausalLM
-    model = loader.from_pretrained(checkpoint, dtype=dtype).to("cuda" if torch.cuda.is_available() else "cpu").eval()
+    model = loader.from_pretrained(checkpoint, dtype=dtype)
+    return transformers_run(workload, model.to("cuda" if torch.cuda.is_available() else "cpu"))
+
+
+def transformers_run(workload: Workload, model: Any) -> Run:
+    import torch
+
+    torch.set_num_threads(CORES)
+    torch.set_grad_enabled(False)
+    model.eval()
     model.generation_config.eos_token_id = None
     ids = torch.tensor(workload.ids, device=model.device)
 

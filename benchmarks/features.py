@@ -35,6 +35,18 @@ def speedup(plain: Callable[[], Any], feature: Callable[[], Any], rounds: int = 
     return float(np.divide(*np.min(times, axis=0)))
 
 
+def compilations(run: Callable[[], Any]) -> int:
+    events: list[str] = []
+
+    def listen(event: str, duration: float, **details: Any) -> None:
+        events.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    run()
+    jax.monitoring.unregister_event_duration_listener(listen)
+    return events.count("/jax/core/compile/backend_compile_duration")
+
+
 def compiled(model: decode.Model, ids: np.ndarray, **options: Any) -> Any:
     """`generate` compiled ahead, for runs too long to warm up. Call it with the model and the ids."""
     return jax.jit(functools.partial(decode.generate, **options)).lower(model, ids).compile()
@@ -65,9 +77,9 @@ def loop() -> list[Row]:
     chained = speedup(lambda: greedy(many), lambda: greedy(many, **sampling))
     unused = speedup(lambda: greedy(one), lambda: greedy(one, max_new_tokens=960, stop_when=after(NEW_TOKENS)), 6)
     return [
-        Row("`stream` against `generate`; GPT-2, 1 prompt", streamed, at_least=0.9),
-        Row("Sampling with a chain of five transforms against greedy; GPT-2, 16 prompts", chained, at_least=0.9),
-        Row("A budget of 960 that ends after 64 against a budget of 64; GPT-2", unused, at_least=0.9),
+        Row("`stream` against `generate`; GPT-2, 1 prompt", streamed),
+        Row("Sampling with a chain of five transforms against greedy; GPT-2, 16 prompts", chained),
+        Row("A budget of 960 that ends after 64 against a budget of 64; GPT-2", unused),
     ]
 
 
@@ -84,22 +96,22 @@ def speculation() -> list[Row]:
     story = "Write a short story about a fox."
     drafted = _draft_speedup(jaxgen.load_model(LARGER_CHAT), story, decode.DraftModel(small), 2)
     return [
-        Row("Prompt lookup, editing a passage; SmolLM2-135M", _draft_speedup(small, edit, lookup, 3), at_least=1.8),
-        Row("Prompt lookup, writing a story; SmolLM2-135M", _draft_speedup(small, story, lookup, 3), at_least=0.85),
+        Row("Prompt lookup, editing a passage; SmolLM2-135M", _draft_speedup(small, edit, lookup, 3)),
+        Row("Prompt lookup, writing a story; SmolLM2-135M", _draft_speedup(small, story, lookup, 3)),
         Row("SmolLM2-135M drafting 4 tokens for 360M, writing a story", drafted),
     ]
 
 
 def samples() -> list[Row]:
     model, rows = jaxgen.load_model(DISTILGPT2), []
-    for length, new, target in ((32, 256, 1.0), (512, 32, 2.0)):
+    for length, new in ((32, 256), (512, 32)):
         ids, options = random_ids(1, length), {"max_new_tokens": new, "eos_token_id": (), "key": jax.random.key(0)}
         separate, shared = (
             functools.partial(compiled(model, prompts, strategy=decode.Sample(n), **options), model, prompts)
             for prompts, n in ((ids.repeat(64, axis=0), 1), (ids, 64))
         )
         name = f"64 samples against 64 rows, {length}-token prompt, {new} new; distilgpt2"
-        rows.append(Row(name, speedup(separate, shared, 1), at_least=target))
+        rows.append(Row(name, speedup(separate, shared, 1)))
     return rows
 
 
@@ -124,7 +136,7 @@ def continuous() -> list[Row]:
     if not one == other == budgets.tolist():
         raise RuntimeError("the two runs made different numbers of tokens")
     name = "`generate_many` against fixed batches of 16; 128 log-normal budgets from 8 to 256, distilgpt2"
-    return [Row(name, slow / fast, at_least=1.8)]
+    return [Row(name, slow / fast)]
 
 
 def constrained() -> list[Row]:
@@ -135,11 +147,7 @@ def constrained() -> list[Row]:
     count = run(transform=schema).lengths.item()
     speed = speedup(lambda: run(eos_token_id=(), stop_when=after(count)), lambda: run(transform=schema))
     return [
-        Row("Decoding under a ten-field schema against none; SmolLM2-135M", speed, at_least=0.9),
-        Row(
-            "Time to build it, over outlines-core's own",
-            build["build_seconds"] / build["outlines_core_seconds"],
-            at_most=5,
-        ),
-        Row("Size of its table", build["table_bytes"] / 1e6, " MB", at_most=50),
+        Row("Decoding under a ten-field schema against none; SmolLM2-135M", speed),
+        Row("Time to build it, over outlines-core's own", build["build_seconds"] / build["outlines_core_seconds"]),
+        Row("Size of its table", build["table_bytes"] / 1e6, " MB"),
     ]

@@ -1,14 +1,13 @@
 """What it costs to reach inside the model. Each function returns rows of a table."""
 
 import functools
-from typing import Any
 
 import jax
 import numpy as np
 
 import jaxgen
 from benchmarks.engines import CORES
-from benchmarks.features import ENDLESS, speedup
+from benchmarks.features import ENDLESS, compilations, speedup
 from benchmarks.report import Row
 from benchmarks.workloads import GPT2, NEW_TOKENS, random_ids
 from jaxgen import decode, models
@@ -16,18 +15,6 @@ from jaxgen import decode, models
 
 def _steer(vector: jax.Array, hidden: jax.Array, layer: jax.Array, positions: jax.Array) -> jax.Array:
     return hidden + vector * (layer == 5)
-
-
-def _compilations(run: Any) -> int:
-    events: list[str] = []
-
-    def listen(event: str, duration: float, **details: Any) -> None:
-        events.append(event)
-
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    run()
-    jax.monitoring.unregister_event_duration_listener(listen)
-    return events.count("/jax/core/compile/backend_compile_duration")
 
 
 def steering() -> list[Row]:
@@ -41,7 +28,7 @@ def steering() -> list[Row]:
     return [
         Row("A steering vector against none; GPT-2, 1 prompt", speedup(plain, lambda: steered(0.1))),
         Row("Returning one layer's states against none; GPT-2", speedup(plain, lambda: plain(return_hidden=[6]))),
-        Row("Compilations for a new steering vector", _compilations(lambda: steered(0.2)), ""),
+        Row("Compilations for a new steering vector", compilations(lambda: steered(0.2)), ""),
     ]
 
 
@@ -55,10 +42,8 @@ def guidance() -> list[Row]:
     ids, negative = np.split(random_ids(2, 32), 2)
 
     def ours(scale: float = 1.5) -> list[int]:
-        config = {"guidance_scale": scale}
-        return decode.generate(model, ids, generation_config=config, negative_prompt_ids=negative, **ENDLESS).tolist()[
-            0
-        ][0]
+        options = {"generation_config": {"guidance_scale": scale}, "negative_prompt_ids": negative}
+        return decode.generate(model, ids, **options, **ENDLESS).tolist()[0][0]
 
     def theirs() -> list[int]:
         options = {"guidance_scale": 1.5, "negative_prompt_ids": torch.tensor(negative), "max_new_tokens": NEW_TOKENS}
@@ -70,5 +55,5 @@ def guidance() -> list[Row]:
     return [
         Row("Guidance against transformers'; GPT-2, 1 prompt", speedup(theirs, ours, 2)),
         Row("Guidance against none; GPT-2, 1 prompt", speedup(plain, ours, 3)),
-        Row("Compilations for a new guidance scale", _compilations(lambda: ours(2.0)), ""),
+        Row("Compilations for a new guidance scale", compilations(lambda: ours(2.0)), ""),
     ]

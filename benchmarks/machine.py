@@ -23,7 +23,7 @@ def describe() -> dict[str, Any]:
     for package in ("jax", "torch", "transformers", "ctranslate2"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    return {"device": device, "versions": versions, "bytes_per_second": _bandwidth()}
+    return {"platform": jax.default_backend(), "device": device, "versions": versions, "bytes_per_second": _bandwidth()}
 
 
 def _bandwidth() -> float:
@@ -31,8 +31,9 @@ def _bandwidth() -> float:
     import jax
     import numpy as np
 
-    matrix, vector = np.ones((2**16, 2**12), np.float32), np.ones(2**12, np.float32)
-    on_device, product = jax.device_put(matrix), jax.jit(jax.numpy.matmul)
-    readers = [lambda: product(on_device, vector).block_until_ready()]
-    readers += [lambda: matrix @ vector] * (jax.default_backend() == "cpu")
-    return matrix.nbytes / min(timed(read)[0] for read in readers for _ in range(12))
+    shape, on_cpu = (2**16, 2**12), jax.default_backend() == "cpu"
+    matrix, vector, product = jax.numpy.ones(shape), jax.numpy.ones(shape[1]), jax.jit(jax.numpy.matmul)
+    repeats = 1 if on_cpu else 50  # An accelerator would otherwise be timed waiting for the host.
+    readers = [lambda: jax.block_until_ready([product(matrix, vector) for _ in range(repeats)])]
+    readers += [lambda: np.asarray(matrix) @ np.asarray(vector)] * on_cpu
+    return repeats * matrix.nbytes / min(timed(read)[0] for read in readers for _ in range(12))

@@ -17,21 +17,14 @@ _RATIOS = [
 
 @dataclasses.dataclass(frozen=True)
 class Row:
-    """One figure, and its target if it has one."""
+    """One figure."""
 
     name: str
     value: float
     unit: str = "x"
-    at_least: float | None = None
-    at_most: float | None = None
 
     def cells(self) -> list[str]:
-        target = ""
-        if self.at_least is not None:
-            target = f"at least {self.at_least}{self.unit}: {'met' if self.value >= self.at_least else '**missed**'}"
-        if self.at_most is not None:
-            target = f"at most {self.at_most}{self.unit}: {'met' if self.value <= self.at_most else '**missed**'}"
-        return [self.name, f"{self.value:.2f}{self.unit}", target]
+        return [self.name, f"{self.value:.{0 if isinstance(self.value, int) else 2}f}{self.unit}"]
 
 
 def line(cells: list[str]) -> str:

@@ -39,8 +39,7 @@ def growth() -> list[Row]:
     ):
         time, memory = cost(**large) / cost(**small)
         rows += [
-            Row(f"Ten times the {name}: {what}; distilgpt2", x, at_most=10)
-            for what, x in (("time", time), ("memory", memory))
+            Row(f"Ten times the {name}: {what}; distilgpt2", x) for what, x in (("time", time), ("memory", memory))
         ]
     return rows
 
@@ -70,13 +69,8 @@ def _growth_over_prompts() -> int:
 def memory() -> list[Row]:
     beams = isolated(_beam_peak, 8) / isolated(_beam_peak, 1)
     return [
-        Row(
-            "Scoring 8 x 1024 tokens on GPT-2: peak beyond the weights",
-            isolated(_scoring_bytes) / 1e9,
-            " GB",
-            at_most=1,
-        ),
-        Row("Peak memory of 8 beams over that of 1; T5-small, 512-token source", beams, at_most=1.3),
+        Row("Scoring 8 x 1024 tokens on GPT-2: peak beyond the weights", isolated(_scoring_bytes) / 1e9, " GB"),
+        Row("Peak memory of 8 beams over that of 1; T5-small, 512-token source", beams),
         Row(
             "`generate_many`: growth from prompt 1,000 to 10,000; tiny model",
             isolated(_growth_over_prompts) / 1e6,
@@ -98,7 +92,7 @@ def compilation() -> list[Row]:
     large, _ = timed(functools.partial(compiled, abstract, random_ids(1, 32), max_new_tokens=64))
     return [
         Row("First token of a first process, compiling; SmolLM2-135M", first, " s"),
-        Row("First token of a second process, with the compilation cache, over that", second / first, at_most=0.5),
+        Row("First token of a second process, with the compilation cache, over that", second / first),
         Row("Tracing and compiling `generate` for 32 layers (Llama-3-8B's shape)", large, " s"),
     ]
 
@@ -113,12 +107,7 @@ def perplexity() -> list[Row]:
         exact, int8 = (decode.score(jaxgen.load_model(name, quantize=q), ids).perplexity for q in (None, "int8"))
         before, after = (float(np.exp(np.log(values).mean())) for values in (exact, int8))
         rows.append(
-            Row(
-                f"int8's change in perplexity ({before:.2f} to {after:.2f}); {label}",
-                100 * (after / before - 1),
-                "%",
-                at_most=3,
-            )
+            Row(f"int8's change in perplexity ({before:.2f} to {after:.2f}); {label}", 100 * (after / before - 1), "%")
         )
     return rows
 

@@ -117,5 +117,5 @@ def recursive_schema() -> list[Row]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("schemas", type=Path)
-    rows = real_schemas(parser.parse_args().schemas) + recursive_schema()
-    print(table(["Figure", "Value"], [row.cells()[:2] for row in rows]))
+    rows = real_schemas(parser.parse_args().schemas)
+    print(table(["Figure", "Value"], [row.cells() for row in rows]))

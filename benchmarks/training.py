@@ -11,7 +11,7 @@ import optax
 from flax import nnx
 
 import jaxgen
-from benchmarks.features import DISTILGPT2, speedup
+from benchmarks.features import DISTILGPT2, compilations, speedup
 from benchmarks.report import Row
 from benchmarks.workloads import CONFIGS, SMOLLM2, random_ids
 from jaxgen import decode
@@ -104,12 +104,10 @@ def _their_step(prompts: np.ndarray) -> Callable[[], Any]:
 
 def grpo() -> list[Row]:
     """Both sides sample, take the exact KL to the base model, and make one Adam step on factors of every projection."""
-    prompts, compilations = random_ids(PROMPTS, PROMPT_TOKENS), []
+    prompts = random_ids(PROMPTS, PROMPT_TOKENS)
     ours, theirs = _our_step(prompts), _their_step(prompts)
-    jax.block_until_ready(ours())
-    jax.monitoring.register_event_duration_secs_listener(lambda event, *_, **__: compilations.append(event))
     shape = f"{PROMPTS} x {SAMPLES} samples of {NEW_TOKENS} tokens after {PROMPT_TOKENS}, distilgpt2"
     return [
         Row(f"A GRPO step with LoRA against transformers and PEFT; {shape}", speedup(theirs, ours, 3)),
-        Row("Compilations in its later steps", sum("backend_compile" in e for e in compilations), ""),
+        Row("Compilations in a later step", compilations(ours), ""),
     ]

@@ -112,6 +112,7 @@ def traced_sizes(inputs: Inputs, rows: int, new: int, *, shares: bool, capacity:
     held = prefix.tokens.shape[1]
     if shares and len(prefix.lengths) == 1:
         own = min(width + prefix._most_unfed, capacity or width + prefix._most_unfed)
+        own += -own % 16  # At an odd size, a TPU lays the cache out anew at each step.
         return Sizes(rows, held + own, own)
     return Sizes(rows, max(held, capacity or held + width))
 

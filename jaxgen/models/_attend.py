@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -21,7 +22,7 @@ _FEW = 8
 _BYTES_PER_BLOCK = 2**19
 _LEAST_SPAN = 128
 _LEAST_SKIPPED_BYTES = 2**25
-"""A branch makes an accelerator wait for the host, which takes about as long as reading this much."""
+"""An accelerator gets a branch only where it can save reading this much."""
 
 
 def attend(
@@ -39,7 +40,9 @@ def attend(
     on_cpu, elsewhere = (functools.partial(_in_spans, least) for least in (0, _LEAST_SKIPPED_BYTES))
     if 1 < len(segments[-1].keys) <= _FEW and queries.shape[2] <= _FEW and mesh_of(queries) is None:
         on_cpu = _by_rows
-    return jax.lax.platform_dependent(queries, positions, segments, pattern, cpu=on_cpu, default=elsewhere)
+    # A GPU would copy each span, and wait for the host at each branch.
+    forms = {"cpu": on_cpu, "cuda": _in_full, "default": elsewhere}
+    return jax.lax.platform_dependent(queries, positions, segments, pattern, **forms)
 
 
 def _spans(segment: Segment, new: int, least_bytes: int) -> list[int]:
@@ -156,6 +159,8 @@ def _kernel(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
 
 def _fused_implementation() -> Literal["cudnn"] | None:
     """cuDNN's kernel needs an NVIDIA GPU from Ampere on, and JAX looks for one while it traces."""
+    if (wanted := os.environ.get("JAXGEN_CUDNN") or "1") not in ("0", "1"):
+        raise ValueError(f"JAXGEN_CUDNN must be 0 or 1, got {wanted!r}")
     device = jax.local_devices()[0]
     has_kernel = "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
-    return "cudnn" if has_kernel else None
+    return "cudnn" if has_kernel and wanted == "1" else None

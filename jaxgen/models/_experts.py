@@ -38,9 +38,32 @@ class Experts(nnx.Module):
         weights, choices = jax.lax.top_k(probabilities, self.chosen)
         if self.normalize:
             weights /= weights.sum(axis=-1, keepdims=True)
-        places, tokens, owners = _tiling(choices, probabilities.shape[-1])
-        results = _run_tiles(self.experts, rows[tokens], owners).reshape(-1, x.shape[-1])
-        return (results[places] * weights[..., None]).sum(axis=1).reshape(x.shape)
+        results = jax.lax.platform_dependent(self.experts, rows, choices, cuda=_on_gpu, default=_in_tiles)
+        return (results * weights[..., None]).sum(axis=1).reshape(x.shape)
+
+
+def _in_tiles(
+    experts: FeedForward, rows: Float[Array, "rows width"], choices: Int[Array, "rows chosen"]
+) -> Float[Array, "rows chosen width"]:
+    places, tokens, owners = _tiling(choices, _count(experts))
+    return _run_tiles(experts, rows[tokens], owners).reshape(-1, rows.shape[-1])[places]
+
+
+def _on_gpu(
+    experts: FeedForward, rows: Float[Array, "rows width"], choices: Int[Array, "rows chosen"]
+) -> Float[Array, "rows chosen width"]:
+    """There a tile costs a copy of its expert and a wait for the host, which only full tiles are worth."""
+    if len(rows) > _LARGEST_TILE:
+        return _in_tiles(experts, rows, choices)
+    if choices.size <= _count(experts):
+        alone = rows.repeat(choices.shape[1], axis=0)[:, None]
+        return jax.vmap(_run_tile, (None, 0, 0))(experts, alone, choices.ravel()).reshape(*choices.shape, -1)
+    # Most experts are chosen, and reading one takes longer than multiplying all these rows by it.
+    return jax.vmap(lambda expert: expert(rows))(experts)[choices, jnp.arange(len(rows))[:, None]]
+
+
+def _count(experts: FeedForward) -> int:
+    return len(jax.tree.leaves(experts)[0])
 
 
 def _tiling(

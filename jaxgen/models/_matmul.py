@@ -2,7 +2,8 @@
 
 import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from jaxgen._mesh import mesh_of
 from jaxgen._sums import sums
 from jaxgen.models._quantized import Quantized
 
+_Product: TypeAlias = Callable[[Array, Array], Array]
+
 _FEW_ROWS = 64
 _FEW_NARROW_ROWS = 8
 _SUMS_PER_LOOP = 4
@@ -19,14 +22,14 @@ _WIDENED_AT_ONCE = 2**21
 _LEAST_THREADED_SIZE = 800_000
 
 
-def project(x: Float[Array, "*rows inputs"], weight: Any) -> Float[Array, "*rows outputs"]:
+def project(x: Float[Array, "*rows inputs"], weight: Array | Quantized) -> Float[Array, "*rows outputs"]:
     """`x @ weight.T` for an `[outputs, inputs]` weight, multiplied in its dtype and accumulated in float32."""
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     product = _int8(rows, weight) if isinstance(weight, Quantized) else _float(rows, weight)
     return product.reshape(*x.shape[:-1], weight.shape[0])
 
 
-def look_up(weight: Any, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
+def look_up(weight: Array | Quantized, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
     """Rows of a weight, in float32."""
     take = functools.partial(jnp.take, indices=ids, axis=0, mode="clip")
     if isinstance(weight, Quantized):
@@ -35,7 +38,7 @@ def look_up(weight: Any, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"
 
 
 def _plain(x: Array, weight: Array) -> Array:
-    return jnp.einsum("mk,nk->mn", x, weight, preferred_element_type=jnp.float32)
+    return jnp.einsum("mk,nk->mn", x, weight.astype(x.dtype), preferred_element_type=jnp.float32)
 
 
 def _float(x: Array, weight: Array) -> Array:
@@ -44,14 +47,46 @@ def _float(x: Array, weight: Array) -> Array:
         return jax.lax.platform_dependent(x, weight, cpu=_widened_on_cpu, default=_plain)
     if len(x) > _FEW_ROWS:
         return _plain(x, weight)
-    return jax.lax.platform_dependent(x, weight, cpu=_few_rows_on_cpu, default=_plain)
+    return jax.lax.platform_dependent(x, weight, cpu=_few_rows_on_cpu, cuda=_on_gpu, default=_two_rows_or_more)
+
+
+def _two_rows_or_more(x: Array, weight: Array) -> Array:
+    """A single row misses the matrix kernel: a CPU takes ten times as long, and a TPU widens the weight in memory."""
+    return _plain(jnp.pad(x, ((0, len(x) == 1), (0, 0))), weight)[: len(x)]
+
+
+def _on_gpu(x: Array, weight: Array) -> Array:
+    return _one_row(x, weight) if len(x) == 1 else _plain(x, weight)
+
+
+def _summed(x: Array, weight: Array) -> Array:
+    return (x.astype(jnp.float32) * weight.astype(jnp.float32)).sum(axis=-1)[None]
+
+
+_summed_or_batched = jax.custom_batching.custom_vmap(_summed)
+
+
+@_summed_or_batched.def_vmap
+def _batched(size: int, is_mapped: list[bool], x: Array, weight: Array) -> tuple[Array, bool]:
+    """Mapped rows that share a weight belong in the matrix kernel."""
+    axes = [0 if mapped else None for mapped in is_mapped]
+    return jax.vmap(_summed if is_mapped[1] else _plain, axes)(x, weight), True
+
+
+@jax.custom_jvp
+def _one_row(x: Array, weight: Array) -> Array:
+    """As a sum, into which a GPU fuses the residual and the choice of an expert. `make check-gpu` counts kernels."""
+    return _summed_or_batched(x, weight)
+
+
+# `custom_vmap` has no reverse derivative.
+_one_row.defjvp(lambda primals, tangents: jax.jvp(_plain, primals, tangents))
 
 
 def _few_rows_on_cpu(x: Array, weight: Array) -> Array:
     rows, barrier = len(x), jax.lax.optimization_barrier
     if weight.dtype != jnp.float32:
-        # A single row falls off the fast kernel, by a factor of ten.
-        return _plain(jnp.pad(x, ((0, rows == 1), (0, 0))), weight)[:rows]
+        return _two_rows_or_more(x, weight)
     if rows == 1 and weight.size < _LEAST_THREADED_SIZE and len(weight) % 4 == 0:
         # A small product runs on one core, but a batch of four quarters is shared out: 23 GB/s against 16.
         quarters = weight.reshape(4, -1, weight.shape[1])
@@ -64,13 +99,16 @@ def _few_rows_on_cpu(x: Array, weight: Array) -> Array:
 
 
 def _int8(x: Array, weight: Quantized) -> Array:
-    def widened(x: Array, values: Array) -> Array:
-        return _plain(x.astype(weight.dtype), values.astype(weight.dtype))
+    def narrow(product: _Product) -> _Product:
+        return lambda x, values: product(x.astype(weight.dtype), values)
 
-    # Tied to x, so that XLA cannot hoist a conversion out of the loop and hold the whole model in 32 bits.
-    x, values = jax.lax.optimization_barrier((x, weight.values))
-    on_cpu = _integer_product if len(x) <= _FEW_NARROW_ROWS else _widened_on_cpu
-    return jax.lax.platform_dependent(x, values, cpu=on_cpu, default=widened) * weight.scales
+    def tied(product: _Product) -> _Product:
+        """To x, so that XLA cannot hoist a conversion out of the loop and hold the whole model widened."""
+        return lambda x, values: product(*jax.lax.optimization_barrier((x, values)))
+
+    on_cpu = tied(_integer_product if len(x) <= _FEW_NARROW_ROWS else _widened_on_cpu)
+    forms = {"cpu": on_cpu, "cuda": narrow(_on_gpu), "default": tied(narrow(_two_rows_or_more))}
+    return jax.lax.platform_dependent(x, weight.values, **forms) * weight.scales
 
 
 def _widened_on_cpu(x: Array, values: Array) -> Array:

@@ -1,3 +1,5 @@
+import types
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,3 +89,15 @@ def test_skipping_empty_slots_changes_nothing(slots):
     for function in (run, jax.grad(lambda *arguments: jnp.square(run(*arguments)).sum())):
         ours, expected = (jax.jit(function, static_argnums=1)(queries, skips) for skips in (True, False))
         np.testing.assert_allclose(ours, expected, atol=1e-5)
+
+
+def test_cudnn_can_be_turned_off(monkeypatch):
+    card = types.SimpleNamespace(device_kind="NVIDIA H100", compute_capability="9.0")
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    monkeypatch.delenv("JAXGEN_CUDNN", raising=False)
+    assert _attend._fused_implementation() == "cudnn"
+    monkeypatch.setenv("JAXGEN_CUDNN", "0")
+    assert _attend._fused_implementation() is None
+    monkeypatch.setenv("JAXGEN_CUDNN", "off")
+    with pytest.raises(ValueError, match="JAXGEN_CUDNN must be 0 or 1, got 'off'"):
+        _attend._fused_implementation()

@@ -1,0 +1,79 @@
+"""A tiny config of each architecture, in which every special feature acts. The parity tests use them too."""
+
+_LLAMA = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 256,
+}
+_T5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_heads": 4, "num_layers": 2, "decoder_start_token_id": 0}
+_OPT = {"hidden_size": 32, "ffn_dim": 48, "num_attention_heads": 4, "num_hidden_layers": 2}
+_BART = {
+    "d_model": 32,
+    "encoder_layers": 1,
+    "encoder_attention_heads": 2,
+    "encoder_ffn_dim": 40,
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "decoder_ffn_dim": 48,
+    "max_position_embeddings": 60,
+    "decoder_start_token_id": 2,
+    "forced_eos_token_id": None,
+}
+_WHISPER = {
+    **{name: value for name, value in _BART.items() if name not in ("max_position_embeddings", "forced_eos_token_id")},
+    "num_mel_bins": 5,
+    "max_source_positions": 70,
+    "max_target_positions": 30,
+    "begin_suppress_tokens": None,
+    "tie_word_embeddings": False,
+}
+_GEMMA = {**_LLAMA, "head_dim": 12, "query_pre_attn_scalar": 5, "sliding_window": 4, "tie_word_embeddings": False}
+_NEOX = {name: value for name, value in _LLAMA.items() if name != "num_key_value_heads"}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 3, "moe_intermediate_size": 16, "decoder_sparse_step": 2}
+_DELTA_NET = {
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 4,
+}
+
+TINY = {
+    "gpt2": ("gpt2", {"n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 60, "tie_word_embeddings": False}),
+    "llama": ("llama", _LLAMA),
+    "t5": ("t5", {**_T5, "feed_forward_proj": "gated-gelu", "tie_word_embeddings": False}),
+    "mistral": ("mistral", {**_LLAMA, "sliding_window": 4}),
+    "ministral": (
+        "ministral",
+        {**_LLAMA, "head_dim": 8, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "qwen2": ("qwen2", {**_LLAMA, "use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {**_LLAMA, "head_dim": 16}),
+    "opt": ("opt", {**_OPT, "max_position_embeddings": 60, "tie_word_embeddings": False}),
+    "bart": ("bart", _BART),
+    "mbart": ("mbart", {**_BART, "scale_embedding": True, "tie_word_embeddings": False}),
+    "m2m_100": ("m2m_100", {**_BART, "tie_word_embeddings": False}),
+    "whisper": ("whisper", _WHISPER),
+    "gemma2": ("gemma2", {**_GEMMA, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0}),
+    "gemma3": ("gemma3_text", {**_GEMMA, "sliding_window_pattern": 2, "rope_local_base_freq": 30.0}),
+    "gpt_neox": ("gpt_neox", {**_NEOX, "rotary_pct": 0.5}),
+    "olmo2": ("olmo2", _LLAMA),
+    "phi3": ("phi3", {**_LLAMA, "partial_rotary_factor": 0.75, "sliding_window": 6}),
+    "smollm3": (
+        "smollm3",
+        {
+            **_LLAMA,
+            "no_rope_layer_interval": 2,
+            "use_sliding_window": True,
+            "sliding_window": 4,
+            "tie_word_embeddings": False,
+        },
+    ),
+    "mixtral": ("mixtral", {**_LLAMA, "num_local_experts": 4}),
+    "qwen3_moe": ("qwen3_moe", {**_LLAMA, **_EXPERTS}),
+    "qwen3_5": ("qwen3_5_text", {**_LLAMA, **_DELTA_NET, "head_dim": 16, "full_attention_interval": 2}),
+    "marian": ("marian", {**_BART, "activation_function": "swish", "scale_embedding": True}),
+}
+"""Each entry is a `model_type` and what its config sets."""

@@ -1,0 +1,160 @@
+"""What is compiled, from abstract weights, and what is asked of each program."""
+
+import argparse
+import dataclasses
+import math
+import sys
+
+import jax
+import jax.numpy as jnp
+from support.hlo import Program
+
+from benchmarks.report import line, table
+from benchmarks.workloads import CONFIGS, LLAMA_8B
+from jaxgen import decode
+from jaxgen import transforms as tx
+from jaxgen.models._blueprint import blueprint
+from jaxgen.models._quantized import Quantized
+
+LLAMA = CONFIGS[LLAMA_8B]
+EXPERTS, CHOSEN = 32, 4
+MIXTURE = {
+    **LLAMA,
+    "model_type": "mixtral",
+    "intermediate_size": 768,
+    "num_local_experts": EXPERTS,
+    "num_experts_per_tok": CHOSEN,
+}
+HEAD_SIZE = LLAMA["hidden_size"] // LLAMA["num_attention_heads"]
+PROMPT, NEW, SHARED, READER_SLOTS = 512, 512, 2048, 8192
+MOST_TRAFFIC = 1.15
+"""Times the least possible. It catches a copy that is not known by its shape."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Case:
+    name: str
+    batch: int
+    strategy: decode.Strategy | None = dataclasses.field(default_factory=decode.Greedy)  # The reader has none.
+    transform: tx.Transform | None = None
+    config: dict = dataclasses.field(default_factory=lambda: LLAMA)
+    int8: bool = False
+    shared: int = 0
+
+
+CASES = [
+    Case("reader", 1, None),
+    Case("greedy", 1),
+    Case("top-p", 16, decode.Sample(), tx.top_p(0.9)),
+    Case("beam 4", 4, decode.Beam(4)),
+    Case("int8", 1, int8=True),
+    Case("int8", 16, int8=True),
+    Case("shared prefix", 16, shared=SHARED),
+    Case("experts", 1, config=MIXTURE),
+    Case("experts", 16, config=MIXTURE),
+]
+
+
+def abstract_model(case, layers, sharding_of):
+    def weight(stored):
+        def array(dtype, shape=stored.shape):
+            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding_of(stored, len(shape)))
+
+        if case.int8 and stored.is_projection:
+            return Quantized(array("int8"), array("float32", stored.shape[:-1]), jnp.dtype("bfloat16"))
+        return array("bfloat16")
+
+    return jax.tree.map(weight, blueprint({**case.config, "num_hidden_layers": layers}))
+
+
+def compiled(case, model):
+    """The pass that adds a chunk to a cache in place, or all of `generate`."""
+    ids = jax.ShapeDtypeStruct((case.batch, PROMPT), "int32")
+    if case.strategy is None:
+        empty = jax.jit(lambda model: model.init_cache(case.batch, READER_SLOTS), keep_unused=True).lower(model)
+        cache = jax.tree.map(
+            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+            empty.out_info,
+            empty.compile().output_shardings,
+        )
+
+        def read(model, ids, positions, cache):
+            return model(ids[:, None], positions[:, None], ids[:, None] >= 0, cache)
+
+        return jax.jit(read, donate_argnums=3).lower(model, ids, ids, cache).compile()
+
+    def generate(model, ids, start, key):
+        prefix = decode.prefill(model, start) if case.shared else None
+        options = {"strategy": case.strategy, "transform": case.transform, "prefix": prefix, "key": key}
+        return decode.generate(model, ids, max_new_tokens=NEW, **options)
+
+    start = jax.ShapeDtypeStruct((1, case.shared), "int32")
+    return jax.jit(generate).lower(model, ids, start, jax.eval_shape(jax.random.key, 0)).compile()
+
+
+def shard_shape(leaf):
+    return leaf.sharding.shard_shape(leaf.shape)
+
+
+def least_bytes(case, model, rows, heads):
+    """One device's share of the weights that are used, and of a full cache, read once."""
+
+    def size(leaf):
+        used = min(1, case.batch * CHOSEN / EXPERTS) if leaf.ndim == 3 else 1
+        return used * leaf.dtype.itemsize * math.prod(shard_shape(leaf))
+
+    slots = READER_SLOTS if case.strategy is None else case.shared / rows + PROMPT + case.strategy.width * NEW
+    cache = len(model.decoder.blocks) * 2 * 2 * rows * heads * slots * HEAD_SIZE
+    return cache + sum(map(size, jax.tree.leaves((model.decoder, model.head))))
+
+
+def copies(case, model, program, rows, heads):
+    """What writes a matrix of a weight's shape, in any dtype, or many slots of keys or values."""
+    weights = [leaf for leaf in jax.tree.leaves((model.decoder, model.head)) if math.prod(leaf.shape[-2:]) > 2**20]
+    shapes = {tuple(sorted(shape[-2:])) for leaf in weights for shape in (leaf.shape, shard_shape(leaf))}
+    many = rows * heads * HEAD_SIZE * (READER_SLOTS if case.strategy is None else 128)
+
+    def is_large(dtype, shape):
+        is_cache = dtype == "bf16" and HEAD_SIZE in shape[-2:] and math.prod(shape) >= many
+        return is_cache or tuple(sorted(shape[-2:])) in shapes
+
+    return program.writes(is_large)
+
+
+def check(title, sharding_of, *, device_bytes, data=1, model_axis=1, counts_kernels=False):
+    """Prints a row for each case, and exits with the faults."""
+    parser = argparse.ArgumentParser(description=title)
+    parser.add_argument("--layers", type=int, default=LLAMA["num_hidden_layers"], help="fewer compile sooner")
+    parser.add_argument("--only", default="", metavar="TEXT", help="only the cases whose name holds this")
+    arguments = parser.parse_args()
+    if arguments.layers < 2 or not (cases := [case for case in CASES if arguments.only in case.name]):
+        parser.error("nothing to check: --layers must be at least 2, and --only part of a case's name")
+
+    header = ["Case", "Prompts", "Memory", "Moved per step", "Least possible", "Ratio"]
+    print(f"{title}, with jax {jax.__version__} and {arguments.layers} layers.\n")
+    print(table(header + ["Kernels per layer", "Conditionals per layer"] * counts_kernels, []), end="")
+    faults = []
+    for case in cases:
+        model, loops = abstract_model(case, arguments.layers, sharding_of), case.strategy is not None
+        result = compiled(case, model)
+        memory, program = result.memory_analysis(), Program(result.as_text(), loops)
+        used = memory.argument_size_in_bytes + memory.temp_size_in_bytes
+        used += memory.output_size_in_bytes - memory.alias_size_in_bytes
+        shares = -(-case.batch // data), LLAMA["num_key_value_heads"] // model_axis
+        traffic, least = program.bytes_per_step(), least_bytes(case, model, *shares)
+        cells = [case.name, str(case.batch), *(f"{n / 1e9:.2f} GB" for n in (used, traffic, least))]
+        cells.append(f"{traffic / least:.2f}")
+        if counts_kernels:
+            one = Program(compiled(case, abstract_model(case, 1, sharding_of)).as_text(), loops)
+            added = len(program.kernels) - len(one.kernels), len(program.conditionals) - len(one.conditionals)
+            cells += [f"{count / (arguments.layers - 1):.1f}" for count in added]
+        print(line(cells), end="", flush=True)
+
+        name = f"{case.name} for {case.batch}"
+        if used > device_bytes:
+            faults.append(f"{name} needs {used / 1e9:.1f} GB")
+        if found := copies(case, model, program, *shares):
+            faults.append(f"{name} copies or widens the cache or a weight {len(found)} times, as in {found[:3]}")
+        if loops and traffic > MOST_TRAFFIC * least:
+            faults.append(f"{name} moves {traffic / least:.2f} times the least possible")
+    sys.exit("\n".join(faults) or None)

@@ -1,0 +1,48 @@
+"""`make check-gpu`: compiles for one H100, with no autotuning."""
+
+import jax
+from jax.experimental import topologies
+
+from compilers.cases import check
+
+# What XLA would learn from the card, as the text of its `GpuTargetConfigProto`.
+DEVICE = {
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 2**16 - 1,
+    "block_dim_limit_z": 2**16 - 1,
+    "clock_rate_ghz": 1.98,
+    "core_count": 132,
+    "cuda_compute_capability": "{major: 9}",
+    "device_memory_size": 84_929_347_584,
+    "fpus_per_core": 128,
+    "l2_cache_size": 50 * 2**20,
+    "memory_bandwidth": 3_352_320_000_000,
+    "registers_per_block_limit": 2**16,
+    "registers_per_core_limit": 2**16,
+    "shared_memory_per_block": 48 * 2**10,
+    "shared_memory_per_block_optin": 227 * 2**10,
+    "shared_memory_per_core": 228 * 2**10,
+    "threads_per_block_limit": 1024,
+    "threads_per_core_limit": 2048,
+    "threads_per_warp": 32,
+}
+TARGET = {
+    "device_description_str": '"NVIDIA H100 80GB HBM3"',
+    "dnn_version_info": "{major: 9 minor: 12}",
+    "platform_name": '"CUDA"',
+    "runtime_version": "{major: 13}",
+}
+
+
+def as_text(fields):
+    return " ".join(f"{name}: {value}" for name, value in fields.items())
+
+
+if __name__ == "__main__":
+    jax.devices()  # Loads the plugin.
+    target = as_text({**TARGET, "gpu_device_info": f"{{{as_text(DEVICE)}}}"})
+    (device,) = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1").devices
+    print("cuDNN's attention cannot be compiled without a device, so this checks what runs under JAXGEN_CUDNN=0.")
+    only = jax.sharding.SingleDeviceSharding(device)
+    # JAX claims three quarters of a GPU's memory.
+    check(device.device_kind, lambda *_: only, device_bytes=0.75 * DEVICE["device_memory_size"], counts_kernels=True)

@@ -93,8 +93,9 @@ def _by_rows(queries: Array, positions: Array, segments: list[Segment], pattern:
     parts = jax.lax.fori_loop(jnp.int32(0), ends[-1], read, parts)
     if others:
         parts = jnp.concatenate([parts, jnp.concatenate(weigh(rows, positions, others, pattern), axis=-1)[None]])
+    parts = parts.reshape(len(parts), -1, len(unread))  # XLA's kernel for this sum can crash on seven axes.
     merged = (jnp.exp(parts[..., :1] - parts[..., :1].max(axis=0)) * parts[..., 1:]).sum(axis=0)
-    return ungrouped(merged[..., 1:] / merged[..., :1])
+    return ungrouped((merged[..., 1:] / merged[..., :1]).reshape(rows.shape))
 
 
 # A loop of unknown length has no reverse derivative.

@@ -1,6 +1,5 @@
 """The product of activations and weights, in the form that is fastest on each platform."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import TypeAlias
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxgen._mesh import mesh_of
+from jaxgen._mesh import mesh_of, rows_for
 from jaxgen._sums import sums
 from jaxgen.models._quantized import Quantized
 
@@ -31,10 +30,14 @@ def project(x: Float[Array, "*rows inputs"], weight: Array | Quantized) -> Float
 
 def look_up(weight: Array | Quantized, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
     """Rows of a weight, in float32."""
-    take = functools.partial(jnp.take, indices=ids, axis=0, mode="clip")
-    if isinstance(weight, Quantized):
-        return take(weight.values) * take(weight.scales)[..., None]
-    return take(weight).astype(jnp.float32)
+    if not isinstance(weight, Quantized):
+        return jnp.take(weight, ids, axis=0, mode="clip").astype(jnp.float32)
+
+    def take(ids: Array) -> Array:
+        return weight.values.take(ids, axis=0, mode="clip") * weight.scales.take(ids, mode="clip")[..., None]
+
+    # For a single row, a TPU copies the table.
+    return _doubled(take, ids.ravel()).reshape(*ids.shape, -1) if _is_single(ids.size, weight.values) else take(ids)
 
 
 def _plain(x: Array, weight: Array) -> Array:
@@ -52,7 +55,17 @@ def _float(x: Array, weight: Array) -> Array:
 
 def _two_rows_or_more(x: Array, weight: Array) -> Array:
     """A single row misses the matrix kernel: a CPU takes ten times as long, and a TPU widens the weight in memory."""
-    return _plain(jnp.pad(x, ((0, len(x) == 1), (0, 0))), weight)[: len(x)]
+    return _doubled(lambda rows: _plain(rows, weight), x) if _is_single(len(x), weight) else _plain(x, weight)
+
+
+def _is_single(rows: int, weight: Array) -> bool:
+    """Whether a device gets only one of the rows."""
+    return rows <= rows_for(mesh_of(weight), 1)
+
+
+def _doubled(function: Callable[[Array], Array], rows: Array) -> Array:
+    """Runs each row twice. The barriers keep XLA from dropping the copies."""
+    return jax.lax.optimization_barrier(function(jax.lax.optimization_barrier(rows.repeat(2, axis=0))))[::2]
 
 
 def _on_gpu(x: Array, weight: Array) -> Array:
@@ -75,7 +88,7 @@ def _batched(size: int, is_mapped: list[bool], x: Array, weight: Array) -> tuple
 
 @jax.custom_jvp
 def _one_row(x: Array, weight: Array) -> Array:
-    """As a sum, into which a GPU fuses the residual and the choice of an expert. `make check-gpu` counts kernels."""
+    """As a sum, a GPU needs one kernel for it, and picks out an expert without a copy. See `make check-gpu`."""
     return _summed_or_batched(x, weight)
 
 

@@ -62,7 +62,7 @@ class Stack(nnx.Module):
         run, updated = _block_in_place if in_place else _block, []
         x = visit(x, 0)
         for block, cache in zip(self.blocks, caches or [None] * len(self.blocks), strict=True):
-            x, cache = run(block, x, positions, mask, cache, bias)
+            cache, x = run(block, x, positions, mask, cache, bias)
             updated.append(cache)
             x = visit(x, len(updated))
         return x, tuple(updated)
@@ -99,8 +99,9 @@ def _enter(stack: Stack, shared: Embedding, tokens: Array, positions: Array) -> 
     return x, None if stack.relative_bias is None else stack.relative_bias()
 
 
-def _run_block(block: Block, x: Array, positions: Array, mask: Array, cache: Any, bias: Any) -> tuple[Array, Any]:
-    return rematerialised(_call_block, (x, cache), (block, positions, mask, bias))
+def _run_block(block: Block, x: Array, positions: Array, mask: Array, cache: Any, bias: Any) -> tuple[Any, Array]:
+    """The cache comes first, since XLA gives donated memory to the first result of its size."""
+    return rematerialised(_call_block, (x, cache), (block, positions, mask, bias))[::-1]
 
 
 def _call_block(given: tuple[Array, Any], rest: tuple[Block, Array, Array, Any]) -> tuple[Array, Any]:

@@ -79,7 +79,7 @@ def compiled(case, model):
         )
 
         def read(model, ids, positions, cache):
-            return model(ids[:, None], positions[:, None], ids[:, None] >= 0, cache)
+            return model(ids[:, None], positions[:, None], ids[:, None] >= 0, cache)[::-1]
 
         return jax.jit(read, donate_argnums=3).lower(model, ids, ids, cache).compile()
 

@@ -52,7 +52,7 @@ def test_tokens_added_later_are_seen():
 @pytest.mark.parametrize("decoder", [decoders.WordPiece(), decoders.BPEDecoder(), None])
 def test_a_tokenizer_that_writes_between_tokens_is_refused(decoder):
     words = wrap(tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [])), decoder)
-    with pytest.raises(ValueError, match="needs a byte-level BPE or SentencePiece tokenizer"):
+    with pytest.raises(ValueError, match="need a byte-level BPE or SentencePiece tokenizer"):
         constraints.choice(words, ["a"])
 
 

@@ -101,3 +101,13 @@ def test_cudnn_can_be_turned_off(monkeypatch):
     monkeypatch.setenv("JAXGEN_CUDNN", "off")
     with pytest.raises(ValueError, match="JAXGEN_CUDNN must be 0 or 1, got 'off'"):
         _attend._fused_implementation()
+
+
+def test_a_few_rows_of_grouped_beams():
+    """These sizes crash XLA's CPU kernels if the blocks are merged with all their axes."""
+    rng, at = np.random.default_rng(0), np.arange(512)[None]
+    queries = rng.normal(size=(2, 3, 1, 9, 64)).astype(np.float32) / 8
+    keys, values = rng.normal(size=(2, 2, 3, 1, 512, 64)).astype(np.float32)
+    segment = _attend.Segment(keys, values, at, np.ones((1, 1, 512), bool), np.array([301, 301]))
+    arguments = queries, np.full((2, 3, 1), 300), [segment, segment.first(8)], _attend.Pattern(causal=True)
+    np.testing.assert_allclose(jax.jit(_attend.attend)(*arguments), jax.jit(_attend.plain)(*arguments), atol=1e-5)

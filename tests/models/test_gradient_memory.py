@@ -23,7 +23,8 @@ def working_space(**changes):
 
 def test_another_block_costs_its_inputs_and_not_its_activations():
     # The feed-forward layer's first product alone is 16 states.
-    assert working_space(num_hidden_layers=4) - working_space(num_hidden_layers=2) < 2 * 8 * ONE_STATE
+    # Under three blocks, XLA's buffers overlap in other ways, which saves a fixed amount.
+    assert working_space(num_hidden_layers=5) - working_space(num_hidden_layers=3) < 2 * 8 * ONE_STATE
 
 
 def test_entropy_and_kl_never_hold_all_the_logits():

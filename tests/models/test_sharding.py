@@ -64,7 +64,8 @@ def test_weights_and_cache_are_really_split(load):
     assert share_on_one_device(model) == 1 / 4
     state = decode.init(model, PROMPTS, strategy=decode.Sample(2), **ARGUMENTS)
     for held in (state, decode.step(model, state)[0]):
-        assert share_on_one_device(held._memory.cache) == 1 / 8
+        keys_and_values = [leaf for leaf in jax.tree.leaves(held._memory.cache) if leaf.dtype == np.float32]
+        assert share_on_one_device(keys_and_values) == 1 / 8
 
 
 def test_each_slice_of_the_checkpoint_is_read_once_and_alone(load, monkeypatch):

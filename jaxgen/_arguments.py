@@ -36,6 +36,10 @@ def whole_number(name: str, value: Any, minimum: int) -> int:
     return int(value)
 
 
+def at_least_one(name: str, value: object) -> int:
+    return whole_number(name, value, 1)
+
+
 def token_ids(name: str, value: Any) -> tuple[int, ...]:
     """Returns one id or several as a tuple."""
     if hasattr(value, "tolist") and not is_traced(value):

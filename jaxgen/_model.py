@@ -31,6 +31,27 @@ class Model:
         source_vocab_size: The encoder's vocabulary, if it is not the decoder's.
         generation_config: The checkpoint's own generation settings.
         hidden_state_widths: For a model that defines `call_layers`, the width of each state that it returns.
+
+    Example:
+        ```python
+        @jax.tree_util.register_dataclass
+        @dataclasses.dataclass
+        class Bigram(decode.Model):
+            table: jax.Array
+            vocab_size = 5
+
+            def init_cache(self, batch, slots, encoded=None):
+                return models.Caches(())
+
+            def __call__(self, tokens, positions, mask, cache):
+                return self.table[tokens], cache
+
+            def logits(self, hidden):
+                return hidden
+
+
+        assert decode.generate(Bigram(jnp.eye(5)), [[2]], max_new_tokens=2).tolist() == [[[2, 2]]]
+        ```
     """
 
     vocab_size: int

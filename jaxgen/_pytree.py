@@ -2,8 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable
-from typing import Any, Self, TypeVar, dataclass_transform
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
@@ -13,17 +13,42 @@ from jaxtyping import Array, Bool, Int
 T = TypeVar("T")
 
 
-def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False) -> Any:
+Converter: TypeAlias = Callable[[str, Any], object]
+"""From a field's name and the value that was given to the value that is kept. It raises on a bad one."""
+
+
+def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False, convert: Converter | None = None) -> Any:
     """Declares a field that is part of the tree's structure: it is hashed, and a new value recompiles."""
-    return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True})
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True, "convert": convert})
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, dataclasses.field))
+def converted(convert: Converter, *, default: Any = dataclasses.MISSING) -> Any:
+    """Declares a traced field that the constructor checks."""
+    return dataclasses.field(default=default, metadata={"convert": convert})
+
+
+def _convert_first(cls: type) -> None:
+    """Runs the converters that a class declares before its `__post_init__`."""
+    declared = {name: field for name, field in vars(cls).items() if isinstance(field, dataclasses.Field)}
+    if not (converters := {name: f.metadata["convert"] for name, f in declared.items() if f.metadata.get("convert")}):
+        return
+    then = getattr(cls, "__post_init__", lambda self: None)
+
+    def post_init(self: object) -> None:
+        for name, convert in converters.items():
+            object.__setattr__(self, name, convert(name, getattr(self, name)))
+        then(self)
+
+    cls.__post_init__ = post_init  # type: ignore[attr-defined]
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, converted, dataclasses.field))
 class PyTree:
     """Makes each subclass a frozen dataclass whose fields are pytree children, unless they are `static`."""
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        _convert_first(cls)
         fields = dataclasses.fields(dataclasses.dataclass(frozen=True, eq=False)(cls))  # type: ignore[arg-type]
         fixed = [field.name for field in fields if field.metadata.get("static")]
         traced = [field.name for field in fields if field.name not in fixed]

@@ -53,6 +53,11 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
     Raises:
         AssertionError: A check failed. The message starts with its name, and the rest are not run.
         TypeError: The model is not a `decode.Model`, or not a pytree.
+
+    Example:
+        ```python
+        jaxgen.testing.check_model(models.from_function(lambda table, tokens: table[tokens], jnp.eye(16)))
+        ```
     """
     model = checked_model(model)
     if not isinstance(getattr(model, "vocab_size", None), int | np.integer):

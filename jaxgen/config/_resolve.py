@@ -15,7 +15,7 @@ _INT32 = 2**31
 
 
 @dataclasses.dataclass(frozen=True)
-class Settings:
+class Resolved:
     strategy: Strategy
     transform: Transform
     max_new_tokens: int | None
@@ -41,7 +41,7 @@ def resolve(
     eos_token_id: Any,
     pad_token_id: Any,
     return_logits: str | None,
-) -> Settings:
+) -> Resolved:
     given: dict[str, Any] = {}
     fields = dict(DEFAULTS)
     if generation_config is not None:
@@ -79,7 +79,7 @@ def resolve(
         warn_of_unused(given, chosen, chosen_by_config=strategy is None)
         transform = build_chain(fields, chosen, transform, len(ends))
 
-    return Settings(
+    return Resolved(
         strategy=chosen,
         transform=transform,
         max_new_tokens=None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 0),

@@ -17,7 +17,7 @@ DEAD, ENDED, RETURN, START = range(4)
 UNCOUNTED = np.iinfo(np.int32).max
 
 
-class Call(NamedTuple):
+class Push(NamedTuple):
     """A state that reads nothing. It pushes `resume` and goes on from `entry`.
 
     Attributes:
@@ -44,7 +44,7 @@ class Automaton:
         self._shared: dict[tuple[object, ...], np.ndarray] = {}
         self.rooms = [UNCOUNTED] * (START + 1)
         self.final, self.counting, self.ticking = {ENDED}, set[int](), set[int]()
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, Push] = {}
 
     @classmethod
     def of(cls, language: Language) -> "Automaton":

@@ -16,7 +16,7 @@ from jaxgen.constraints._constraint import Constraint
 from jaxgen.constraints._distances import UNREACHABLE
 from jaxgen.constraints._language import Language, one_of
 from jaxgen.constraints._limits import MAX_DEPTH, time_limit
-from jaxgen.constraints._pattern import Pattern, full_matches
+from jaxgen.constraints._pattern import PatternReader, full_matches
 from jaxgen.constraints._pushdown import build_pushdown
 from jaxgen.constraints._reader import Reader
 from jaxgen.constraints._table import build_table
@@ -34,6 +34,12 @@ def choice(tokenizer: Any, options: Iterable[str]) -> Transform:
 
     Raises:
         ValueError: There is no option, or the tokenizer cannot spell one.
+
+    Example:
+        ```python
+        verdict = constraints.choice(tokenizer, [" yes", " no"])
+        out = decode.generate(model, [[464, 3139, 286]], max_new_tokens=8, transform=verdict)
+        ```
     """
     if isinstance(options, str | bytes) or not isinstance(options, Iterable):
         raise TypeError(f"options must be a list of strings, got {options!r}")
@@ -61,12 +67,18 @@ def regex(tokenizer: Any, pattern: str) -> Transform:
     Raises:
         ValueError: The pattern is broken or too large, needs text that the tokenizer cannot spell, or has a
             lookaround, a backreference, a word boundary, or an atomic group or possessive quantifier.
+
+    Example:
+        ```python
+        year = constraints.regex(tokenizer, " [12][0-9]{3}")
+        out = decode.generate(model, [[464, 3139, 286]], max_new_tokens=8, transform=year)
+        ```
     """
     if not isinstance(pattern, str):
         raise TypeError(f"pattern must be a string, with any flags inline as in '(?i)yes|no'; got {pattern!r}")
     vocabulary, name = vocabulary_of(tokenizer), f"the pattern {pattern!r}"
     with _within_limits(name):
-        return _compile_text(Pattern(name, vocabulary).language(pattern), vocabulary)
+        return _compile_text(PatternReader(name, vocabulary).language(pattern), vocabulary)
 
 
 def json_schema(tokenizer: Any, schema: Mapping[str, Any] | str | bool | type, *, max_depth: int = 32) -> Transform:

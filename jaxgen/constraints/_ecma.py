@@ -14,7 +14,7 @@ import regex
 
 from jaxgen.constraints._characters import ALL, Characters, among, between, common, runs, scan, union
 from jaxgen.constraints._language import ANY_TEXT, NO_TEXT, Language, one_of
-from jaxgen.constraints._pattern import ENDS, MATCHED, STARTS, Node, Pattern, Tree, class_members, parse
+from jaxgen.constraints._pattern import ENDS, MATCHED, STARTS, Node, PatternReader, Tree, class_members, parse
 
 _DIGITS = between(ord("0"), ord("9"))
 _WORD = union([_DIGITS, among("_"), between(ord("a"), ord("z")), between(ord("A"), ord("Z"))])
@@ -68,7 +68,7 @@ def _search(pattern: SchemaPattern, surely: bool) -> Language:
     return search.determinise(entry, endless=search.endless)
 
 
-class _Search(Pattern):
+class _Search(PatternReader):
     def __init__(self, name: str, surely: bool) -> None:
         super().__init__(name)
         self._surely = surely

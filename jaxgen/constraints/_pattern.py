@@ -49,7 +49,7 @@ _Thread: TypeAlias = tuple[int, frozenset[tuple[Language, int]]]
 """A node, and the state of each lookahead that was passed on the way to it."""
 
 
-class Pattern:
+class PatternReader:
     """Reads one pattern, which errors call `name`, as `re.fullmatch` does."""
 
     def __init__(self, name: str, vocabulary: Vocabulary | None = None) -> None:
@@ -163,7 +163,7 @@ def _pending(language: Language, state: int) -> set[tuple[Language, int]]:
 @functools.lru_cache(maxsize=256)
 def full_matches(source: str) -> Language:
     """For the patterns that jaxgen itself writes."""
-    return Pattern("a pattern").language(source)
+    return PatternReader("a pattern").language(source)
 
 
 def parse(source: str, name: str) -> Tree:

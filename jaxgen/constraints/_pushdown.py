@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias, TypeGuard
 
-from jaxgen.constraints._automaton import RETURN, Automaton, Call
+from jaxgen.constraints._automaton import RETURN, Automaton, Push
 from jaxgen.constraints._characters import Characters, single, split
 from jaxgen.constraints._limits import check_time
 from jaxgen.constraints._symbols import UNOPENED, Container, Mark, Rule, String, Symbol, Text
@@ -168,7 +168,7 @@ class _Builder:
         entry = self._state(self._push([body], self._return) for body in bodies)
         resume = self._state(set.intersection(*follows.values()))
         state = self.automaton.add()
-        self.automaton.calls[state] = Call(entry, resume, any(map(_is_recursive, values)), counted[1] if counted else 0)
+        self.automaton.calls[state] = Push(entry, resume, any(map(_is_recursive, values)), counted[1] if counted else 0)
         return state
 
 

@@ -30,7 +30,7 @@ _BATCH = 64
 
 
 class Action(NamedTuple, Generic[N]):
-    """What entering a state does. Most do nothing, and `Call` says what the fields of a call mean.
+    """What entering a state does. Most do nothing, and `Push` says what the fields of a call mean.
 
     Attributes:
         counts: Whether it uses up one of its frame's allowance.

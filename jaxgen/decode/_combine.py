@@ -34,6 +34,7 @@ def combine(fn: Callable[..., Array], *models: Model, prefixes: Sequence[Any] | 
 
     Example:
         ```python
+        large, small = jaxgen.load_model("openai-community/gpt2"), jaxgen.load_model("distilbert/distilgpt2")
         contrast = models.combine(lambda expert, amateur: expert - 0.5 * amateur, large, small)
         out = decode.generate(contrast, [[464, 3139]], max_new_tokens=8, strategy=decode.Beam(4))
         ```

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxgen._arguments import whole_number
+from jaxgen._arguments import at_least_one
 from jaxgen._cache import Cache
 from jaxgen._model import Model
-from jaxgen._pytree import static
+from jaxgen._pytree import converted, static
 from jaxgen.decode._inputs import checked_model
 from jaxgen.decode._layers import Layers
 from jaxgen.decode._plan import Draft, Plan
@@ -31,14 +31,15 @@ class PromptLookup(Draft):
         num_tokens: How many tokens to guess at a time.
         max_ngram_size: The longest ending to look for. The longest that is found wins, and it must have two tokens
             unless this is 1.
+
+    Example:
+        ```python
+        out = decode.generate(model, [[16, 17, 18, 16, 17]], max_new_tokens=8, draft=decode.PromptLookup())
+        ```
     """
 
-    num_tokens: int = static(default=7)
-    max_ngram_size: int = static(default=3)
-
-    def __post_init__(self) -> None:
-        for name in ("num_tokens", "max_ngram_size"):
-            vars(self)[name] = whole_number(name, getattr(self, name), 1)
+    num_tokens: int = static(default=7, convert=at_least_one)
+    max_ngram_size: int = static(default=3, convert=at_least_one)
 
     def guess(self, context: Context) -> Int[Array, "batch n num_tokens"]:
         text, end = jnp.where(context.mask, context.tokens, -1), context.length[..., None]
@@ -71,13 +72,16 @@ class DraftModel(Draft):
     Attributes:
         model: A model with the same tokenizer and the same vocabulary size.
         num_tokens: How many tokens to guess at a time.
+
+    Example:
+        ```python
+        small = jaxgen.load_model("distilbert/distilgpt2", quantize="int8")
+        out = decode.generate(model, [[464, 3139, 286]], max_new_tokens=8, draft=decode.DraftModel(small))
+        ```
     """
 
-    model: Model
-    num_tokens: int = static(default=4)
-
-    def __post_init__(self) -> None:
-        vars(self).update(model=checked_model(self.model), num_tokens=whole_number("num_tokens", self.num_tokens, 1))
+    model: Model = converted(lambda name, model: checked_model(model))
+    num_tokens: int = static(default=4, convert=at_least_one)
 
     def check(self, model: Model) -> None:
         if self.model.vocab_size != model.vocab_size:

@@ -137,7 +137,15 @@ def results_of(model: Model, state: State) -> Generation:
 
 
 def init(model: Model, input_ids: Any = None, **arguments: Any) -> State:
-    """Reads the prompts, and returns the state before the first token. Takes the arguments of `generate`."""
+    """Reads the prompts, and returns the state before the first token. Takes the arguments of `generate`.
+
+    Example:
+        ```python
+        state = decode.init(model, [[464, 3139, 286]], max_new_tokens=8)
+        state, infos = jax.lax.scan(lambda state, _: decode.step(model, state), state, length=8)
+        print(infos.tokens, decode.finalize(state).tolist())
+        ```
+    """
     model, plan, given = split_arguments(model, arguments)
     request = make_request(model, plan, input_ids, **given, is_stepped=True)
     begin = start_traced if request.is_traced else start

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxgen._arguments import is_traced, whole_number
 from jaxgen._model import Model
-from jaxgen.config._resolve import Settings, resolve
+from jaxgen.config._resolve import Resolved, resolve
 from jaxgen.decode._drafts import DraftModel, PromptLookup
 from jaxgen.decode._layers import Layers
 from jaxgen.decode._plan import Draft, Limits, Plan
@@ -79,7 +79,7 @@ def _checked_guidance(model: Model, scale: float) -> np.ndarray | None:
     return Setting.real("guidance_scale", scale).value
 
 
-def _checked_draft(model: Model, draft: Any, settings: Settings) -> Draft | None:
+def _checked_draft(model: Model, draft: Any, settings: Resolved) -> Draft | None:
     if draft is None and settings.prompt_lookup_num_tokens:
         draft = PromptLookup(settings.prompt_lookup_num_tokens, settings.max_matching_ngram_size or 3)
     if draft is None:

@@ -84,7 +84,7 @@ class Step:
         token_scores: Its score after transforms.
         totals: The running sum of `token_scores`, with no length penalty.
         mask: Whether this token is real.
-        finished: Whether the hypothesis has now ended. Under beam search: the prompt is done, or the slot is empty.
+        finished: Whether the hypothesis has now ended. Under beam search: the prompt is done, or the lane is empty.
         parents: Which hypothesis of the last step each one extends.
         sequences: Each hypothesis so far.
         committed: For each prompt, the tokens that all its results will start with. It only grows.

@@ -15,7 +15,7 @@ from jaxgen.decode._prediction import Prediction
 from jaxgen.decode._results import Generation, perplexity
 from jaxgen.strategies._frontier import Frontier, usable
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest, unstarted
-from jaxgen.strategies._prompts import Prompts, Rules
+from jaxgen.strategies._prompts import Endings, Prompts
 from jaxgen.transforms._base import apply, initial_state
 
 
@@ -27,7 +27,7 @@ class Search(PyTree):
     steps: Int[Array, " batch"]
     strategy_state: Any
     transform_state: Any
-    records: dict[str, Array]  # [batch, n, slots, ...], by the live slot that saw them; they never follow parents.
+    records: dict[str, Array]  # [batch, n, slots, ...], by the live lane that saw them; they never follow parents.
 
     @property
     def active(self) -> Bool[Array, " batch"]:
@@ -131,5 +131,5 @@ def rank(plan: Plan, search: Search) -> Generation:
     )
 
 
-def rules_of(plan: Plan, prompts: Prompts) -> Rules:
-    return Rules(prompts, plan.eos_token_ids, plan.stop_when)
+def rules_of(plan: Plan, prompts: Prompts) -> Endings:
+    return Endings(prompts, plan.eos_token_ids, plan.stop_when)

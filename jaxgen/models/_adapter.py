@@ -145,6 +145,12 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
         TypeError: The model did not come from `load_model`.
         ValueError: It has no factors.
         OSError: A file could not be written.
+
+    Example:
+        ```python
+        models.save_adapter(models.add_lora(model, 8, key=jax.random.key(0)), "adapter")
+        policy = jaxgen.load_model("distilbert/distilgpt2", adapter="adapter")
+        ```
     """
     model = checked_adapted("save_adapter", model)
     factors = factors_of(model, modules := projections(model))

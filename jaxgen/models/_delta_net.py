@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgen._mesh import DATA, MODEL, mesh_of, place
 from jaxgen.models._caches import RecurrentCache
 from jaxgen.models._convolutions import CausalConvolution
-from jaxgen.models._delta_rule import Tokens, delta_rule
+from jaxgen.models._delta_rule import HeadInputs, delta_rule
 from jaxgen.models._layers import Linear, Norm, activation_named, parameter
 from jaxgen.models._stored import Stored
 
@@ -77,7 +77,7 @@ class GatedDeltaNet(nnx.Module):
         )
         log_decays = -jnp.exp(log_speed) * jax.nn.softplus(decays + decay_bias)
         steps = (per_head(jnp.where(real, y, 0)) for y in (jax.nn.sigmoid(rates), log_decays))
-        state, outputs = delta_rule(state, Tokens(unit(queries) * key**-0.5, unit(keys), per_head(vectors), *steps))
+        state, outputs = delta_rule(state, HeadInputs(unit(queries) * key**-0.5, unit(keys), per_head(vectors), *steps))
         outputs = jnp.moveaxis(self.norm(outputs) * jax.nn.silu(per_head(gates)), 4, 2)
         cache = cache.replace(state=place(mesh_of(self), (recent, state), DATA, None, MODEL))
         return self.out(outputs.reshape(*mask.shape, -1)), cache

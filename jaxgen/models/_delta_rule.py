@@ -14,7 +14,7 @@ from jaxgen._pytree import PyTree
 _CHUNK = 32
 
 
-class Tokens(PyTree):
+class HeadInputs(PyTree):
     """What each token brings to each head."""
 
     queries: Float[Array, "*heads new key"]
@@ -25,7 +25,7 @@ class Tokens(PyTree):
 
 
 def delta_rule(
-    state: Float[Array, "*heads key value"], tokens: Tokens
+    state: Float[Array, "*heads key value"], tokens: HeadInputs
 ) -> tuple[Float[Array, "*heads key value"], Float[Array, "*heads new value"]]:
     """The state after the tokens, and their outputs."""
     *heads, new, _ = tokens.keys.shape
@@ -41,7 +41,7 @@ def delta_rule(
     return state, jnp.moveaxis(outputs, 0, -3).reshape(*heads, -1, outputs.shape[-1])[..., :new, :]
 
 
-def _step(state: Array, token: Tokens) -> tuple[Array, Array]:
+def _step(state: Array, token: HeadInputs) -> tuple[Array, Array]:
     # Both products read the old state, so it is passed over once for them and once to be written.
     decay = jnp.exp(token.log_decays)
     recalled, answered = jnp.split(decay * (jnp.concatenate([token.keys, token.queries], axis=-2) @ state), 2, axis=-2)
@@ -50,7 +50,7 @@ def _step(state: Array, token: Tokens) -> tuple[Array, Array]:
     return decay * state + token.keys.mT * correction, answered + overlap * correction
 
 
-def _chunk(state: Array, tokens: Tokens) -> tuple[Array, Array]:
+def _chunk(state: Array, tokens: HeadInputs) -> tuple[Array, Array]:
     """Each token's correction depends linearly on those before it, so one triangular system gives them all."""
     total = tokens.log_decays.cumsum(axis=-2)
     # Masked before the exponential, which would overflow above the diagonal.

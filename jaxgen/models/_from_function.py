@@ -30,6 +30,12 @@ def from_function(
         eos_token_id: The default end id or ids.
         pad_token_id: The default filler past a row's end.
         max_positions: The greatest `length` that `fn` accepts.
+
+    Example:
+        ```python
+        bigram = models.from_function(lambda table, tokens: table[tokens], jnp.roll(jnp.eye(5), 1, axis=1))
+        assert decode.generate(bigram, [[0]], max_new_tokens=3).tolist() == [[[1, 2, 3]]]
+        ```
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function (params, tokens) -> logits, got {fn!r}")

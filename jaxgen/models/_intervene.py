@@ -35,7 +35,8 @@ def intervene(model: Model, fn: _Intervention) -> Model:
             return hidden + vector * (layer == 3)
 
 
-        steered = models.intervene(model, jax.tree_util.Partial(steer, vector))
+        steered = models.intervene(model, jax.tree_util.Partial(steer, jnp.ones(768)))
+        out = decode.generate(steered, [[464, 3139, 286]], max_new_tokens=8)
         ```
     """
     require_layers(model := checked_model(model), "intervene")

@@ -90,6 +90,11 @@ def merge_lora(model: Model) -> Model:
     Raises:
         TypeError: The model did not come from `load_model`, or its weights are int8.
         ValueError: It has no factors.
+
+    Example:
+        ```python
+        plain = models.merge_lora(models.add_lora(model, 8, key=jax.random.key(0)))
+        ```
     """
     model = checked_adapted("merge_lora", model)
     if isinstance(model.embedding.weight.get_value(), Quantized):

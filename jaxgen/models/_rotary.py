@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-_Settings: TypeAlias = Mapping[str, Any]
+_Rope: TypeAlias = Mapping[str, Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +73,7 @@ class DynamicRotary(Rotary):
         return super()._frequencies(lengths) / stretch ** np.linspace(0, 1, len(self.frequencies), dtype=np.float32)
 
 
-def rotary_of(config: _Settings, head_size: int, *, partial: bool = False) -> Rotary:
+def rotary_of(config: _Rope, head_size: int, *, partial: bool = False) -> Rotary:
     """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`.
 
     Args:
@@ -102,7 +102,7 @@ def rotary_of(config: _Settings, head_size: int, *, partial: bool = False) -> Ro
     return _TYPES[kind](1 / np.float32(rope["rope_theta"]) ** exponents, rope)
 
 
-def _part(config: _Settings, *names: str) -> _Settings:
+def _part(config: _Rope, *names: str) -> _Rope:
     return {name: config.get(name) for name in names}
 
 
@@ -126,13 +126,13 @@ def _blended(frequencies: np.ndarray, kept: np.ndarray, factor: float) -> tuple[
     return _fixed(frequencies * (kept + (1 - kept) / factor))
 
 
-def _llama3(frequencies: np.ndarray, rope: _Settings) -> Rotary:
+def _llama3(frequencies: np.ndarray, rope: _Rope) -> Rotary:
     turns = rope["original_max_position_embeddings"] * frequencies / math.tau
     low, high = rope["low_freq_factor"], rope["high_freq_factor"]
     return Rotary(_blended(frequencies, (turns - low) / (high - low), rope["factor"]))
 
 
-def _yarn(frequencies: np.ndarray, rope: _Settings) -> Rotary:
+def _yarn(frequencies: np.ndarray, rope: _Rope) -> Rotary:
     """YaRN (Peng et al. 2023)."""
     original, pairs = rope["original_max_position_embeddings"], len(frequencies)
     factor = rope.get("factor", rope["max_position_embeddings"] / original)
@@ -153,7 +153,7 @@ def _yarn(frequencies: np.ndarray, rope: _Settings) -> Rotary:
     return Rotary(_blended(frequencies, kept, factor), rope.get("attention_factor", scale), int(original * factor))
 
 
-def _longrope(frequencies: np.ndarray, rope: _Settings) -> Rotary:
+def _longrope(frequencies: np.ndarray, rope: _Rope) -> Rotary:
     def divided(name: str) -> tuple[float, ...]:
         if np.shape(rope[name]) != frequencies.shape:
             raise ValueError(f"{name} in config.json must be a list of {len(frequencies)} numbers, got {rope[name]}")
@@ -165,12 +165,12 @@ def _longrope(frequencies: np.ndarray, rope: _Settings) -> Rotary:
     return LongRotary(divided("short_factor"), scale, limit=int(original), long_frequencies=divided("long_factor"))
 
 
-def _dynamic(frequencies: np.ndarray, rope: _Settings) -> Rotary:
+def _dynamic(frequencies: np.ndarray, rope: _Rope) -> Rotary:
     limit, factor = rope["max_position_embeddings"], rope["factor"]
     return DynamicRotary(_fixed(frequencies), reach=int(limit * factor), limit=limit, factor=factor)
 
 
-_TYPES: dict[str, Callable[[np.ndarray, _Settings], Rotary]] = {
+_TYPES: dict[str, Callable[[np.ndarray, _Rope], Rotary]] = {
     "default": lambda frequencies, rope: Rotary(_fixed(frequencies)),
     "dynamic": _dynamic,
     "linear": lambda frequencies, rope: Rotary(_fixed(frequencies / rope["factor"])),

@@ -30,6 +30,12 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
         TypeError: The model did not come from `load_model`.
         ValueError: A weight no longer has the shape that the config gives it, or the model has LoRA factors.
         OSError: A file could not be written.
+
+    Example:
+        ```python
+        jaxgen.save_model(model, "checkpoint")
+        again = jaxgen.load_model("checkpoint")
+        ```
     """
     if not isinstance(model, Transformer):
         raise TypeError(f"save_model needs a model from load_model, got {type(model).__name__}")

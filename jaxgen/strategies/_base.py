@@ -19,10 +19,21 @@ class Strategy(PyTree):
     with one row per prompt. A prompt is done when none of its live hypotheses is running.
 
     Attributes:
-        reorders: Whether `step` may move a hypothesis to another slot, so that caches must follow parents. True is
+        reorders: Whether `step` may move a hypothesis to another lane, so that caches must follow parents. True is
             always correct; false is faster for a strategy that never does.
         sums_logits: Whether transformed values are added up as they are. If so, transforms are given
             log-probabilities, as in transformers' beam search; otherwise they are given raw logits.
+
+    Example:
+        ```python
+        class RunnerUp(decode.Strategy):
+            def step(self, state, frontier):
+                scores, tokens = jax.lax.top_k(jax.nn.log_softmax(frontier.logits), 2)
+                return state, frontier.extend(tokens[..., 1], scores[..., 1])
+
+
+        out = decode.generate(model, [[464, 3139, 286]], max_new_tokens=8, strategy=RunnerUp())
+        ```
     """
 
     reorders: ClassVar[bool] = True
@@ -40,7 +51,7 @@ class Strategy(PyTree):
 
     @property
     def ranks(self) -> bool:
-        """Whether the results may be other than the live hypotheses, each in its own slot."""
+        """Whether the results may be other than the live hypotheses, each in its own lane."""
         return self.reorders or type(self).results is not Strategy.results
 
     def check(self, setup: Setup) -> None:
@@ -62,7 +73,7 @@ class Strategy(PyTree):
         return state, live.end(mask, reason)
 
     def results(self, state: Any, live: Hypotheses) -> tuple[Hypotheses, Float[Array, "batch results"]]:
-        """Returns the hypotheses to hand out, in order, and their scores; `-inf` marks a spare slot.
+        """Returns the hypotheses to hand out, in order, and their scores; `-inf` marks a spare lane.
 
         Before a prompt is done, it returns the ended hypotheses that may still be handed out.
         """

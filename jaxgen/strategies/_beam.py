@@ -1,18 +1,32 @@
 """Beam search, and beam sampling."""
 
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxgen._pytree import PyTree, static, take_hypotheses
-from jaxgen.strategies._beam_rules import BeamRules, continuations, finishing, gumbel_noise, shortlist, whole_prompts
+from jaxgen._arguments import at_least_one
+from jaxgen._pytree import PyTree, converted, static, take_hypotheses
+from jaxgen.strategies._base import Strategy
+from jaxgen.strategies._beam_rules import (
+    BeamRules,
+    check_fields,
+    continuations,
+    finishing,
+    gumbel_noise,
+    shortlist,
+    whole_prompts,
+)
 from jaxgen.strategies._frontier import Frontier, usable
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._pool import Pool
-from jaxgen.transforms._base import Setup, apply, as_transform, initial_state
+from jaxgen.transforms._base import Setup, Transform, TransformLike, apply, as_transform, initial_state
 from jaxgen.transforms._context import Context
-from jaxgen.transforms._settings import PerPrompt
+from jaxgen.transforms._settings import PerPrompt, Setting, real
+
+
+def _optional_transform(name: str, value: "TransformLike | None") -> Transform | None:
+    return None if value is None else as_transform(name, value)
 
 
 class _State(PyTree):
@@ -20,7 +34,7 @@ class _State(PyTree):
     on_totals: Any
 
 
-class Beam(BeamRules):
+class Beam(Strategy):
     """Keeps the `num_beams` best sequences at each step, and gives the same results as transformers' beam search.
 
     The run's `transform` sees each beam's log-probabilities, and what it returns is added to the beam's total.
@@ -34,21 +48,36 @@ class Beam(BeamRules):
         do_sample: Draws the candidates without replacement, in proportion to `exp(total)`, instead of taking the best.
         on_totals: A transform of the `[batch, num_beams, vocab]` totals. It steers which candidates are picked, and
             leaves their totals alone.
+
+    Example:
+        ```python
+        best_two = decode.Beam(4, num_return_sequences=2)
+        out = decode.generate(model, [[464, 3139, 286]], max_new_tokens=8, strategy=best_two)
+        print(out.tolist(), out.scores)
+        ```
     """
 
-    num_beams: int = static()
-    num_return_sequences: int = static(default=1)
-    length_penalty: PerPrompt = 1.0
+    num_beams: int = static(convert=at_least_one)
+    num_return_sequences: int = static(default=1, convert=at_least_one)
+    length_penalty: PerPrompt = converted(real(), default=1.0)
     early_stopping: bool | Literal["never"] = static(default=False)
     do_sample: bool = static(default=False)
-    on_totals: Any = None
+    on_totals: Transform | None = converted(_optional_transform, default=None)
+
+    sums_logits: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
-        super().__post_init__()
+        check_fields(self.num_beams, self.num_return_sequences, self.early_stopping)
         if not isinstance(self.do_sample, bool):
             raise TypeError(f"do_sample must be True or False, got {self.do_sample!r}")
-        if self.on_totals is not None:
-            vars(self)["on_totals"] = as_transform("on_totals", self.on_totals)
+
+    @property
+    def width(self) -> int:
+        return self.num_beams
+
+    @property
+    def _rules(self) -> BeamRules:
+        return BeamRules(Setting(self.length_penalty, "length_penalty"), self.early_stopping)
 
     @property
     def samples(self) -> bool:
@@ -56,6 +85,7 @@ class Beam(BeamRules):
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
+        self._rules.length_penalty.check(setup.batch_size)
         if self.on_totals is not None:
             self.on_totals.check(setup)
 
@@ -69,8 +99,8 @@ class Beam(BeamRules):
             steered = apply(self.on_totals, merit, frontier.context.replace(state=state.on_totals))
             merit = usable(jnp.where(jnp.isneginf(merit), merit, steered), frontier.live.running)
         candidates = continuations(frontier, *(_drawn if self.do_sample else shortlist)(frontier, merit))
-        pool = self._admit(state.pool, candidates, finishing(candidates, self.num_beams))
-        live = self._survivors(frontier, candidates, pool)
+        pool = self._rules.admit(state.pool, candidates, finishing(candidates, self.num_beams))
+        live = self._rules.survivors(frontier, candidates, pool)
         steering = None if self.on_totals is None else frontier.next_state(self.on_totals, state.on_totals, live)
         return _State(pool.add_dead_end(frontier.live, live), steering), live
 
@@ -79,7 +109,7 @@ class Beam(BeamRules):
     ) -> tuple[_State, Hypotheses]:
         mask = whole_prompts(live, mask)
         live = live.end(mask, reason)
-        return state.replace(pool=self._admit(state.pool, live, mask)), live
+        return state.replace(pool=self._rules.admit(state.pool, live, mask)), live
 
     def results(self, state: _State, live: Hypotheses) -> tuple[Hypotheses, Array]:
         return state.pool.best(self.num_return_sequences)

@@ -1,67 +1,50 @@
 """The rules that beam search and each group of diverse beam search follow. They are transformers' rules."""
 
-from typing import Any, ClassVar
+import dataclasses
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._arguments import whole_number
 from jaxgen._logits import largest
 from jaxgen._pytree import take_hypotheses
-from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._pool import Pool
-from jaxgen.transforms._base import Setup
 from jaxgen.transforms._settings import Setting
 
 
-class BeamRules(Strategy):
-    """Expects the fields `num_beams`, `num_return_sequences`, `length_penalty` and `early_stopping` of a subclass."""
+def check_fields(num_beams: int, num_return_sequences: int, early_stopping: object) -> None:
+    if num_return_sequences > num_beams:
+        raise ValueError(f"num_return_sequences ({num_return_sequences}) must be at most num_beams ({num_beams})")
+    if not isinstance(early_stopping, bool) and early_stopping != "never":
+        raise ValueError(f"early_stopping must be True, False or 'never', got {early_stopping!r}")
 
-    sums_logits: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
-        fields = vars(self)
-        beams = fields["num_beams"] = whole_number("num_beams", fields["num_beams"], 1)
-        results = fields["num_return_sequences"] = whole_number(
-            "num_return_sequences", fields["num_return_sequences"], 1
-        )
-        if results > beams:
-            raise ValueError(f"num_return_sequences ({results}) must be at most num_beams ({beams})")
-        if not isinstance(early := fields["early_stopping"], bool) and early != "never":
-            raise ValueError(f"early_stopping must be True, False or 'never', got {early!r}")
-        fields["length_penalty"] = Setting.real("length_penalty", fields["length_penalty"]).value
+@dataclasses.dataclass(frozen=True)
+class BeamRules:
+    """How finished beams are scored, and when the running ones can no longer beat them."""
 
-    @property
-    def width(self) -> int:
-        return vars(self)["num_beams"]
-
-    @property
-    def _length_penalty(self) -> Setting:
-        return Setting(vars(self)["length_penalty"], "length_penalty")
-
-    def check(self, setup: Setup) -> None:
-        self._length_penalty.check(setup.batch_size)
+    length_penalty: Setting
+    early_stopping: bool | Literal["never"]
 
     def _score(self, totals: Float[Array, "batch k"], lengths: Int[Array, "batch #k"]) -> Float[Array, "batch k"]:
-        return totals / jnp.maximum(lengths, 1).astype(jnp.float32) ** self._length_penalty.against(totals)
+        return totals / jnp.maximum(lengths, 1).astype(jnp.float32) ** self.length_penalty.against(totals)
 
-    def _admit(self, pool: Pool, hypotheses: Hypotheses, mask: Bool[Array, "batch k"]) -> Pool:
+    def admit(self, pool: Pool, hypotheses: Hypotheses, mask: Bool[Array, "batch k"]) -> Pool:
         return pool.add(hypotheses, self._score(hypotheses.totals, hypotheses.lengths), mask)
 
-    def _survivors(self, frontier: Frontier, candidates: Hypotheses, pool: Pool) -> Hypotheses:
+    def survivors(self, frontier: Frontier, candidates: Hypotheses, pool: Pool) -> Hypotheses:
         """The first candidates that did not stop, as the next live beams; ended, if they cannot improve the pool."""
         viable = candidates.running | (candidates.finish_reason == FinishReason.LENGTH)
         live = first_marked(candidates, viable, pool.ranks.shape[1])
         length = live.lengths.max(axis=1, keepdims=True)
-        early_stopping = vars(self)["early_stopping"]
-        if early_stopping == "never":
+        if self.early_stopping == "never":
             budgets = (frontier.context.num_generated + frontier.context.remaining)[:, :1]
-            length = jnp.where(self._length_penalty.against(length) > 0, budgets, length)
+            length = jnp.where(self.length_penalty.against(length) > 0, budgets, length)
         hopeless = self._score(live.totals.max(axis=1, keepdims=True), length) <= pool.ranks[:, -1:]
-        return live.end(pool.full[:, None] & (hopeless | (early_stopping is True)), FinishReason.LENGTH)
+        return live.end(pool.full[:, None] & (hopeless | (self.early_stopping is True)), FinishReason.LENGTH)
 
 
 def shortlist(frontier: Frontier, merit: Float[Array, "batch width vocab"], spare: int = 0) -> tuple[Array, Array]:
@@ -77,17 +60,17 @@ def gumbel_noise(frontier: Frontier) -> Float[Array, "batch n vocab"]:
     return jax.vmap(jax.vmap(lambda key: jax.random.gumbel(key, shape, jnp.float32)))(frontier.keys)
 
 
-def continuations(frontier: Frontier, merits: Array, indices: Array, first_slot: int = 0) -> Hypotheses:
+def continuations(frontier: Frontier, merits: Array, indices: Array, first_lane: int = 0) -> Hypotheses:
     """The hypotheses that a shortlist stands for. Those of no merit end with `ERROR`."""
     batch, _, vocab = frontier.logits.shape
-    parents, tokens = first_slot + indices // vocab, indices % vocab
+    parents, tokens = first_lane + indices // vocab, indices % vocab
     token_scores = frontier.logits[jnp.arange(batch)[:, None], parents, tokens]
     allowed = (merits > -jnp.inf) & take_hypotheses(frontier.live.running, parents)
     return frontier.extend(tokens, jnp.where(allowed, token_scores, -jnp.inf), parents).keep(allowed)
 
 
 def first_marked(candidates: Hypotheses, mask: Bool[Array, "batch k"], count: int) -> Hypotheses:
-    """The first `count` marked candidates, in order; empty slots where there are too few."""
+    """The first `count` marked candidates, in order; empty lanes where there are too few."""
     order = jnp.argsort(~mask, axis=1, stable=True)[:, :count]
     return candidates.take(order).keep(take_hypotheses(mask, order))
 

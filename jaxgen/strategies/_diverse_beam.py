@@ -1,25 +1,34 @@
 """Diverse beam search."""
 
-from typing import Literal
+from typing import ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxgen._arguments import whole_number
-from jaxgen._pytree import static
-from jaxgen.strategies._beam_rules import BeamRules, continuations, finishing, first_marked, shortlist, whole_prompts
+from jaxgen._arguments import at_least_one
+from jaxgen._pytree import converted, static
+from jaxgen.strategies._base import Strategy
+from jaxgen.strategies._beam_rules import (
+    BeamRules,
+    check_fields,
+    continuations,
+    finishing,
+    first_marked,
+    shortlist,
+    whole_prompts,
+)
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest
 from jaxgen.strategies._pool import Pool
 from jaxgen.transforms._base import Setup
 from jaxgen.transforms._context import Context
-from jaxgen.transforms._settings import PerPrompt, Setting
+from jaxgen.transforms._settings import PerPrompt, Setting, real
 
 _Pools = tuple[Pool, ...]
 
 
-class DiverseBeam(BeamRules):
+class DiverseBeam(Strategy):
     """Beam search in groups that avoid each other's tokens (Vijayakumar et al. 2016, with Hamming diversity).
 
     At each step the groups choose in turn. A candidate's merit is its total less `diversity_penalty` for each live beam
@@ -34,21 +43,35 @@ class DiverseBeam(BeamRules):
         num_return_sequences: As for `Beam`.
         length_penalty: As for `Beam`.
         early_stopping: As for `Beam`, applied to each group.
+
+    Example:
+        ```python
+        groups = decode.DiverseBeam(4, num_beam_groups=2, diversity_penalty=1.0, num_return_sequences=4)
+        out = decode.generate(model, [[464, 3139, 286]], max_new_tokens=8, strategy=groups)
+        ```
     """
 
-    num_beams: int = static()
-    num_beam_groups: int = static()
-    diversity_penalty: PerPrompt
-    num_return_sequences: int = static(default=1)
-    length_penalty: PerPrompt = 1.0
+    num_beams: int = static(convert=at_least_one)
+    num_beam_groups: int = static(convert=at_least_one)
+    diversity_penalty: PerPrompt = converted(real(0))
+    num_return_sequences: int = static(default=1, convert=at_least_one)
+    length_penalty: PerPrompt = converted(real(), default=1.0)
     early_stopping: bool | Literal["never"] = static(default=False)
 
+    sums_logits: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
-        super().__post_init__()
-        groups = vars(self)["num_beam_groups"] = whole_number("num_beam_groups", self.num_beam_groups, 1)
-        if self.num_beams % groups:
-            raise ValueError(f"num_beam_groups ({groups}) must divide num_beams ({self.num_beams})")
-        vars(self)["diversity_penalty"] = Setting.real("diversity_penalty", self.diversity_penalty, 0).value
+        check_fields(self.num_beams, self.num_return_sequences, self.early_stopping)
+        if self.num_beams % self.num_beam_groups:
+            raise ValueError(f"num_beam_groups ({self.num_beam_groups}) must divide num_beams ({self.num_beams})")
+
+    @property
+    def width(self) -> int:
+        return self.num_beams
+
+    @property
+    def _rules(self) -> BeamRules:
+        return BeamRules(Setting(self.length_penalty, "length_penalty"), self.early_stopping)
 
     @property
     def _groups(self) -> list[slice]:
@@ -57,6 +80,7 @@ class DiverseBeam(BeamRules):
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
+        self._rules.length_penalty.check(setup.batch_size)
         Setting(self.diversity_penalty, "diversity_penalty").check(setup.batch_size)
 
     def init(self, live: Hypotheses, context: Context) -> tuple[_Pools, Hypotheses]:
@@ -74,8 +98,8 @@ class DiverseBeam(BeamRules):
             candidates = continuations(frontier, *shortlist(frontier, merit, spare=group.start), group.start)
             if pools:
                 candidates = first_marked(candidates, _unseen(candidates, pools), candidates.lengths.shape[1])
-            pool = self._admit(pool, candidates, finishing(candidates, group.stop - group.start))
-            live = self._survivors(frontier, candidates, pool)
+            pool = self._rules.admit(pool, candidates, finishing(candidates, group.stop - group.start))
+            live = self._rules.survivors(frontier, candidates, pool)
             tokens = newest(live.tokens, live.lengths)
             taken = taken.at[jnp.arange(len(taken))[:, None], tokens].add(jnp.where(live.lengths > 0, 1.0, 0.0))
             pools.append(pool)
@@ -92,7 +116,7 @@ class DiverseBeam(BeamRules):
         pools: list[Pool] = []
         for group, pool in zip(self._groups, state, strict=True):
             beams = _part(live, group)
-            pools.append(self._admit(pool, beams, mask[:, group] & _unseen(beams, pools)))
+            pools.append(self._rules.admit(pool, beams, mask[:, group] & _unseen(beams, pools)))
         return tuple(pools), live
 
     def results(self, state: _Pools, live: Hypotheses) -> tuple[Hypotheses, Array]:

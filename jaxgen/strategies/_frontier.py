@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 from jaxgen._pytree import PyTree, take_hypotheses
 from jaxgen._sums import sums
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
-from jaxgen.strategies._prompts import Rules
+from jaxgen.strategies._prompts import Endings
 from jaxgen.transforms._base import Transform
 from jaxgen.transforms._context import Context
 
@@ -26,24 +26,26 @@ class Frontier(PyTree):
     logits: Float[Array, "batch n vocab"]
     _raw: Float[Array, "batch n vocab"]
     _log_normalizer: Float[Array, "batch n"]
-    _rules: Rules
+    _endings: Endings
 
     @property
     def context(self) -> Context:
         """The history of the live hypotheses."""
-        return self._rules.context(self.live).replace(_layers=self._rules.states)
+        return self._endings.context(self.live).replace(_layers=self._endings.states)
 
     @property
     def keys(self) -> Array:
-        """`[batch, n]` random keys, each a function of its prompt's key, its slot and its position alone."""
-        if self._rules.prompts.keys is None:
+        """`[batch, n]` random keys, each a function of its prompt's key, its lane and its position alone."""
+        if self._endings.prompts.keys is None:
             raise ValueError("this strategy draws random numbers: pass key=jax.random.key(seed)")
 
-        def fold(key: Array, slot: Array, position: Array) -> Array:
-            return jax.random.fold_in(jax.random.fold_in(key, slot), position)
+        def fold(key: Array, lane: Array, position: Array) -> Array:
+            return jax.random.fold_in(jax.random.fold_in(key, lane), position)
 
-        slots = jnp.arange(self.logits.shape[1])
-        return jax.vmap(jax.vmap(fold, (None, 0, 0)), (0, None, 0))(self._rules.prompts.keys, slots, self.live.lengths)
+        lanes = jnp.arange(self.logits.shape[1])
+        return jax.vmap(jax.vmap(fold, (None, 0, 0)), (0, None, 0))(
+            self._endings.prompts.keys, lanes, self.live.lengths
+        )
 
     def extend(
         self,
@@ -51,7 +53,7 @@ class Frontier(PyTree):
         token_scores: Float[Array, "batch k"],
         parents: Int[Array, "batch k"] | None = None,
     ) -> Hypotheses:
-        """Appends each token to its parent, by default the hypothesis in the same slot.
+        """Appends each token to its parent, by default the hypothesis in the same lane.
 
         A result ends with `STOP` or `LENGTH` as the run's rules say. Where the score is not finite or the token is
         outside the vocabulary, nothing is appended and it ends with `ERROR`. A parent that has ended stays as it is.
@@ -81,12 +83,12 @@ class Frontier(PyTree):
             lengths=old.lengths + grows,
             totals=old.totals + jnp.where(grows, token_scores, 0).astype(jnp.float32),
         )
-        new = new.end(~grows, FinishReason.ERROR).end(self._rules.stops(new), FinishReason.STOP)
-        return new.end(new.lengths >= self._rules.prompts.budgets[:, None], FinishReason.LENGTH)
+        new = new.end(~grows, FinishReason.ERROR).end(self._endings.stops(new), FinishReason.STOP)
+        return new.end(new.lengths >= self._endings.prompts.budgets[:, None], FinishReason.LENGTH)
 
     def next_state(self, transform: Transform, state: Any, extended: Hypotheses) -> Any:
         """For a transform that the strategy applies itself: its state for `extended`, from that for `live`."""
-        return self._rules.next_state(transform, state, extended)
+        return self._endings.next_state(transform, state, extended)
 
 
 def usable(logits: Float[Array, "batch n vocab"], running: Array) -> Float[Array, "batch n vocab"]:

@@ -13,7 +13,13 @@ from jaxgen.strategies._hypotheses import Hypotheses
 
 
 class Greedy(Strategy):
-    """Takes the likeliest token at each step; of several that tie, the one with the lowest id."""
+    """Takes the likeliest token at each step; of several that tie, the one with the lowest id.
+
+    Example:
+        ```python
+        out = decode.generate(model, [[464, 3139, 286]], max_new_tokens=8, strategy=decode.Greedy())
+        ```
+    """
 
     reorders: ClassVar[bool] = False
 

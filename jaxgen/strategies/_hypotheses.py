@@ -16,7 +16,7 @@ class FinishReason(enum.IntEnum):
     Attributes:
         STOP: It reached an end id, or a stopping rule ended it.
         LENGTH: Its budget ran out, or the run was cut short.
-        ERROR: No token was allowed or the logits held NaN; or it is a spare slot that beam search could not fill.
+        ERROR: No token was allowed or the logits held NaN; or it is a spare lane that beam search could not fill.
     """
 
     STOP = 1
@@ -35,7 +35,7 @@ class Hypotheses(PyTree):
         logprobs: The model's own log-probability of each.
         token_scores: What each added to `totals`.
         lengths: How many tokens are real.
-        totals: The sum of `token_scores`; `-inf` in an empty slot.
+        totals: The sum of `token_scores`; `-inf` in an empty lane.
         finish_reason: A `FinishReason`, or 0 while the hypothesis is running.
     """
 
@@ -45,7 +45,7 @@ class Hypotheses(PyTree):
     lengths: Int[Array, "batch n"]
     totals: Float[Array, "batch n"]
     finish_reason: Int[Array, "batch n"]
-    _path: Int[Array, "batch n slots"]  # For each token, the live slot whose logits it was chosen from.
+    _path: Int[Array, "batch n slots"]  # For each token, the live lane whose logits it was chosen from.
 
     @property
     def running(self) -> Bool[Array, "batch n"]:
@@ -65,7 +65,7 @@ class Hypotheses(PyTree):
         return self.replace(finish_reason=jnp.where(mask & self.running, jnp.int32(reason), self.finish_reason))
 
     def keep(self, mask: Any) -> Self:
-        """Empties the slots that are not marked: no tokens, `ERROR`, and a total of `-inf`."""
+        """Empties the lanes that are not marked: no tokens, `ERROR`, and a total of `-inf`."""
         empty = jax.tree.map(jnp.zeros_like, self).end(True, FinishReason.ERROR)
         return where_rows(jnp.asarray(mask), self, empty.replace(totals=jnp.full_like(self.totals, -jnp.inf)))
 
@@ -81,5 +81,5 @@ def newest(values: Array, lengths: Int[Array, "batch n"]) -> Array:
 
 
 def parents_of(hypotheses: Hypotheses) -> Int[Array, "batch n"]:
-    """The live slot that each hypothesis was last extended from."""
+    """The live lane that each hypothesis was last extended from."""
     return newest(hypotheses._path, hypotheses.lengths)

@@ -6,16 +6,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._arguments import whole_number
+from jaxgen._arguments import at_least_one
 from jaxgen._logits import log_normalizer, pick
-from jaxgen._pytree import static, take_hypotheses
+from jaxgen._pytree import converted, static, take_hypotheses
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._sample import draw
 from jaxgen.transforms._base import Setup
 from jaxgen.transforms._context import Context
-from jaxgen.transforms._settings import PerPrompt, Setting
+from jaxgen.transforms._settings import PerPrompt, Setting, real
 
 _LogWeights = Float[Array, "batch n"]
 
@@ -31,7 +31,7 @@ class Particles(Strategy):
     Attributes:
         num_particles: The number of live particles, and of results.
         ess_threshold: Particles are resampled when their effective sample size falls under this share of their number;
-            0 never resamples. Finished ones keep their slot and weight, and take no part. A number, or one per prompt.
+            0 never resamples. Finished ones keep their lane and weight, and take no part. A number, or one per prompt.
 
     Example:
         ```python
@@ -40,14 +40,10 @@ class Particles(Strategy):
         ```
     """
 
-    num_particles: int = static()
-    ess_threshold: PerPrompt = 0.5
+    num_particles: int = static(convert=at_least_one)
+    ess_threshold: PerPrompt = converted(real(0, 1), default=0.5)
 
     sums_logits: ClassVar[bool] = True
-
-    def __post_init__(self) -> None:
-        vars(self)["num_particles"] = whole_number("num_particles", self.num_particles, 1)
-        vars(self)["ess_threshold"] = Setting.real("ess_threshold", self.ess_threshold, 0, 1).value
 
     @property
     def width(self) -> int:
@@ -86,9 +82,9 @@ class Particles(Strategy):
 def _resampled(
     key: Array, log_weights: Float[Array, " n"], takes_part: Bool[Array, " n"], threshold: Array
 ) -> tuple[Int[Array, " n"], Float[Array, " n"]]:
-    """Each slot's parent and log weight, after systematic resampling if that is due. The total weight is kept."""
+    """Each lane's parent and log weight, after systematic resampling if that is due. The total weight is kept."""
     top = jnp.maximum(log_weights.max(), jnp.finfo(jnp.float32).min)
-    weights, count, slots = jnp.exp(log_weights - top), takes_part.sum(), jnp.arange(len(takes_part))
+    weights, count, lanes = jnp.exp(log_weights - top), takes_part.sum(), jnp.arange(len(takes_part))
     total = weights.sum()
     is_due = takes_part & (total**2 < threshold * count * (weights**2).sum())
     spacing = total / jnp.maximum(count, 1)
@@ -96,4 +92,4 @@ def _resampled(
     # Rounding must not let a point fall on a particle of no weight.
     bounds = jax.lax.cummax(jnp.where(weights > 0, jnp.cumsum(weights), 0))
     parents = jnp.minimum(jnp.searchsorted(bounds, points, side="right"), bounds.argmax())
-    return jnp.where(is_due, parents, slots), jnp.where(is_due, top + jnp.log(spacing), log_weights)
+    return jnp.where(is_due, parents, lanes), jnp.where(is_due, top + jnp.log(spacing), log_weights)

@@ -10,7 +10,7 @@ from jaxgen._pytree import PyTree
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 
 DEAD_END = float(jnp.finfo(jnp.float32).min)
-"""The rank of a beam that no token could extend: below every real result, and above an empty slot."""
+"""The rank of a beam that no token could extend: below every real result, and above an empty lane."""
 
 
 class Pool(PyTree):

@@ -54,7 +54,7 @@ class Prompts(PyTree):
         )
 
 
-class Rules(PyTree):
+class Endings(PyTree):
     """The prompts, and what ends a hypothesis."""
 
     prompts: Prompts

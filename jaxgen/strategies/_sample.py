@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxgen._arguments import whole_number
+from jaxgen._arguments import at_least_one
 from jaxgen._logits import logprob_of
 from jaxgen._pytree import static
 from jaxgen.strategies._base import Strategy
@@ -20,14 +20,16 @@ class Sample(Strategy):
 
     Attributes:
         num_return_sequences: Independent samples per prompt. They share one pass over the prompt and its cache.
+
+    Example:
+        ```python
+        out = decode.generate(model, [[464]], max_new_tokens=8, strategy=decode.Sample(4), key=jax.random.key(0))
+        ```
     """
 
-    num_return_sequences: int = static(default=1)
+    num_return_sequences: int = static(default=1, convert=at_least_one)
 
     reorders: ClassVar[bool] = False
-
-    def __post_init__(self) -> None:
-        vars(self)["num_return_sequences"] = whole_number("num_return_sequences", self.num_return_sequences, 1)
 
     @property
     def width(self) -> int:

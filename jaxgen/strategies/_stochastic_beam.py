@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxgen._arguments import whole_number
+from jaxgen._arguments import at_least_one
 from jaxgen._logits import largest, log_softmax
 from jaxgen._pytree import PyTree, static, take_hypotheses, where_rows
 from jaxgen.strategies._base import Strategy
@@ -15,7 +15,7 @@ from jaxgen.transforms._context import Context
 
 
 class _State(PyTree):
-    """Each slot holds a running beam, a finished one or nothing, and its perturbed log-probability."""
+    """Each lane holds a running beam, a finished one or nothing, and its perturbed log-probability."""
 
     finished: Hypotheses
     perturbed: Float[Array, "batch n"]
@@ -29,12 +29,15 @@ class StochasticBeam(Strategy):
 
     Attributes:
         num_beams: The number of live beams, and of results.
+
+    Example:
+        ```python
+        distinct = decode.StochasticBeam(4)
+        out = decode.generate(model, [[464, 3139, 286]], max_new_tokens=8, strategy=distinct, key=jax.random.key(0))
+        ```
     """
 
-    num_beams: int = static()
-
-    def __post_init__(self) -> None:
-        vars(self)["num_beams"] = whole_number("num_beams", self.num_beams, 1)
+    num_beams: int = static(convert=at_least_one)
 
     @property
     def width(self) -> int:

@@ -120,7 +120,7 @@ class _Watched:
     """A stream whose final tokens go into transcripts, and whose hypotheses end when those meet a stop string.
 
     Where results are ranked at the end, each prompt has one transcript, for the start of its best result. The others
-    share that start, unless they turn out to be spare slots, so nothing is final about them until the end.
+    share that start, unless they turn out to be spare lanes, so nothing is final about them until the end.
 
     Attributes:
         has_ended: For each job, whether its results are final.

@@ -19,9 +19,9 @@ from jaxgen.text import _schedule, _scoring
 from jaxgen.text._call import BATCH_SIZE, Call, Job
 from jaxgen.text._chats import Tool, template_arguments
 from jaxgen.text._intake import Intake
+from jaxgen.text._kept_prefix import KeptPrefix, starts_of
 from jaxgen.text._languages import Languages
 from jaxgen.text._loading import load
-from jaxgen.text._memory import Memory, starts_of
 from jaxgen.text._prompts import Prompt, each_prompt
 from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
 from jaxgen.text._session import Session
@@ -50,7 +50,7 @@ class Pipeline:
         ```
     """
 
-    _memory: Memory | None = None
+    _kept_prefix: KeptPrefix | None = None
 
     def __init__(self, model: Model, tokenizer: "PreTrainedTokenizerBase", generation_config: Any = None) -> None:
         self.model = checked_model(model)
@@ -220,7 +220,7 @@ class Pipeline:
         template, languages = template_arguments(tools, chat_template_kwargs), Languages(tokenizer, src_lang, tgt_lang)
         intake = Intake(self.model, tokenizer, read_config(self.generation_config or {}), template, languages)
         passages = _scoring.passages(intake, prompts, continuations, window, stride)
-        return _scoring.score(intake, passages, self._memory, batch_size, top_logprobs, progress)
+        return _scoring.score(intake, passages, self._kept_prefix, batch_size, top_logprobs, progress)
 
     def perplexity(
         self,
@@ -240,15 +240,15 @@ class Pipeline:
         """Starts a `Session`, whose calls read only what the last one has not."""
         return Session(self)
 
-    def _with(self, memory: Memory) -> Self:
+    def _with(self, kept_prefix: KeptPrefix) -> Self:
         """This pipeline, as a session uses it."""
         remembering = copy.copy(self)
-        remembering._memory = memory
+        remembering._kept_prefix = kept_prefix
         return remembering
 
     def _starts(self, call: Call, jobs: Sequence[Job]) -> contextlib.AbstractContextManager[Starts]:
         has_one_result = len(jobs) == call.strategy.width == 1
-        return starts_of(self._memory, self.model, [job.ids for job in jobs], has_one_result=has_one_result)
+        return starts_of(self._kept_prefix, self.model, [job.ids for job in jobs], has_one_result=has_one_result)
 
     def _call(self, generation_config: Any, arguments: dict[str, Any]) -> Call:
         config = self.generation_config if generation_config is None else generation_config

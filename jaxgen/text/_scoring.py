@@ -10,7 +10,7 @@ from jaxgen.text._chats import Chat, require_unicode
 from jaxgen.text._continuations import split
 from jaxgen.text._detokenize import texts_in_place, token_texts
 from jaxgen.text._intake import Checked, Intake
-from jaxgen.text._memory import Memory, starts_of
+from jaxgen.text._kept_prefix import KeptPrefix, starts_of
 from jaxgen.text._prompts import Prompt, blame, each_prompt
 from jaxgen.text._results import ScoredText
 from jaxgen.text._schedule import progress_bar
@@ -58,7 +58,7 @@ def passages(
 def score(
     intake: Intake,
     texts: Sequence[Passage],
-    memory: Memory | None,
+    kept_prefix: KeptPrefix | None,
     batch_size: int,
     top_logprobs: int | None,
     progress: bool,
@@ -71,7 +71,7 @@ def score(
         arguments["generation_config"] = {"decoder_start_token_id": texts[0].start_token}
 
     scores, contexts = {}, [pair.context for pair in pairs.values()]
-    resumed = starts_of(memory, intake.model, contexts, more=max(counts, default=0))
+    resumed = starts_of(kept_prefix, intake.model, contexts, more=max(counts, default=0))
     with resumed as starts, progress_bar(progress, sum(counts), "token") as bar:
         for place, scored in score_pairs(intake.model, list(pairs.values()), batch_size, starts, **arguments):
             scores[keys[place]] = scored

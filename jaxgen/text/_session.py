@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from jaxgen.text._memory import Memory
+from jaxgen.text._kept_prefix import KeptPrefix
 from jaxgen.text._prompts import Prompt
 from jaxgen.text._results import PipelineOutput, ScoredText, TextChunk
 
@@ -19,6 +19,7 @@ class Session:
 
     Example:
         ```python
+        pipe = jaxgen.Pipeline.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
         session, chat = pipe.session(), []
         for question in ("Name a river.", "How long is it?"):
             chat.append({"role": "user", "content": question})
@@ -28,26 +29,26 @@ class Session:
     """
 
     def __init__(self, pipeline: "Pipeline") -> None:
-        self._pipeline, self._memory = pipeline, Memory()
+        self._pipeline, self._kept_prefix = pipeline, KeptPrefix()
 
     def __call__(
         self, prompts: Prompt | Iterable[Prompt], generation_config: Any = None, **arguments: Any
     ) -> PipelineOutput:
         """As `Pipeline.__call__`. With several prompts or results, it keeps the start that the prompts share."""
-        return self._pipeline._with(self._memory)(prompts, generation_config, **arguments)
+        return self._pipeline._with(self._kept_prefix)(prompts, generation_config, **arguments)
 
     def stream(
         self, prompts: Prompt | Iterable[Prompt], generation_config: Any = None, **arguments: Any
     ) -> Iterator[TextChunk]:
         """As `Pipeline.stream`. A stream that is left early keeps nothing new."""
-        return self._pipeline._with(self._memory).stream(prompts, generation_config, **arguments)
+        return self._pipeline._with(self._kept_prefix).stream(prompts, generation_config, **arguments)
 
     def score(
         self, prompts: Prompt | Iterable[Prompt], continuations: str | Iterable[str] | None = None, **arguments: Any
     ) -> list[ScoredText]:
         """As `Pipeline.score`. It keeps the start that the prompts share."""
-        return self._pipeline._with(self._memory).score(prompts, continuations, **arguments)
+        return self._pipeline._with(self._kept_prefix).score(prompts, continuations, **arguments)
 
     def reset(self) -> None:
         """Frees the cache."""
-        self._memory = Memory()
+        self._kept_prefix = KeptPrefix()

@@ -46,6 +46,18 @@ class Transform(PyTree):
     Attributes:
         hidden_layers: The layers that `__call__` finds in `context.hidden`, numbered as for `return_hidden`. Set it as
             a class attribute or a static field.
+
+    Example:
+        ```python
+        class Favour(tx.Transform):
+            token: int
+
+            def __call__(self, logits, context=None):
+                return logits.at[..., self.token].add(5.0)
+
+
+        out = decode.generate(model, [[464, 3139, 286]], max_new_tokens=8, transform=Favour(13))
+        ```
     """
 
     hidden_layers = cast(Sequence[int], ())  # An annotation would put it first among a subclass's fields.
@@ -105,7 +117,14 @@ def _context_of_member(context: Any, index: int) -> Any:
 
 
 def chain(*transforms: TransformLike) -> Transform:
-    """Applies transforms and plain functions in the order given. `chain()` changes nothing."""
+    """Applies transforms and plain functions in the order given. `chain()` changes nothing.
+
+    Example:
+        ```python
+        rules = tx.chain(tx.temperature(0.5), tx.top_k(2))
+        assert rules(jnp.array([1.0, 2.0, 3.0])).tolist() == [-jnp.inf, 4.0, 6.0]
+        ```
+    """
     return _Chain(tuple(as_transform("each argument of chain", transform) for transform in transforms))
 
 

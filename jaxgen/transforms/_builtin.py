@@ -6,8 +6,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._pytree import first
 from jaxgen.transforms._base import Logits, Setup, Transform
-from jaxgen.transforms._context import Context, first
+from jaxgen.transforms._context import Context
 from jaxgen.transforms._settings import check_settings
 
 

@@ -1,4 +1,4 @@
-"""Rules about where a sequence starts and ends."""
+"""Endings about where a sequence starts and ends."""
 
 from typing import Any
 

@@ -1,12 +1,13 @@
-"""Rules against repeating the history, or for and against repeating the source."""
+"""Endings against repeating the history, or for and against repeating the source."""
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxgen._pytree import first
 from jaxgen.transforms._base import Logits, Transform
 from jaxgen.transforms._builtin import Historic, at_tokens, source_of, token_back
-from jaxgen.transforms._context import Context, first
+from jaxgen.transforms._context import Context
 from jaxgen.transforms._settings import PerPrompt, Setting
 
 

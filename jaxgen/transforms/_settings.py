@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgen._arguments import is_traced
-from jaxgen._pytree import PyTree, expand_to, static
+from jaxgen._pytree import Converter, PyTree, expand_to, static
 
 PerPrompt: TypeAlias = Any
 """A number, or a sequence or array with one number per prompt."""
@@ -39,6 +39,11 @@ class Setting(PyTree):
 
     def check(self, batch_size: int | None) -> None:
         check_rows(self.name, self.value.shape, batch_size)
+
+
+def real(low: float = -math.inf, high: float = math.inf) -> Converter:
+    """For a public field that holds the value of a `Setting.real`."""
+    return lambda name, value: Setting.real(name, value, low, high).value
 
 
 def prompts_in(array: Any) -> int:

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 import pytest
 
-from jaxgen.models._delta_rule import Tokens, delta_rule
+from jaxgen.models._delta_rule import HeadInputs, delta_rule
 
 
 def draw(new, spread=1.0, forgetting=0.1):
@@ -12,7 +12,7 @@ def draw(new, spread=1.0, forgetting=0.1):
     keys = 1 + spread * rng.normal(size=(2, new, 8))
     keys /= np.linalg.norm(keys, axis=-1, keepdims=True)
     rates, log_decays = rng.uniform(0.5, 1, (2, new, 1)), -forgetting * rng.uniform(size=(2, new, 1))
-    return rng.normal(size=(2, 8, 4)), Tokens(
+    return rng.normal(size=(2, 8, 4)), HeadInputs(
         rng.normal(size=(2, new, 8)), keys, rng.normal(size=(2, new, 4)), rates, log_decays
     )
 

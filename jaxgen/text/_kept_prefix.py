@@ -13,7 +13,7 @@ from jaxgen._model import Model
 from jaxgen.text._starts import Starts, can_share, common_length
 
 
-class Memory:
+class KeptPrefix:
     """One row that a model has read. It is replaced only by a call that succeeds, so a failure leaves it whole."""
 
     def __init__(self) -> None:
@@ -56,10 +56,10 @@ class Memory:
 
 
 def starts_of(
-    memory: Memory | None, model: Model, rows: Sequence[list[int]], **options: Any
+    kept_prefix: KeptPrefix | None, model: Model, rows: Sequence[list[int]], **options: Any
 ) -> contextlib.AbstractContextManager[Starts]:
-    """`Memory.resumed` in a session, and a fresh start outside one."""
-    return contextlib.nullcontext(Starts(model)) if memory is None else memory.resumed(model, rows, **options)
+    """`KeptPrefix.resumed` in a session, and a fresh start outside one."""
+    return contextlib.nullcontext(Starts(model)) if kept_prefix is None else kept_prefix.resumed(model, rows, **options)
 
 
 def _parts(model: Model) -> list[object]:

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxgen._types import Tree
 
-def is_traced(*trees: Any) -> bool:
+
+def is_traced(*trees: Tree) -> bool:
     """Whether any value is unknown here: the caller is inside `jit`, `vmap` or `grad`, or other hosts hold some."""
     return any(
         isinstance(leaf, jax.core.Tracer) or not (leaf.is_fully_addressable or leaf.is_fully_replicated)
@@ -18,7 +20,7 @@ def is_traced(*trees: Any) -> bool:
     )
 
 
-def numpy_for(*trees: Any) -> Any:
+def numpy_for(*trees: Tree) -> Any:
     """NumPy where the values are known, since each small operation of JAX's would be compiled; else `jax.numpy`."""
     return jnp if is_traced(*trees) else np
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxgen._pytree import PyTree, place_rows, take_hypotheses
+from jaxgen._types import Tree
 
 
 class Cache(PyTree):
@@ -65,7 +66,7 @@ class Cache(PyTree):
     def _share(self, roomy: Self, slots: int) -> Self:
         """Makes this cache of one row the start of every row of `roomy`, an empty cache with `slots` more slots."""
 
-        def repeated(part: Any, empty: Any) -> Any:
+        def repeated(part: Tree, empty: Tree) -> Any:
             return jax.tree.map(lambda x: jnp.repeat(x, len(jax.tree.leaves(empty)[0]), axis=0), part)
 
         if not any(isinstance(part, Cache) for part in _parts(self)):
@@ -92,7 +93,7 @@ def _parts(cache: Cache) -> list[Any]:
     return jax.tree.leaves(cache, is_leaf=lambda part: isinstance(part, Cache) and part is not cache)
 
 
-def _each(of_cache: Callable[..., Any], of_array: Callable[..., Any], cache: Any, *others: Any) -> Any:
+def _each(of_cache: Callable[..., Any], of_array: Callable[..., Any], cache: Cache, *others: object) -> Any:
     return jax.tree.map(
         lambda part, *rest: (of_cache if isinstance(part, Cache) else of_array)(part, *rest),
         cache,

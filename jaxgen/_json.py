@@ -5,8 +5,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from jaxgen._types import Json
 
-def read_json(path: Path) -> dict[str, Any]:
+
+def read_json(path: Path) -> dict[str, Json]:
     """Reads one JSON object in UTF-8, UTF-16 or UTF-32, with or without a byte-order mark."""
     content = parse_json(path.read_bytes(), str(path))
     if not isinstance(content, dict):
@@ -14,10 +16,10 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def parse_json(text: bytes | str, name: str) -> Any:
+def parse_json(text: bytes | str, name: str) -> Json:
     """Any JSON value. `name` says where it is from, for errors."""
 
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    def without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
         result: dict[str, Any] = {}
         for key, value in pairs:
             if key in result and result[key] != value:

@@ -3,7 +3,9 @@
 from typing import Any, TypeVar
 
 import jax
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxgen._types import Tree
 
 T = TypeVar("T")
 
@@ -19,7 +21,7 @@ def automatic(mesh: Mesh) -> Mesh:
 def with_automatic_axes(model: T) -> T:
     """Moves weights that are on a mesh with explicit axes to its automatic twin. Each stays on the devices it is on."""
 
-    def is_explicit(leaf: Any) -> bool:
+    def is_explicit(leaf: object) -> bool:
         sharding = None if isinstance(leaf, jax.core.Tracer) else getattr(leaf, "sharding", None)
         return isinstance(sharding, NamedSharding) and not sharding.mesh.are_all_axes_auto
 
@@ -32,7 +34,7 @@ def with_automatic_axes(model: T) -> T:
     return jax.tree.map(lambda leaf: moved(leaf) if is_explicit(leaf) else leaf, model)
 
 
-def mesh_of(tree: Any) -> Any:
+def mesh_of(tree: Tree) -> AbstractMesh | None:
     """The abstract mesh that these arrays are on, or `None`."""
     meshes = (jax.typeof(leaf).sharding.mesh for leaf in jax.tree.leaves(tree))
     return next((mesh for mesh in meshes if not mesh.empty and mesh.are_all_axes_auto), None)
@@ -46,7 +48,7 @@ def spec(mesh: Any, sizes: tuple[int, ...], axes: tuple[str | None, ...]) -> Par
     )
 
 
-def place(mesh: Any, tree: T, *axes: str | None) -> T:
+def place(mesh: AbstractMesh | None, tree: T, *axes: str | None) -> T:
     """Constrains the leading dimensions of each leaf to these axes of the mesh, and replicates the others."""
     if mesh is None:
         return tree
@@ -60,6 +62,6 @@ def replicated(tree: T) -> T:
     return place(mesh_of(tree), tree)
 
 
-def rows_for(mesh: Any, batch: int) -> int:
+def rows_for(mesh: AbstractMesh | None, batch: int) -> int:
     """The batch, rounded up until the mesh divides it."""
     return batch if mesh is None else batch + -batch % mesh.shape.get(DATA, 1)

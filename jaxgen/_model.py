@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._cache import Cache
 from jaxgen._programs import Program
+from jaxgen._types import OwnCache, Tree
 
 __all__ = ["Cache", "Model"]
 
@@ -73,7 +74,7 @@ class Model:
         """Whether `input_ids` is a source for `encode`."""
         return self.decoder_start_token_id is not None
 
-    def encode(self, source: Any, mask: Any) -> Any:
+    def encode(self, source: Tree, mask: Array | None) -> Tree:
         """Encoder-decoders only: reads the source once. The result is handed to `init_cache`.
 
         `source` is right-padded `[batch, length]` ids, and `mask` marks the real ones. If the call had `source=`, it is
@@ -81,7 +82,7 @@ class Model:
         """
         raise NotImplementedError(f"{type(self).__name__} has a decoder_start_token_id, so it must define encode")
 
-    def init_cache(self, batch: int, slots: int, encoded: Any = None) -> Cache:
+    def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Cache:
         """Makes an empty cache for `batch` prompts of up to `slots` tokens, with one hypothesis each."""
         raise NotImplementedError(f"{type(self).__name__} must define init_cache")
 
@@ -90,7 +91,7 @@ class Model:
         tokens: Int[Array, "batch n new"],
         positions: Int[Array, "batch n new"],
         mask: Bool[Array, "batch n new"],
-        cache: Any,
+        cache: OwnCache,
     ) -> tuple[Float[Array, "batch n new hidden"], Cache]:
         """Feeds new tokens to each hypothesis, and returns their hidden states and the cache that includes them.
 
@@ -104,7 +105,7 @@ class Model:
         raise NotImplementedError(f"{type(self).__name__} must define logits")
 
     def call_layers(
-        self, tokens: Array, positions: Array, mask: Array, cache: Any, edit: Edit
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit
     ) -> tuple[Sequence[Float[Array, "batch n new width"]], Cache]:
         """Optional, for hidden states and `intervene`: `__call__`, with `edit(x, i)` in place of block i's output `x`.
 
@@ -127,23 +128,25 @@ class Model:
         return []
 
     @property
-    def _origin_of_cache(self) -> Any:
+    def _origin_of_cache(self) -> Tree:
         """The weights whose shapes tell whether a prefix fits this model."""
         return self
 
     # The passes over many tokens call these, so that a model may run them as several small programs.
 
-    def _read(self, tokens: Array, positions: Array, mask: Array, cache: Any, *, hidden: bool) -> tuple[Any, Cache]:
+    def _read(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
+    ) -> tuple[Tree, Cache]:
         """`__call__`, compiled. It uses up the cache that it is given, and returns hidden states only if asked to."""
         return _call(self, tokens, positions, mask, cache, hidden=hidden)
 
     def _read_layers(
-        self, tokens: Array, positions: Array, mask: Array, cache: Any, edit: Edit, *, layers: tuple[int, ...]
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit, *, layers: tuple[int, ...]
     ) -> tuple[dict[int, Array], Cache]:
         """`call_layers`, compiled, for some of the layers. It uses up the cache that it is given."""
         return _call_layers(self, tokens, positions, mask, cache, edit, layers=layers)
 
-    def _read_source(self, source: Any, mask: Any) -> Any:
+    def _read_source(self, source: Tree, mask: Array | None) -> Tree:
         """`encode`, compiled."""
         return _encode(self, source, mask)
 
@@ -176,5 +179,5 @@ _call, _call_layers = Program(_read_tokens, donate=4), Program(_read_some_layers
 
 
 @Program
-def _encode(model: Model, source: Any, mask: Any) -> Any:
+def _encode(model: Model, source: Tree, mask: Array | None) -> Tree:
     return model.encode(source, mask)

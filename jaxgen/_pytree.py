@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxgen._types import Tensor, Tree
+
 T = TypeVar("T")
 
 
@@ -17,12 +19,12 @@ Converter: TypeAlias = Callable[[str, Any], object]
 """From a field's name and the value that was given to the value that is kept. It raises on a bad one."""
 
 
-def static(*, default: Any = dataclasses.MISSING, kw_only: bool = False, convert: Converter | None = None) -> Any:
+def static(*, default: object = dataclasses.MISSING, kw_only: bool = False, convert: Converter | None = None) -> Any:
     """Declares a field that is part of the tree's structure: it is hashed, and a new value recompiles."""
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"static": True, "convert": convert})
 
 
-def converted(convert: Converter, *, default: Any = dataclasses.MISSING) -> Any:
+def converted(convert: Converter, *, default: object = dataclasses.MISSING) -> Any:
     """Declares a traced field that the constructor checks."""
     return dataclasses.field(default=default, metadata={"convert": convert})
 
@@ -53,10 +55,10 @@ class PyTree:
         fixed = [field.name for field in fields if field.metadata.get("static")]
         traced = [field.name for field in fields if field.name not in fixed]
 
-        def flatten(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten(tree: Tree) -> tuple[list[Any], tuple[Any, ...]]:
             return [getattr(tree, name) for name in traced], tuple(getattr(tree, name) for name in fixed)
 
-        def flatten_with_keys(tree: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        def flatten_with_keys(tree: Tree) -> tuple[list[Any], tuple[Any, ...]]:
             children, structure = flatten(tree)
             return list(zip(map(jax.tree_util.GetAttrKey, traced), children, strict=True)), structure
 
@@ -81,22 +83,22 @@ class Flattened(PyTree):
     """A pytree taken apart once. Flattening an NNX module runs Python for every layer, too slow for every token."""
 
     leaves: list[Any]
-    structure: Any = static()
+    structure: object = static()
 
     @classmethod
-    def of(cls, tree: Any) -> "Flattened":
+    def of(cls, tree: Tree) -> "Flattened":
         return cls(*jax.tree.flatten(tree))
 
-    def rebuild(self) -> Any:
+    def rebuild(self) -> Tree:
         return jax.tree.unflatten(self.structure, self.leaves)
 
 
-def expand_to(array: Any, rank: int) -> Any:
+def expand_to(array: Tensor, rank: int) -> Any:
     """Appends axes of size one, so that `array` broadcasts along the leading axes of an array of that rank."""
     return array.reshape(array.shape + (1,) * (rank - array.ndim))
 
 
-def first(count: Any, width: int) -> Any:
+def first(count: Tensor, width: int) -> Any:
     """The mask of each row's first `count` slots. It is a NumPy array if `count` is one."""
     return count[..., None] > (np if isinstance(count, np.ndarray) else jnp).arange(width)
 

@@ -5,7 +5,10 @@ import functools
 import re
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 NEVER_FIRST = b"\xff"
@@ -82,7 +85,7 @@ def _is_made_of(text: bytes, openings: set[bytes], pieces: set[bytes]) -> bool:
 _read: weakref.WeakKeyDictionary[Any, tuple[Any, Vocabulary]] = weakref.WeakKeyDictionary()
 
 
-def vocabulary_of(tokenizer: Any) -> Vocabulary:
+def vocabulary_of(tokenizer: "PreTrainedTokenizerBase") -> Vocabulary:
     """Reads a tokenizer, or recalls it if it has gained no token since."""
     if not hasattr(tokenizer, "all_special_ids"):
         raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
@@ -94,12 +97,12 @@ def vocabulary_of(tokenizer: Any) -> Vocabulary:
     return _read[tokenizer][1]
 
 
-def _is_mistrals(tokenizer: Any) -> bool:
+def _is_mistrals(tokenizer: "PreTrainedTokenizerBase") -> bool:
     """Whether it wraps mistral-common, which transformers prefers where that is installed."""
     return hasattr(getattr(tokenizer, "tokenizer", None), "instruct_tokenizer")
 
 
-def _read_mistrals(tokenizer: Any, special: set[int]) -> Vocabulary:
+def _read_mistrals(tokenizer: "PreTrainedTokenizerBase", special: set[int]) -> Vocabulary:
     tekken = tokenizer.tokenizer.instruct_tokenizer.tokenizer
     if not hasattr(tekken, "id_to_byte_piece"):
         raise ValueError(
@@ -110,7 +113,7 @@ def _read_mistrals(tokenizer: Any, special: set[int]) -> Vocabulary:
     return Vocabulary(pieces, pieces)
 
 
-def read_vocabulary(tokenizer: Any, special: set[int]) -> Vocabulary:
+def read_vocabulary(tokenizer: "PreTrainedTokenizerBase", special: set[int]) -> Vocabulary:
     """Learns the tokenizer's conventions from how it joins a few made-up tokens, whatever its class or backend."""
 
     def join(*tokens: str) -> str:

@@ -7,6 +7,7 @@ from jaxtyping import Array
 from jaxgen._cache import Cache
 from jaxgen._model import Model
 from jaxgen._pytree import PyTree
+from jaxgen._types import Tree
 
 
 def _of_model(name: str) -> Any:
@@ -31,14 +32,14 @@ class Wrapper(PyTree, Model):
     _rotation_drifts = _of_model("_rotation_drifts")
     _origin_of_cache = _of_model("_origin_of_cache")
 
-    def encode(self, source: Any, mask: Any) -> Any:
+    def encode(self, source: Tree, mask: Array | None) -> Tree:
         return self.model.encode(source, mask)
 
-    def _read_source(self, source: Any, mask: Any) -> Any:
+    def _read_source(self, source: Tree, mask: Array | None) -> Tree:
         return self.model._read_source(source, mask)
 
-    def init_cache(self, batch: int, slots: int, encoded: Any = None) -> Cache:
+    def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Cache:
         return self.model.init_cache(batch, slots, encoded)
 
-    def logits(self, hidden: Any) -> Array:
+    def logits(self, hidden: Tree) -> Array:
         return self.model.logits(hidden)

@@ -84,7 +84,7 @@ def _in_training_mode(model: Model) -> str | None:
     """The name of a module, as NNX has them, with dropout or batch statistics turned on."""
     found = []
 
-    def look(node: Any) -> bool:
+    def look(node: object) -> bool:
         drops = getattr(node, "deterministic", None) is False and getattr(
             node, "rate", getattr(node, "dropout_rate", 1)
         )
@@ -235,7 +235,9 @@ class _Trial:
         cache = self.empty(prompts.tokens.shape[1], source)
         return self.feed(cache, prompts.tokens[:, None], 0, prompts.mask[:, None])[1] if prompts.tokens.size else cache
 
-    def feed(self, cache: Cache, tokens: np.ndarray, start: Any, mask: Any = True) -> tuple[np.ndarray, Cache]:
+    def feed(
+        self, cache: Cache, tokens: np.ndarray, start: np.ndarray | int, mask: np.ndarray | bool = True
+    ) -> tuple[np.ndarray, Cache]:
         positions = np.reshape(start, (-1, 1, 1)) + np.arange(tokens.shape[2])
         positions, mask = (np.broadcast_to(array, tokens.shape) for array in (positions.astype(np.int32), mask))
         logits, after = _call(self.model, tokens, positions, mask, cache)
@@ -259,7 +261,7 @@ class _Trial:
         return 0.05 if any(jnp.issubdtype(dtype, jnp.number) and dtype.itemsize < 4 for dtype in dtypes) else 1e-4
 
 
-def _layout(cache: Any) -> str:
+def _layout(cache: Cache) -> str:
     return f"{type(cache).__name__}({', '.join(f'{a.dtype}{list(a.shape)}' for a in jax.tree.leaves(cache))})"
 
 

@@ -1,11 +1,16 @@
 import os
 
 import jax
+import jaxtyping
 import pytest
 from hypothesis import HealthCheck, settings
+from support import shapes
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+if os.environ.get("JAXGEN_TEST_SHAPES"):
+    jaxtyping.install_import_hook("jaxgen", f"{shapes.__name__}.checked")
 
 # Parity with PyTorch needs true float32 products, which are not the default on GPU and TPU.
 jax.config.update("jax_default_matmul_precision", "highest")

@@ -9,8 +9,9 @@ import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
+from jaxgen._types import Json
 from jaxgen.cli._flags import UsageError, flag_of
 from jaxgen.config._fields import SUPPORTED
 
@@ -34,9 +35,9 @@ class Entry:
     """
 
     place: str
-    prompt: Any
+    prompt: Json
     continuation: str | None = None
-    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    metadata: dict[str, Json] = dataclasses.field(default_factory=dict)
 
     def as_chat(self) -> "Entry":
         if _is_ids(self.prompt):
@@ -45,12 +46,12 @@ class Entry:
             return self
         return dataclasses.replace(self, prompt=[{"role": "user", "content": self.prompt}])
 
-    def for_pipeline(self) -> Any:
+    def for_pipeline(self) -> Json:
         """The prompt, with the line's own arguments for the template if it is a chat."""
         own = {key: self.metadata[key] for key in _TEMPLATE_KEYS if self.metadata.get(key) is not None}
         return {"messages": self.prompt, **own} if own and _is_chat(self.prompt) else self.prompt
 
-    def labels(self) -> dict[str, Any]:
+    def labels(self) -> dict[str, Json]:
         """What a line of JSON output repeats of its input."""
         return {"prompt": self.prompt, **({"metadata": self.metadata} if self.metadata else {})}
 
@@ -125,7 +126,7 @@ def _lines(name: str, content: bytes) -> Iterator[tuple[str, str]]:
             yield f"{name}, line {number}", line
 
 
-def _as_one_document(name: str, text: str, lines: int) -> list[tuple[str, Any]] | None:
+def _as_one_document(name: str, text: str, lines: int) -> list[tuple[str, Json]] | None:
     """The records of a file that is ordinary JSON: a list of them, or one that is spread over lines."""
     try:
         content = json.loads(text)
@@ -136,7 +137,7 @@ def _as_one_document(name: str, text: str, lines: int) -> list[tuple[str, Any]] 
     return [(name, content)] if lines > 1 else None
 
 
-def _parsed(place: str, line: str) -> Any:
+def _parsed(place: str, line: str) -> Json:
     try:
         return json.loads(line)
     except json.JSONDecodeError as error:
@@ -144,15 +145,15 @@ def _parsed(place: str, line: str) -> Any:
         raise ValueError(f"{place}: not valid JSON ({error.msg}, column {error.colno}); {advice}") from None
 
 
-def _is_chat(value: Any) -> bool:
+def _is_chat(value: Json) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(one, dict) and "role" in one for one in value)
 
 
-def _is_ids(value: Any) -> bool:
+def _is_ids(value: Json) -> bool:
     return isinstance(value, list) and bool(value) and all(type(one) is int for one in value)
 
 
-def _json_entry(place: str, record: Any, scoring: bool) -> Entry:
+def _json_entry(place: str, record: Json, scoring: bool) -> Entry:
     record = record if isinstance(record, dict) else {"prompt": record}
     keys = [key for key in _PROMPT_KEYS if key in record]
     if len(keys) != 1:

@@ -5,13 +5,14 @@ from pathlib import Path
 from typing import Any
 
 from jaxgen._json import parse_json
+from jaxgen._types import Json
 
 
-def json_schema(value: str) -> dict[str, Any]:
+def json_schema(value: str) -> dict[str, Json]:
     return _object("--json-schema", value)
 
 
-def template_arguments(args: argparse.Namespace) -> dict[str, Any]:
+def template_arguments(args: argparse.Namespace) -> dict[str, Json]:
     """The pipeline's arguments for a chat template."""
     arguments: dict[str, Any] = {}
     if args.tools is not None:
@@ -21,7 +22,7 @@ def template_arguments(args: argparse.Namespace) -> dict[str, Any]:
     return arguments
 
 
-def _tools(value: str) -> list[dict[str, Any]]:
+def _tools(value: str) -> list[dict[str, Json]]:
     """A list of tools; or one; or an object that has the list under `tools`, as a request to a server does."""
     tools = _read("--tools", value)
     if isinstance(tools, dict):
@@ -36,13 +37,13 @@ def _tools(value: str) -> list[dict[str, Any]]:
     return tools
 
 
-def _object(flag: str, value: str) -> dict[str, Any]:
+def _object(flag: str, value: str) -> dict[str, Json]:
     if not isinstance(content := _read(flag, value), dict):
         raise ValueError(f"{flag} must be a JSON object, got {content!r:.60}")
     return content
 
 
-def _read(flag: str, value: str) -> Any:
+def _read(flag: str, value: str) -> Json:
     if value.lstrip().startswith(("{", "[")):
         return parse_json(value, flag)
     try:

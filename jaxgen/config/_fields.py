@@ -7,17 +7,17 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _number(value: Any) -> float:
+def _number(value: object) -> float:
     if isinstance(value := _plain(value), bool) or not isinstance(value, numbers.Real) or math.isnan(value):
         raise TypeError("a number")
     return float(value)
 
 
-def _whole(value: Any) -> int:
+def _whole(value: object) -> int:
     if isinstance(value := _plain(value), float) and value.is_integer():
         return int(value)
     if isinstance(value, bool) or not isinstance(value, int):
@@ -25,20 +25,20 @@ def _whole(value: Any) -> int:
     return value
 
 
-def _flag(value: Any) -> bool:
+def _flag(value: object) -> bool:
     if not isinstance(value := _plain(value), bool):
         raise TypeError("true or false")
     return value
 
 
-def _early_stopping(value: Any) -> bool | str:
+def _early_stopping(value: object) -> bool | str:
     if not isinstance(value := _plain(value), bool) and value != "never":
         raise TypeError('true, false or "never"')
     return value
 
 
 def _described(description: str, parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    def described(value: Any) -> Any:
+    def described(value: object) -> Any:
         try:
             return parse(_plain(value))
         except (TypeError, ValueError):
@@ -47,27 +47,27 @@ def _described(description: str, parse: Callable[[Any], Any]) -> Callable[[Any],
     return described
 
 
-def _list(value: Any) -> list[Any]:
+def _list(value: object) -> list[Any]:
     if not isinstance(value := _plain(value), list | tuple | set | range):
         raise TypeError
     return list(value)
 
 
-def _id_list(value: Any) -> list[int]:
+def _id_list(value: object) -> list[int]:
     return [_whole(item) for item in _list(value)]
 
 
-def _biases(value: Any) -> list[list[Any]]:
+def _biases(value: object) -> list[list[Any]]:
     pairs = [(_key(ids), bias) for ids, bias in value.items()] if isinstance(value, Mapping) else _list(value)
     return [[_id_list(ids), _number(bias)] for ids, bias in pairs]
 
 
-def _key(ids: Any) -> Any:
+def _key(ids: object) -> Any:
     """`save_pretrained` writes the key `(4,)` as `"(4,)"`."""
     return json.loads(f"[{ids.strip('()[], ')}]") if isinstance(ids, str) else ids
 
 
-def _decay(value: Any) -> tuple[int, float]:
+def _decay(value: object) -> tuple[int, float]:
     start, factor = _list(value)
     return _whole(start), _number(factor)
 

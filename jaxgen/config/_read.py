@@ -54,7 +54,7 @@ def _config_file(given: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _suggestion(name: Any) -> str:
+def _suggestion(name: object) -> str:
     matches = difflib.get_close_matches(str(name).lower(), KNOWN, 1)
     return f"; did you mean {matches[0]!r}?" if matches else ""
 

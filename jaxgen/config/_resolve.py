@@ -36,10 +36,10 @@ def resolve(
     *,
     strategy: Strategy | None,
     transform: Any,
-    max_new_tokens: Any,
-    max_length: Any,
-    eos_token_id: Any,
-    pad_token_id: Any,
+    max_new_tokens: object,
+    max_length: object,
+    eos_token_id: object,
+    pad_token_id: object,
     return_logits: str | None,
 ) -> Resolved:
     given: dict[str, Any] = {}

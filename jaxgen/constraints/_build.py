@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -22,10 +22,13 @@ from jaxgen.constraints._reader import Reader
 from jaxgen.constraints._table import build_table
 from jaxgen.transforms import Transform
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _LEAST_STACK = 64
 
 
-def choice(tokenizer: Any, options: Iterable[str]) -> Transform:
+def choice(tokenizer: "PreTrainedTokenizerBase", options: Iterable[str]) -> Transform:
     """Makes the new text exactly one of `options`.
 
     Args:
@@ -57,7 +60,7 @@ def choice(tokenizer: Any, options: Iterable[str]) -> Transform:
         return _compile_text(one_of(options), vocabulary)
 
 
-def regex(tokenizer: Any, pattern: str) -> Transform:
+def regex(tokenizer: "PreTrainedTokenizerBase", pattern: str) -> Transform:
     """Makes the new text pass `re.fullmatch(pattern, text)`.
 
     Args:
@@ -81,7 +84,9 @@ def regex(tokenizer: Any, pattern: str) -> Transform:
         return _compile_text(PatternReader(name, vocabulary).language(pattern), vocabulary)
 
 
-def json_schema(tokenizer: Any, schema: Mapping[str, Any] | str | bool | type, *, max_depth: int = 32) -> Transform:
+def json_schema(
+    tokenizer: "PreTrainedTokenizerBase", schema: Mapping[str, Any] | str | bool | type, *, max_depth: int = 32
+) -> Transform:
     """Makes the new text a JSON value that is valid under `schema`, on one line, with properties in the schema's order.
 
     Args:

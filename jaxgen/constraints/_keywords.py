@@ -5,6 +5,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from jaxgen._types import Json
+
 LATEST = 2020
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
 
@@ -30,15 +32,15 @@ ABOUT = {
 """The type that a keyword is about. Values of other types pass it."""
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: Json) -> bool:
     return type(value) in (int, float)
 
 
-def is_names(value: Any) -> bool:
+def is_names(value: Json) -> bool:
     return isinstance(value, list) and all(isinstance(name, str) for name in value)
 
 
-def _is_a(*types: type) -> Callable[[Any], bool]:
+def _is_a(*types: type) -> Callable[[Json], bool]:
     return lambda value: isinstance(value, types)
 
 
@@ -75,12 +77,12 @@ _SINCE = {
 }
 
 
-def draft_of(schema: dict[str, Any], inherited: int) -> int:
+def draft_of(schema: dict[str, Json], inherited: int) -> int:
     names = {"draft-03": 3, "draft-04": 4, "draft-06": 6, "draft-07": 7, "2019-09": 2019, "2020-12": 2020}
     return next((draft for name, draft in names.items() if name in str(schema.get("$schema"))), inherited)
 
 
-def is_binding(keyword: str, schema: dict[str, Any], draft: int) -> bool:
+def is_binding(keyword: str, schema: dict[str, Json], draft: int) -> bool:
     """Whether every validator of that draft rejects a value that breaks the keyword."""
     if draft <= 7 and "$ref" in schema:
         return keyword == "$ref"
@@ -89,7 +91,7 @@ def is_binding(keyword: str, schema: dict[str, Any], draft: int) -> bool:
     return keyword not in ("format", "discriminator") and draft >= _SINCE.get(keyword, 4)
 
 
-def asserts(keyword: str, value: Any, path: str, draft: int) -> bool:
+def asserts(keyword: str, value: Json, path: str, draft: int) -> bool:
     """Whether a keyword can rule a value out. Raises if it is malformed, seems misspelt, or would not be enforced."""
     if keyword in _FORM_OF:
         what, fits = _FORM_OF[keyword]

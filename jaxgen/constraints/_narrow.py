@@ -1,14 +1,13 @@
 """What passing one keyword does to a shape, for the keywords that bring no alternatives."""
 
-from typing import Any
-
+from jaxgen._types import Json
 from jaxgen.constraints._formats import INTEGER_FORMATS, string_format
 from jaxgen.constraints._keywords import ABOUT, LOWER_BOUNDS, SIZES, UPPER_BOUNDS
 from jaxgen.constraints._schema import Others, Schema
 from jaxgen.constraints._shape import Shape, both, kind_of
 
 
-def mentioned_by(keyword: str, value: Any) -> set[str]:
+def mentioned_by(keyword: str, value: Json) -> set[str]:
     """The kinds of value that a keyword shows the schema to be about."""
     match keyword:
         case "type":
@@ -20,7 +19,7 @@ def mentioned_by(keyword: str, value: Any) -> set[str]:
     return {ABOUT[keyword]} if keyword in ABOUT else set()
 
 
-def narrowed(shape: Shape, schema: Schema, keyword: str, value: Any) -> Shape | None:
+def narrowed(shape: Shape, schema: Schema, keyword: str, value: Json) -> Shape | None:
     if keyword == "type":
         if shape.kind == "number" and "integer" in value and "number" not in value:
             return None if shape.whole is False else shape._replace(whole=True)

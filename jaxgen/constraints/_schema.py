@@ -11,6 +11,7 @@ import referencing
 import referencing.exceptions
 import referencing.jsonschema
 
+from jaxgen._types import Json
 from jaxgen.constraints import _keywords
 from jaxgen.constraints._ecma import SchemaPattern
 from jaxgen.constraints._formats import IDLE_FORMATS, INTEGER_FORMATS, STRING_FORMATS
@@ -33,7 +34,7 @@ class Assertion(NamedTuple):
     """A keyword with its value read. Only breaking one that `is_binding` makes a value surely invalid."""
 
     keyword: str
-    value: Any
+    value: Json
     is_binding: bool
 
 
@@ -62,7 +63,7 @@ class Document:
         warnings: What is not enforced as the caller might expect.
     """
 
-    def __init__(self, contents: Mapping[str, Any] | str | bool) -> None:
+    def __init__(self, contents: Mapping[str, Json] | str | bool) -> None:
         parsed = _as_json(contents)
         self.schemas: dict[Any, Schema] = {}
         self.warnings: list[str] = []
@@ -72,7 +73,7 @@ class Document:
         resolver = referencing.Registry().with_resource(uri, resource).resolver(uri)
         self.root = self.schema(parsed, "#", draft, resolver)
 
-    def schema(self, contents: Any, path: str, draft: int, resolver: Any) -> "Schema":
+    def schema(self, contents: Json, path: str, draft: int, resolver: Any) -> "Schema":
         """Equal subschemas are one object, so that what is worked out for one serves them all."""
         if not isinstance(contents, dict | bool):
             raise ValueError(f"the schema at {path} must be an object or a boolean, got {contents!r}")
@@ -87,7 +88,7 @@ class Schema:
     """One subschema, at `path`."""
 
     def __init__(
-        self, document: Document, contents: dict[str, Any] | bool, path: str, draft: int, resolver: Any
+        self, document: Document, contents: dict[str, Json] | bool, path: str, draft: int, resolver: Any
     ) -> None:
         self.path, self.is_false = path, contents is False or contents == {"not": {}}
         self._contents = contents if isinstance(contents, dict) else {}
@@ -141,7 +142,7 @@ class Schema:
             return not self._contents.keys() & {"minContains", "maxContains"}
         return keyword != "items" or self._draft < 2020 or not isinstance(self._contents["items"], list)
 
-    def _read(self, keyword: str, value: Any) -> Iterator[tuple[str, Any]]:
+    def _read(self, keyword: str, value: Json) -> Iterator[tuple[str, Json]]:
         contents, here = self._contents, f"{self.path}/{keyword}"
         match keyword:
             case "type":
@@ -206,10 +207,10 @@ class Schema:
         sources = self._contents.get("patternProperties", ())
         return tuple(SchemaPattern(one, f"{one!r} of 'patternProperties' at {self.path}") for one in sources)
 
-    def _dependent(self, value: Any, path: str) -> "Schema":
+    def _dependent(self, value: Json, path: str) -> "Schema":
         return self._child({"required": value} if isinstance(value, list) else value, path)
 
-    def _constant(self, value: list[Any] | dict[str, Any], path: str) -> "Schema":
+    def _constant(self, value: list[Json] | dict[str, Json], path: str) -> "Schema":
         """The schema of exactly one array or object."""
         if isinstance(value, list):
             items = {"prefixItems": [{"const": item} for item in value]} if value else {}
@@ -222,10 +223,10 @@ class Schema:
     def _sibling(self, keyword: str) -> "Schema":
         return self._child(self._contents.get(keyword, True), f"{self.path}/{keyword}")
 
-    def _children(self, schemas: list[Any], path: str) -> list["Schema"]:
+    def _children(self, schemas: list[Json], path: str) -> list["Schema"]:
         return [self._child(one, f"{path}/{index}") for index, one in enumerate(schemas)]
 
-    def _child(self, contents: Any, path: str) -> "Schema":
+    def _child(self, contents: Json, path: str) -> "Schema":
         resolver = self._resolver
         if _own_id(contents, self._draft):
             resolver = resolver.in_subresource(_SPECIFICATIONS[self._draft].create_resource(contents))
@@ -242,13 +243,13 @@ class Schema:
         return self._document.schema(found.contents, reference, self._draft, found.resolver)
 
 
-def _own_id(contents: Any, draft: int) -> str | None:
+def _own_id(contents: Json, draft: int) -> str | None:
     if isinstance(contents, dict) and isinstance(contents.get("id" if draft <= 4 else "$id"), str):
         return _SPECIFICATIONS[draft].create_resource(contents).id()
     return None
 
 
-def _as_json(schema: Mapping[str, Any] | str | bool) -> Any:
+def _as_json(schema: Mapping[str, Json] | str | bool) -> Json:
     try:
         if isinstance(schema, str):
             schema = json.loads(schema.removeprefix("\ufeff"), object_pairs_hook=_without_repeats)
@@ -260,7 +261,7 @@ def _as_json(schema: Mapping[str, Any] | str | bool) -> Any:
     return parsed
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
     for name, count in collections.Counter(name for name, _ in pairs).items():
         if count > 1:
             raise ValueError(f"the key {name!r} occurs twice in one object")

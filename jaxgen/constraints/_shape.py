@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from jaxgen._types import Json
 from jaxgen.constraints._bounds import Bound, integer_bounds
 from jaxgen.constraints._ecma import SchemaPattern
 from jaxgen.constraints._language import Language
@@ -16,7 +17,7 @@ class Shape(NamedTuple):
 
     kind: str
     mentioned: frozenset[str] = frozenset()  # The kinds that the schema names or has keywords for.
-    values: tuple[Any, ...] | None = None  # For a scalar, if there are few.
+    values: tuple[Json, ...] | None = None  # For a scalar, if there are few.
     least: int = 0  # Characters, items or properties.
     most: float = math.inf
 
@@ -80,7 +81,7 @@ class Shape(NamedTuple):
     def requiring(self, *names: str) -> "Shape":
         return self._replace(required=tuple(dict.fromkeys(self.required + names)))
 
-    def allows(self, value: Any) -> bool:
+    def allows(self, value: Json) -> bool:
         """Whether a scalar of this kind passes."""
         return (self.values is None or value in self.values) and self._passes(value)
 
@@ -94,7 +95,7 @@ class Shape(NamedTuple):
             return None
         return self if self.absent.isdisjoint(self.required) else None
 
-    def _passes(self, value: Any) -> bool:
+    def _passes(self, value: Json) -> bool:
         if self.kind == "number":
             return (
                 self.low <= (value, 0) <= self.high
@@ -120,5 +121,5 @@ def both(*terms: Terms) -> Terms:
     return tuple(dict.fromkeys(term for some in terms for term in some))
 
 
-def kind_of(scalar: Any) -> str:
+def kind_of(scalar: Json) -> str:
     return {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}[type(scalar)]

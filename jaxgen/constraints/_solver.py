@@ -7,8 +7,9 @@ what passes it, which would turn such a loss into a gain: a value fails by break
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from jaxgen._types import Json
 from jaxgen.constraints._keywords import ABOUT, LOWER_BOUNDS, SIZES, UPPER_BOUNDS
 from jaxgen.constraints._language import one_of
 from jaxgen.constraints._limits import MAX_ALTERNATIVES, check_time, too_large
@@ -66,7 +67,7 @@ class Solver:
             shapes = self._bounded(self._branches(shapes, keyword, value, owner), owner)
         return shapes
 
-    def _branches(self, shapes: list[Shape], keyword: str, value: Any, owner: Schema) -> Iterator[Shape]:
+    def _branches(self, shapes: list[Shape], keyword: str, value: Json, owner: Schema) -> Iterator[Shape]:
         match keyword:
             case "enum":
                 scalars, containers = value
@@ -128,7 +129,7 @@ class Solver:
                         ways.append(_Way(tidy))
         return ways
 
-    def _breaking(self, shape: Shape, keyword: str, value: Any) -> Iterator[_Way]:
+    def _breaking(self, shape: Shape, keyword: str, value: Json) -> Iterator[_Way]:
         match keyword:
             case "$ref" | "allOf":
                 for schema in value:
@@ -177,7 +178,7 @@ class Solver:
             ways = list(itertools.islice(parts, _MOST_WAYS))
         return ways
 
-    def _breaking_a_member(self, shape: Shape, keyword: str, value: Any) -> Iterator[_Way]:
+    def _breaking_a_member(self, shape: Shape, keyword: str, value: Json) -> Iterator[_Way]:
         listed = shape.listed()
         if keyword == "properties":
             members = [(name, one) for name, one in value.items() if name in listed or shape.invites_others]
@@ -211,7 +212,7 @@ def _without(shape: Shape, name: str) -> Shape:
     return shape._replace(absent=shape.absent | {name})
 
 
-def _breaking_plainly(shape: Shape, keyword: str, value: Any) -> Iterator[Shape]:
+def _breaking_plainly(shape: Shape, keyword: str, value: Json) -> Iterator[Shape]:
     """The parts of a shape that break a keyword that holds no schema."""
     if keyword in LOWER_BOUNDS:
         yield shape._replace(high=min(shape.high, (value[0], value[1] - 1)))
@@ -236,7 +237,7 @@ def _breaking_plainly(shape: Shape, keyword: str, value: Any) -> Iterator[Shape]
         yield from _other_than(shape, [one for one in value[0] if kind_of(one) == shape.kind])
 
 
-def _other_than(shape: Shape, values: list[Any]) -> Iterator[Shape]:
+def _other_than(shape: Shape, values: list[Json]) -> Iterator[Shape]:
     if shape.values is not None:
         banned = set(values)
         yield shape._replace(values=tuple(one for one in shape.values if one not in banned))

@@ -11,6 +11,7 @@ from jaxgen._cache import Cache
 from jaxgen._logits import log_softmax
 from jaxgen._model import Model
 from jaxgen._programs import Program
+from jaxgen._types import OwnCache, Tree
 from jaxgen._wrapper import Wrapper
 from jaxgen.decode._inputs import checked_model
 from jaxgen.decode._prefill import fully_fed, prefill
@@ -80,27 +81,29 @@ class _Combined(Wrapper):
     def _own_prefixes(self) -> list[tuple[Model, Array]]:
         return [each for member in self._members for each in member._own_prefixes]
 
-    def encode(self, source: Any, mask: Any) -> list[Any]:
+    def encode(self, source: Tree, mask: Array | None) -> list[Tree]:
         return [member.encode(source, mask) for member in self._members]
 
-    def _read_source(self, source: Any, mask: Any) -> list[Any]:
+    def _read_source(self, source: Tree, mask: Array | None) -> list[Tree]:
         return [member._read_source(source, mask) for member in self._members]
 
-    def init_cache(self, batch: int, slots: int, encoded: Any = None) -> _Members:
+    def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> _Members:
         pairs = zip(self._members, encoded or [None] * len(self._members), strict=True)
         return _Members(tuple(member.init_cache(batch, slots, own) for member, own in pairs))
 
-    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: _Members) -> tuple[Any, Cache]:
+    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: _Members) -> tuple[Tree, Cache]:
         return self._each(lambda member, own: member(tokens, positions, mask, own), cache)
 
-    def _read(self, tokens: Array, positions: Array, mask: Array, cache: Any, *, hidden: bool) -> tuple[Any, Cache]:
+    def _read(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
+    ) -> tuple[Tree, Cache]:
         return self._each(lambda member, own: member._read(tokens, positions, mask, own, hidden=hidden), cache)
 
-    def _each(self, call: Callable[[Model, Cache], tuple[Any, Cache]], cache: _Members) -> tuple[Any, Cache]:
+    def _each(self, call: Callable[[Model, Cache], tuple[Any, Cache]], cache: _Members) -> tuple[Tree, Cache]:
         hidden, caches = zip(*map(call, self._members, cache.caches), strict=True)
         return hidden, _Members(caches)
 
-    def logits(self, hidden: Any) -> Array:
+    def logits(self, hidden: Tree) -> Array:
         logprobs = list(map(log_softmax, map(logits_of, self._members, hidden)))
         result = self.fn(*logprobs)
         if (got := getattr(result, "shape", type(result).__name__)) != (shape := logprobs[0].shape):
@@ -141,17 +144,19 @@ class _AfterPrefix(Wrapper):
     def _own_prefixes(self) -> list[tuple[Model, Array]]:
         return [(self.model, self.prefix.lengths)]
 
-    def init_cache(self, batch: int, slots: int, encoded: Any = None) -> _Shifted:
+    def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> _Shifted:
         start = self.prefix.take(jnp.arange(batch) % len(self.prefix.lengths))
         inner = self.model.init_cache(batch, start.tokens.shape[1] + slots, None).place(0, start._cache)
         return _Shifted(inner, start.lengths[:, None], start._valid[:, None])
 
-    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: _Shifted) -> tuple[Any, Cache]:
+    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: _Shifted) -> tuple[Tree, Cache]:
         positions, valid = _shifted(positions, cache.offset, cache.valid, limit=self.max_positions)
         hidden, inner = self.model(tokens, positions, mask, cache.inner)
         return _or_nan(hidden, valid, mask), cache.replace(inner=inner)
 
-    def _read(self, tokens: Array, positions: Array, mask: Array, cache: Any, *, hidden: bool) -> tuple[Any, Cache]:
+    def _read(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
+    ) -> tuple[Tree, Cache]:
         positions, valid = _shifted(positions, cache.offset, cache.valid, limit=self.max_positions)
         states, inner = self.model._read(tokens, positions, mask, cache.inner, hidden=hidden)
         return _or_nan(states, valid, mask) if hidden else None, cache.replace(inner=inner)
@@ -165,6 +170,6 @@ def _shifted(positions: Array, offset: Array, valid: Array, *, limit: int | None
 
 
 @Program
-def _or_nan(hidden: Any, valid: Array, mask: Array) -> Any:
+def _or_nan(hidden: Tree, valid: Array, mask: Array) -> Tree:
     """Input that would have raised, had its values been known on the host, ends its row with `ERROR`."""
     return jax.tree.map(lambda states: jnp.where((valid | ~mask)[..., None], states, jnp.nan), hidden)

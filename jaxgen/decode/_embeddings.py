@@ -1,17 +1,16 @@
 """Vectors that a model reads in place of token embeddings."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
+from numpy.typing import ArrayLike
 
 from jaxgen._arguments import numpy_for
 from jaxgen._model import Model
 from jaxgen._pytree import first
 
 
-def checked_embeddings(model: Model, embeddings: Any) -> Float[Array, "batch length width"]:
+def checked_embeddings(model: Model, embeddings: ArrayLike) -> Float[Array, "batch length width"]:
     """In the dtype of the model's own, and on the host if they are known."""
     own = jax.eval_shape(lambda model: model.embeddings_for(jnp.zeros((1, 1, 1), jnp.int32)), model)
     if hasattr(embeddings, "detach"):

@@ -6,10 +6,12 @@ from typing import Any, Literal
 import jax
 import numpy as np
 from jaxtyping import Array
+from numpy.typing import ArrayLike
 
 from jaxgen._model import Model
 from jaxgen._programs import Program
 from jaxgen._pytree import Flattened
+from jaxgen._types import Tree
 from jaxgen.decode import _loop
 from jaxgen.decode._inputs import checked_model
 from jaxgen.decode._plan import Draft, Plan
@@ -27,7 +29,7 @@ def generate(
     model: Model,
     input_ids: Any = None,
     *,
-    attention_mask: Any = None,
+    attention_mask: ArrayLike | None = None,
     max_new_tokens: int | Sequence[int] | None = None,
     max_length: int | None = None,
     strategy: Strategy | None = None,
@@ -37,17 +39,17 @@ def generate(
     eos_token_id: int | Iterable[int] | None = None,
     pad_token_id: int | None = None,
     key: Array | None = None,
-    decoder_input_ids: Any = None,
+    decoder_input_ids: ArrayLike | None = None,
     top_logprobs: int | None = None,
     return_logits: Literal["raw", "processed"] | None = None,
     generation_config: Any = None,
     prefix: Prefix | None = None,
     return_prefix: bool = False,
     capacity: int | None = None,
-    source: Any = None,
+    source: Tree = None,
     return_hidden: bool | Sequence[int] | None = None,
-    negative_prompt_ids: Any = None,
-    negative_prompt_attention_mask: Any = None,
+    negative_prompt_ids: ArrayLike | None = None,
+    negative_prompt_attention_mask: ArrayLike | None = None,
 ) -> Generation:
     """Generates for a batch of prompts in one compiled loop.
 
@@ -103,7 +105,7 @@ def generate(
     return generate_planned(model, plan, input_ids, **given)
 
 
-def generate_planned(model: Model, plan: Plan, input_ids: Any, **given: Any) -> Generation:
+def generate_planned(model: Model, plan: Plan, input_ids: ArrayLike, **given: Any) -> Generation:
     """`generate`, for a checked model and its plan. It takes the other arguments, which belong to the prompts."""
     request = make_request(model, plan, input_ids, **given)
     if request.is_traced:  # The same program serves every budget of a bucket.

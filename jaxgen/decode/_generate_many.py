@@ -5,10 +5,13 @@ from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array
+from numpy.typing import ArrayLike
 
 from jaxgen._arguments import is_traced, whole_number
 from jaxgen._model import Model
 from jaxgen._programs import Program
+from jaxgen._types import Tree
 from jaxgen.decode._inputs import checked_capacity, checked_features, checked_model
 from jaxgen.decode._plan import Plan
 from jaxgen.decode._planning import make_plan
@@ -25,12 +28,12 @@ def generate_many(
     batch_size: int,
     max_new_tokens: int | Callable[[int], int] | None = None,
     capacity: int | None = None,
-    key: Any = None,
-    decoder_input_ids: Any = None,
+    key: Array | None = None,
+    decoder_input_ids: ArrayLike | None = None,
     prefix: Prefix | None = None,
     return_prefix: bool = False,
-    source: Any = None,
-    negative_prompt_ids: Any = None,
+    source: Tree = None,
+    negative_prompt_ids: ArrayLike | None = None,
     **arguments: Any,
 ) -> Iterator[tuple[int, Generation]]:
     """Generates for any number of prompts, and yields `(index, result)` as each one finishes.
@@ -96,7 +99,7 @@ def generate_many_planned(
     limit: int | None = None,
     key: Any = None,
     prefix: Prefix | None = None,
-    source: Any = None,
+    source: Tree = None,
     **given: Any,
 ) -> Iterator[tuple[int, Generation]]:
     """`generate_many`, for a checked model and its plan. `budget` replaces the plan's `max_new_tokens`."""
@@ -164,7 +167,7 @@ def generate_many_planned(
 
 
 @Program
-def _fold_in(data: jax.Array, index: jax.Array, *, impl: Any) -> jax.Array:
+def _fold_in(data: jax.Array, index: jax.Array, *, impl: object) -> jax.Array:
     return jax.random.key_data(jax.random.fold_in(jax.random.wrap_key_data(data, impl=impl), index))
 
 

@@ -1,21 +1,25 @@
 """Classifier-free guidance. A negative prompt is a second row of the batch, so a step reads the weights once."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike
 
 from jaxgen._cache import Cache
 from jaxgen._logits import log_softmax
 from jaxgen._model import Model
 from jaxgen._programs import Program
 from jaxgen._pytree import place_rows
+from jaxgen._types import Tensor
 from jaxgen.decode._tokens import Tokens
 from jaxgen.strategies._prompts import Prompts
 
 
-def read_negative(model: Model, ids: Any, mask: Any, batch: int, is_guided: bool) -> Tokens | None:
+def read_negative(
+    model: Model, ids: ArrayLike | None, mask: ArrayLike | None, batch: int, is_guided: bool
+) -> Tokens | None:
     """The caller's negative prompts, checked, with a row for each prompt."""
     if ids is None:
         if mask is not None:
@@ -31,7 +35,7 @@ def read_negative(model: Model, ids: Any, mask: Any, batch: int, is_guided: bool
     return Tokens(negative.ids.repeat(batch // rows, axis=0), negative.mask.repeat(batch // rows, axis=0))
 
 
-def guided(logprobs: Float[Array, "*rows vocab"], negative: Float[Array, "*rows vocab"], scale: Array) -> Array:
+def guided(logprobs: Float[Array, "*rows vocab"], negative: Float[Array, "*rows vocab"], scale: Tensor) -> Array:
     """`negative + scale * (logprobs - negative)`, in log-probabilities. A token that the model bans stays banned."""
     return jnp.where(jnp.isneginf(logprobs), logprobs, logprobs + (scale - 1) * (logprobs - log_softmax(negative)))
 

@@ -10,6 +10,7 @@ from jaxgen._arguments import check_in_vocabulary, is_traced, numpy_for, whole_n
 from jaxgen._mesh import with_automatic_axes
 from jaxgen._model import Model
 from jaxgen._pytree import PyTree, first
+from jaxgen._types import Tensor, Tree
 from jaxgen._warn import warn
 from jaxgen.decode._prefix import Prefix, checked_prefix
 from jaxgen.decode._tokens import Tokens, appended
@@ -30,7 +31,7 @@ class Inputs(PyTree):
     prompt: Tokens
     prefix: Prefix | None = None
     source: Tokens | None = None
-    features: Any = None
+    features: Tree = None
 
     @property
     def batch(self) -> int:
@@ -74,7 +75,7 @@ class Inputs(PyTree):
         return prompts, fed
 
 
-def checked_model(model: Any) -> Model:
+def checked_model(model: object) -> Model:
     if not isinstance(model, Model):
         raise TypeError(
             f"model must be a decode.Model, got {type(model).__name__}; "
@@ -90,8 +91,8 @@ def read_inputs(
     input_ids: Any,
     *,
     attention_mask: Any = None,
-    prefix: Any = None,
-    source: Any = None,
+    prefix: object = None,
+    source: Tree = None,
     decoder_input_ids: Any = None,
     start: int | None = None,
     may_be_empty: bool = False,
@@ -137,7 +138,7 @@ def _check_own_prefixes(model: Model, batch: int) -> None:
             )
 
 
-def _with_source(model: Model, input_ids: Any, mask: Any, features: Any, decoder_input_ids: Any, start: Any) -> Inputs:
+def _with_source(model: Model, input_ids: Any, mask: Any, features: Tree, decoder_input_ids: Any, start: Any) -> Inputs:
     source = None
     if features is None:
         source = Tokens.read("input_ids", input_ids, "attention_mask", mask).require_tokens("input_ids")
@@ -160,7 +161,7 @@ def _with_source(model: Model, input_ids: Any, mask: Any, features: Any, decoder
     return Inputs(jax.tree.map(lambda rows: rows.repeat(batch // len(rows), axis=0), prompt), None, source, features)
 
 
-def checked_features(source: Any) -> tuple[Any, int]:
+def checked_features(source: Tree) -> tuple[Tree, int]:
     """The caller's `source=` with arrays that JAX takes, and its number of rows."""
     source = jax.tree.map(lambda leaf: leaf.detach().cpu().numpy() if hasattr(leaf, "detach") else leaf, source)
     shapes: list[tuple[int, ...]] = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(source)]
@@ -184,7 +185,7 @@ def check_positions(model: Model, needed: Any, what: str) -> None:
         warn(message)
 
 
-def check_rotation(model: Model, prefix: Prefix | None, lengths: np.ndarray | None, budgets: Any = 0) -> None:
+def check_rotation(model: Model, prefix: Prefix | None, lengths: np.ndarray | None, budgets: Tensor | int = 0) -> None:
     """Warns where keys that are kept were rotated for a shorter text. `lengths` are those of the tokens given."""
     if (
         (limit := model._rotation_limit) is None
@@ -205,7 +206,7 @@ def check_rotation(model: Model, prefix: Prefix | None, lengths: np.ndarray | No
         )
 
 
-def checked_capacity(capacity: Any, prefix: Prefix | None) -> int | None:
+def checked_capacity(capacity: object, prefix: Prefix | None) -> int | None:
     """The call's capacity, else that of its prefix."""
     if capacity is not None:
         return whole_number("capacity", capacity, 1)

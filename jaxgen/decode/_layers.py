@@ -12,6 +12,7 @@ from jaxgen._arguments import whole_number
 from jaxgen._cache import Cache
 from jaxgen._model import UNCHANGED, Model, require_layers
 from jaxgen._pytree import PyTree, static
+from jaxgen._types import Tree
 from jaxgen.transforms._base import Transform
 
 States = dict[int, Array]
@@ -26,7 +27,7 @@ class Layers(PyTree):
     widths: tuple[int, ...] = static(default=())
 
     @classmethod
-    def of(cls, model: Model, return_hidden: Any, readers: Any) -> Self:
+    def of(cls, model: Model, return_hidden: object, readers: Tree) -> Self:
         """`readers` is a pytree that holds the run's transforms."""
         watched: set[int] = set()
         for transform in _transforms_in(readers):
@@ -52,7 +53,9 @@ class Layers(PyTree):
         """The output for some positions, under the name of the result's field."""
         return {"hidden": jnp.stack([states[layer] for layer in self.returned], axis=-2)} if self.returned else {}
 
-    def call(self, model: Model, tokens: Array, positions: Array, mask: Array, cache: Any) -> tuple[Any, States, Cache]:
+    def call(
+        self, model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache
+    ) -> tuple[Tree, States, Cache]:
         """Calls the model, and returns what `logits` takes, the states and the cache."""
         if not self._all:
             hidden, cache = model(tokens, positions, mask, cache)
@@ -62,7 +65,9 @@ class Layers(PyTree):
             raise ValueError(f"call_layers returned states of widths {got}, and hidden_state_widths is {self.widths}")
         return states[-1], self._picked(states), cache
 
-    def read(self, model: Model, tokens: Array, positions: Array, mask: Array, cache: Any) -> tuple[Any, States, Cache]:
+    def read(
+        self, model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache
+    ) -> tuple[Tree, States, Cache]:
         """`call`, compiled. It uses up the cache."""
         if not self._all:
             hidden, cache = model._read(tokens, positions, mask, cache, hidden=True)
@@ -74,12 +79,12 @@ class Layers(PyTree):
     def _all(self) -> tuple[int, ...]:
         return self.returned + self.watched
 
-    def _picked(self, states: Any) -> States:
+    def _picked(self, states: Tree) -> States:
         return {layer: states[layer].astype(jnp.float32) for layer in self._all}
 
 
-def _transforms_in(tree: Any) -> Iterator[Transform]:
-    def is_inner(node: Any) -> bool:
+def _transforms_in(tree: Tree) -> Iterator[Transform]:
+    def is_inner(node: object) -> bool:
         return isinstance(node, Transform) and node is not tree
 
     for transform in filter(is_inner, jax.tree.leaves(tree, is_leaf=is_inner)):
@@ -91,7 +96,7 @@ def _is_traced_field(transform: Any) -> bool:
     return any(f.name == "hidden_layers" and not f.metadata.get("static") for f in dataclasses.fields(transform))
 
 
-def _checked(model: Model, name: str, layers: Any) -> tuple[int, ...]:
+def _checked(model: Model, name: str, layers: object) -> tuple[int, ...]:
     if isinstance(layers, str) or not isinstance(layers, Iterable):
         raise TypeError(f"{name} must be a list of layers, got {layers!r}")
     if not (numbers := tuple(whole_number(f"each of {name}", layer, -(2**31)) for layer in layers)):

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from jaxgen._mesh import DATA, mesh_of, place, replicated
 from jaxgen._model import Model
 from jaxgen._programs import Program
 from jaxgen._pytree import Flattened, PyTree, first, place_rows, static, where_rows
+from jaxgen._types import Tensor, Tree
 from jaxgen.decode._plan import Plan
 from jaxgen.decode._prediction import predict
 from jaxgen.decode._results import Generation, StepInfo
@@ -24,7 +25,7 @@ class Memory(PyTree):
     """The large part of a run, which the loop updates in place."""
 
     cache: Cache
-    draft_state: Any
+    draft_state: Tree
     rows_per_prompt: int = static()  # More than 1 where each of several samples has a row of the cache to itself.
 
     def take(self, rows: Int[Array, " rows"]) -> Self:
@@ -167,7 +168,7 @@ def info_at(plan: Plan, search: Search, index: Int[Array, " batch"]) -> StepInfo
     live, index = search.live, index[:, None]
     mask = live.lengths > index
 
-    def entry(values: Array, otherwise: Any) -> Array:
+    def entry(values: Array, otherwise: Tensor | float) -> Array:
         return jnp.where(mask, jnp.take_along_axis(values, index[..., None], axis=-1, mode="clip")[..., 0], otherwise)
 
     parents = entry(live._path, jnp.arange(mask.shape[1], dtype=jnp.int32))

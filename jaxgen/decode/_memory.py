@@ -5,12 +5,13 @@ import functools
 import math
 import os
 from pathlib import Path
-from typing import Any
 
 import jax
 
+from jaxgen._types import Tree
 
-def size_of(tree: Any) -> int:
+
+def size_of(tree: Tree) -> int:
     """The bytes in a pytree of arrays, which may be abstract."""
     return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
 

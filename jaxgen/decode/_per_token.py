@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxgen._buckets import largest_divisor
 from jaxgen._logits import log_softmax, logprob_of, pick
 from jaxgen._model import Model
+from jaxgen._types import Tree
 from jaxgen.decode._layers import States
 from jaxgen.decode._plan import Plan
 from jaxgen.decode._reader import logits_of
@@ -44,13 +45,15 @@ def per_token(
         assert prompts is not None
         return prompts.context(tokens, jnp.full((batch, width), count, jnp.int32), plan.eos_token_ids)
 
-    def transformed(state: Any, position: tuple[Array, Array, Array, States]) -> tuple[Any, Array]:
+    def transformed(state: Tree, position: tuple[Array, Array, Array, States]) -> tuple[Tree, Array]:
         index, raw, chosen, layers = position
         processed = apply(transform, raw, context(index).replace(state=state, _layers=layers))
         return transform.update(chosen, score_of(processed, chosen), context(index + 1).replace(state=state)), processed
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def chunk(state: Any, positions: tuple[Array, Array, Array, Array | None, States]) -> tuple[Any, dict[str, Array]]:
+    def chunk(
+        state: Tree, positions: tuple[Array, Array, Array, Array | None, States]
+    ) -> tuple[Tree, dict[str, Array]]:
         indices, states, chosen, other_states, layers = positions
         raw = logits_of(model, states)
         processed = log_softmax(raw) if plan.strategy.sums_logits else raw

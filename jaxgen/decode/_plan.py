@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxgen._arguments import whole_number
 from jaxgen._cache import Cache
 from jaxgen._model import Model
 from jaxgen._pytree import PyTree, static
+from jaxgen._types import Tensor, Tree
 from jaxgen.decode._layers import Layers
 from jaxgen.decode._records import Recording
 from jaxgen.strategies._base import Strategy
@@ -51,10 +52,10 @@ class Draft(PyTree):
     def _count(self) -> int:
         return whole_number(f"{type(self).__name__}.num_tokens", getattr(self, "num_tokens", None), 1)
 
-    def _start(self, batch: int, read: Callable[[Model], Cache]) -> Any:
+    def _start(self, batch: int, read: Callable[[Model], Cache]) -> Tree:
         """The draft's own state, with one row per prompt. `read` has another model read the prompts."""
 
-    def _propose(self, model: Model, plan: "Plan", search: "Search", state: Any) -> tuple[Array, Array | None, Any]:
+    def _propose(self, model: Model, plan: "Plan", search: "Search", state: Tree) -> tuple[Array, Array | None, Tree]:
         """The guesses; whether any is worth checking, or `None` if they always are; and the next state."""
         live = search.live
         guesses = jnp.asarray(self.guess(search.prompts.context(live.tokens, live.lengths, plan.eos_token_ids)))
@@ -104,11 +105,11 @@ class Plan(PyTree):
     transform: Transform
     stop_when: Callable[[Context], Array] | None
     draft: Draft | None
-    eos_token_ids: Any  # `[ends]`, like the next a NumPy array on the host.
-    pad_token_id: Any
+    eos_token_ids: Int[Tensor, " ends"]
+    pad_token_id: Int[Tensor, ""]
     recording: Recording
     layers: Layers
-    guidance_scale: Any  # `None` without guidance.
+    guidance_scale: Float[Tensor, ""] | None  # `None` without guidance.
     limits: Limits = static(default=Limits())
 
     def with_limits(self, **changes: Any) -> "Plan":

@@ -18,17 +18,17 @@ from jaxgen.transforms._settings import Setting
 def make_plan(
     model: Model,
     *,
-    max_new_tokens: Any = None,
-    max_length: Any = None,
+    max_new_tokens: object = None,
+    max_length: object = None,
     strategy: Any = None,
-    transform: Any = None,
-    stop_when: Any = None,
-    draft: Any = None,
-    eos_token_id: Any = None,
-    pad_token_id: Any = None,
-    top_logprobs: Any = None,
+    transform: object = None,
+    stop_when: object = None,
+    draft: object = None,
+    eos_token_id: object = None,
+    pad_token_id: object = None,
+    top_logprobs: object = None,
     return_logits: Any = None,
-    return_hidden: Any = None,
+    return_hidden: object = None,
     generation_config: Any = None,
     **unknown: Any,
 ) -> Plan:
@@ -79,7 +79,7 @@ def _checked_guidance(model: Model, scale: float) -> np.ndarray | None:
     return Setting.real("guidance_scale", scale).value
 
 
-def _checked_draft(model: Model, draft: Any, settings: Resolved) -> Draft | None:
+def _checked_draft(model: Model, draft: object, settings: Resolved) -> Draft | None:
     if draft is None and settings.prompt_lookup_num_tokens:
         draft = PromptLookup(settings.prompt_lookup_num_tokens, settings.max_matching_ngram_size or 3)
     if draft is None:

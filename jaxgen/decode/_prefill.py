@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 from jaxtyping import Array
+from numpy.typing import ArrayLike
 
 from jaxgen._arguments import is_traced, numpy_for
 from jaxgen._cache import Cache
@@ -35,7 +36,7 @@ def prefill(
     attention_mask: Any = None,
     prefix: Prefix | None = None,
     capacity: int | None = None,
-    embeddings: Any = None,
+    embeddings: ArrayLike | None = None,
 ) -> Prefix:
     """Reads the start of some prompts once, for any number of later calls. It is traceable and differentiable.
 

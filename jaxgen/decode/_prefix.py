@@ -9,6 +9,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Int
+from numpy.typing import ArrayLike
 
 from jaxgen._arguments import is_traced, numpy_for
 from jaxgen._cache import Cache
@@ -66,7 +67,7 @@ class Prefix(PyTree):
         fields = prompts.tokens, prompts.lengths, fed, prompts.valid, cache, Maker.of(model), capacity
         return cls(*fields, _has_vectors=prompts.has_vectors)
 
-    def take(self, rows: Any) -> "Prefix":
+    def take(self, rows: ArrayLike) -> "Prefix":
         """Picks or repeats rows, by a list or an array of their indices."""
         xp, count = numpy_for(rows), len(self.lengths)
         rows = xp.atleast_1d(xp.asarray(rows))
@@ -77,7 +78,7 @@ class Prefix(PyTree):
             raise ValueError(f"rows holds {rows[~exists][0]}, and the prefix has {count} rows")
         return _take(self, (rows % count).astype(np.int32), exists)
 
-    def truncate(self, lengths: Any) -> "Prefix":
+    def truncate(self, lengths: ArrayLike) -> "Prefix":
         """Forgets all but the first `lengths` tokens: one number, or one for each row.
 
         Raises:
@@ -131,7 +132,7 @@ def _truncate(prefix: Prefix, lengths: Array) -> Prefix:
     )
 
 
-def checked_prefix(model: Model, prefix: Any) -> Prefix:
+def checked_prefix(model: Model, prefix: object) -> Prefix:
     if not isinstance(prefix, Prefix):
         raise TypeError(f"prefix must be a decode.Prefix, as from decode.prefill; got {type(prefix).__name__}")
     if prefix._maker != (maker := Maker.of(model)):

@@ -1,7 +1,6 @@
 """Feeds prompts to a model. From Python it runs a few small programs, and under `jit` it is part of the caller's."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +14,7 @@ from jaxgen._mesh import mesh_of
 from jaxgen._model import Model
 from jaxgen._programs import Program
 from jaxgen._pytree import expand_to, first
+from jaxgen._types import Tensor, Tree
 from jaxgen.decode._inputs import Inputs
 from jaxgen.decode._memory import require_memory, size_of
 from jaxgen.decode._sizes import FEW_ROWS, Sizes
@@ -33,7 +33,9 @@ def padded_prompts(model: Model, inputs: Inputs, sizes: Sizes) -> tuple[Prompts,
     return inputs.joined(model, sizes.slots)
 
 
-def read_prompts(model: Model, inputs: Inputs, sizes: Sizes, prompts: Prompts, fed: Array, ahead: Any = 0) -> Cache:
+def read_prompts(
+    model: Model, inputs: Inputs, sizes: Sizes, prompts: Prompts, fed: Array, ahead: Tensor | int = 0
+) -> Cache:
     """Feeds all of each prompt but its last token, which is the input of the first step. No logits are computed.
 
     `prompts` and `fed` are those of `padded_prompts`. `ahead` is how many more tokens of each row are known already,
@@ -61,7 +63,7 @@ def fed_when_read(lengths: Int[Array, " rows"], fed: Int[Array, " rows"]) -> Int
 
 
 @Program
-def _open(model: Model, encoded: Any, expected: Array, *, slots: int) -> Cache:
+def _open(model: Model, encoded: Tree, expected: Array, *, slots: int) -> Cache:
     return _affordable(model.init_cache(len(expected), slots, encoded).expect(expected), len(expected), slots)
 
 
@@ -102,7 +104,7 @@ def _read_traced(model: Model, cache: Cache, tokens: Array, start: Array, end: A
         return cache
     size = -(-most // chunks)
 
-    def chunk(cache: Cache, offset: Any) -> tuple[Cache, None]:
+    def chunk(cache: Cache, offset: Tensor | int) -> tuple[Cache, None]:
         return _read_chunk(model, cache, tokens, start + offset, end, size), None
 
     return chunk(cache, 0)[0] if chunks == 1 else jax.lax.scan(chunk, cache, jnp.arange(chunks) * size)[0]
@@ -177,7 +179,7 @@ def positions_from(model: Model, start: Int[Array, " batch"], mask: Bool[Array, 
     return xp.broadcast_to(positions, mask.shape).astype(np.int32)
 
 
-def logits_of(model: Model, hidden: Any) -> Array:
+def logits_of(model: Model, hidden: Tree) -> Array:
     logits = model.logits(hidden)
     if logits.shape != (expected := (*jax.tree.leaves(hidden)[0].shape[:-1], model.vocab_size)):
         raise ValueError(f"{type(model).__name__}.logits must return shape {expected}, got {logits.shape}")

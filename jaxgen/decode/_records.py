@@ -1,6 +1,6 @@
 """The optional per-position outputs: the likeliest tokens, and whole distributions."""
 
-from typing import Any, Self
+from typing import Self
 
 from jaxtyping import Array, Float
 
@@ -16,7 +16,7 @@ class Recording(PyTree):
     return_logits: str | None = static()
 
     @classmethod
-    def of(cls, top_logprobs: Any, return_logits: Any, vocab_size: int) -> Self:
+    def of(cls, top_logprobs: object, return_logits: object, vocab_size: int) -> Self:
         k = 0 if top_logprobs is None else whole_number("top_logprobs", top_logprobs, 0)
         if k > vocab_size:
             raise ValueError(f"top_logprobs must be at most the vocabulary's size, {vocab_size}; got {k}")

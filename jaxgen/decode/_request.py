@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, UInt32
+from numpy.typing import ArrayLike
 
 from jaxgen._arguments import is_traced, numpy_for
 from jaxgen._buckets import bucket, rung
@@ -84,10 +85,10 @@ def split_arguments(model: Model, arguments: dict[str, Any]) -> tuple[Model, Pla
 def make_request(
     model: Model,
     plan: Plan,
-    input_ids: Any,
+    input_ids: ArrayLike,
     *,
     key: Any = None,
-    capacity: Any = None,
+    capacity: object = None,
     return_prefix: bool = False,
     negative_prompt_ids: Any = None,
     negative_prompt_attention_mask: Any = None,
@@ -195,7 +196,7 @@ def checked_keys(key: Any, batch: int | None, strategy: Strategy) -> Any:
     return data
 
 
-def _key_data(key: Any) -> Any:
+def _key_data(key: Array) -> Any:
     if hasattr(key, "dtype") and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
         key = jax.random.key_data(key)
     elif not (hasattr(key, "dtype") and key.dtype == np.uint32 and key.shape[-1:] in ((2,), (4,))):

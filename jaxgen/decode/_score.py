@@ -6,12 +6,14 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
+from numpy.typing import ArrayLike
 
 from jaxgen._arguments import is_traced, numpy_for
 from jaxgen._mesh import replicated
 from jaxgen._model import Model
 from jaxgen._programs import Program, is_tracing
 from jaxgen._pytree import expand_to, where_rows
+from jaxgen._types import Tree
 from jaxgen._warn import warn
 from jaxgen.decode import _sizes
 from jaxgen.decode._inputs import Inputs, check_positions, check_rotation, checked_model, read_inputs
@@ -38,11 +40,11 @@ def score(
     attention_mask: Any = None,
     target_mask: Any = None,
     transform: "TransformLike | None" = None,
-    decoder_input_ids: Any = None,
+    decoder_input_ids: ArrayLike | None = None,
     top_logprobs: int | None = None,
     return_logits: Literal["raw", "processed"] | None = None,
     prefix: Prefix | None = None,
-    source: Any = None,
+    source: Tree = None,
     score_mask: Any = None,
     eos_token_id: int | Iterable[int] | None = None,
     generation_config: Any = None,
@@ -153,7 +155,7 @@ def _split_first_token(inputs: Inputs) -> tuple[Inputs, Tokens]:
     return inputs.replace(prompt=prompt), Tokens(ids, mask & ~leads)
 
 
-def _read_targets(targets: Any, mask: Any, batch: int, vocab_size: int) -> Tokens:
+def _read_targets(targets: ArrayLike, mask: ArrayLike | None, batch: int, vocab_size: int) -> Tokens:
     read = Tokens.read("targets", targets, "target_mask", mask, ranks=(2, 3))
     if len(read.ids) != batch:
         raise ValueError(

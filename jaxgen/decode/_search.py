@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Int
 from jaxgen._logits import log_normalizer
 from jaxgen._programs import Program
 from jaxgen._pytree import PyTree, first, where_rows
+from jaxgen._types import Tensor, Tree
 from jaxgen.decode._guidance import guided
 from jaxgen.decode._plan import Plan
 from jaxgen.decode._prediction import Prediction
@@ -25,8 +26,8 @@ class Search(PyTree):
     prompts: Prompts
     live: Hypotheses
     steps: Int[Array, " batch"]
-    strategy_state: Any
-    transform_state: Any
+    strategy_state: Tree
+    transform_state: Tree
     records: dict[str, Array]  # [batch, n, slots, ...], by the live lane that saw them; they never follow parents.
 
     @property
@@ -76,7 +77,7 @@ def choose(plan: Plan, search: Search, seen: Prediction, active: Bool[Array, " b
     raw = _without_overflow(seen.logits)
     normalizer = log_normalizer(raw)
     logits = raw - normalizer if strategy.sums_logits else raw
-    if seen.negative is not None:
+    if seen.negative is not None and plan.guidance_scale is not None:
         logits = guided(raw - normalizer, _without_overflow(seen.negative), plan.guidance_scale)
     context = rules.context(search.live).replace(state=search.transform_state, _layers=seen.states)
     processed = apply(plan.transform, logits, context)
@@ -102,7 +103,7 @@ def _without_overflow(logits: Array) -> Array:
     return jnp.where(jnp.isposinf(logits), jnp.finfo(jnp.float32).max, logits)  # Half precision can overflow.
 
 
-def stop(plan: Plan, search: Search, mask: Any, reason: FinishReason) -> Search:
+def stop(plan: Plan, search: Search, mask: Tensor | bool, reason: FinishReason) -> Search:
     """Ends the marked hypotheses from outside."""
     mask = jnp.broadcast_to(mask, search.live.lengths.shape)
     strategy_state, live = plan.strategy.stop(search.strategy_state, search.live, mask, reason)

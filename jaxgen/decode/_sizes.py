@@ -1,7 +1,6 @@
 """The shapes that a call is padded to. Each set of them is compiled, so they are few, and filler must be cheap."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import numpy as np
@@ -48,7 +47,7 @@ def takes_filler(model: Model, plan: Plan) -> bool:
     vocabulary.
     """
 
-    def is_built_in(node: Any) -> bool:
+    def is_built_in(node: object) -> bool:
         if isinstance(node, PyTree):
             return type(node).__module__.startswith("jaxgen.") and all(map(is_built_in, vars(node).values()))
         return all(map(is_built_in, node)) if isinstance(node, tuple | list) else not callable(node)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+from numpy.typing import ArrayLike
 
 from jaxgen._mesh import replicated
 from jaxgen._model import Model
@@ -39,7 +40,7 @@ def stream(model: Model, input_ids: Any = None, **arguments: Any) -> "Stream":
     return stream_planned(model, plan, input_ids, **given)
 
 
-def stream_planned(model: Model, plan: Plan, input_ids: Any, **given: Any) -> "Stream":
+def stream_planned(model: Model, plan: Plan, input_ids: ArrayLike, **given: Any) -> "Stream":
     """`stream`, for a checked model and its plan. It takes the other arguments, which belong to the prompts."""
     return Stream(model, plan.for_device, make_request(model, plan, input_ids, **given))
 
@@ -81,7 +82,7 @@ class Stream(Iterator[Step]):
             committed_logprobs=[np.array(logprobs) for _, logprobs in self._committed],
         )
 
-    def finish(self, mask: Any) -> None:
+    def finish(self, mask: ArrayLike) -> None:
         """Ends the hypotheses marked in a `[batch, n]` mask with `STOP`.
 
         Under beam search it ends each prompt whose live beams are all marked, and they compete with its other results.

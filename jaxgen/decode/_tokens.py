@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
+from numpy.typing import ArrayLike
 
 from jaxgen._arguments import is_traced, numpy_for
 from jaxgen._buckets import bucket
@@ -21,7 +22,9 @@ class Tokens(PyTree):
     mask: Bool[Array, "*rows width"]
 
     @classmethod
-    def read(cls, name: str, ids: Any, mask_name: str = "", mask: Any = None, ranks: tuple[int, ...] = (2,)) -> Self:
+    def read(
+        cls, name: str, ids: object, mask_name: str = "", mask: ArrayLike | None = None, ranks: tuple[int, ...] = (2,)
+    ) -> Self:
         """From an array of any library, one flat sequence, or ragged lists."""
         ids, present = _rectangular(name, ids)
         if ids.size and not jnp.issubdtype(ids.dtype, jnp.integer):

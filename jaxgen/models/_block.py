@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 from flax import nnx
 from jaxtyping import Array
 
+from jaxgen._types import Tree
 from jaxgen.models._attention import CrossAttention, SelfAttention
 from jaxgen.models._caches import SourceCache
 from jaxgen.models._delta_net import GatedDeltaNet
@@ -50,7 +51,7 @@ class Block(nnx.Module):
         own = self.attention.init_cache(batch, slots)
         return own if self.cross_attention is None else (own, source)
 
-    def __call__(self, x: Array, positions: Array, mask: Array, cache: Any, bias: Array | None) -> tuple[Array, Any]:
+    def __call__(self, x: Array, positions: Array, mask: Array, cache: Tree, bias: Array | None) -> tuple[Array, Tree]:
         def before(norm: Norm | None, x: Array) -> Array:
             return maybe(norm, x) if self.norm_first else x
 

@@ -11,11 +11,12 @@ from jaxgen._arguments import token_ids, whole_number
 from jaxgen._cache import Cache
 from jaxgen._model import Model
 from jaxgen._pytree import PyTree, static
+from jaxgen._types import Tree
 
 
 def from_function(
     fn: Callable[[Any, Array], Array],
-    params: Any,
+    params: Tree,
     *,
     eos_token_id: int | Iterable[int] = (),
     pad_token_id: int | None = None,
@@ -61,7 +62,7 @@ class _Sequences(Cache):
 
 
 class _FunctionModel(PyTree, Model):
-    params: Any
+    params: Tree
     fn: Callable[[Any, Array], Array] = static()
     vocab_size: int = static()
     eos_token_id: tuple[int, ...] = static()
@@ -70,7 +71,7 @@ class _FunctionModel(PyTree, Model):
 
     _pays_for_slots: ClassVar[bool] = True
 
-    def init_cache(self, batch: int, slots: int, encoded: Any = None) -> _Sequences:
+    def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> _Sequences:
         return _Sequences(jnp.zeros((batch, 1, slots), jnp.int32))
 
     def __call__(self, tokens: Array, positions: Array, mask: Array, cache: _Sequences) -> tuple[Array, _Sequences]:

@@ -1,7 +1,7 @@
 """A model whose hidden states a function changes between its blocks."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import jax
 import numpy as np
@@ -10,6 +10,7 @@ from jaxtyping import Array
 from jaxgen._cache import Cache
 from jaxgen._model import UNCHANGED, Edit, Model, require_layers
 from jaxgen._programs import Program
+from jaxgen._types import OwnCache, Tensor, Tree
 from jaxgen._wrapper import Wrapper
 from jaxgen.decode._inputs import checked_model
 from jaxgen.transforms._base import traceable
@@ -53,21 +54,23 @@ class _Intervened(Wrapper):
     def embeddings_for(self, tokens: Array) -> Array:
         return self.model.embeddings_for(tokens)
 
-    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: Any) -> tuple[Array, Cache]:
+    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: OwnCache) -> tuple[Array, Cache]:
         states, cache = self.call_layers(tokens, positions, mask, cache, UNCHANGED)
         return states[-1], cache
 
     def call_layers(
-        self, tokens: Array, positions: Array, mask: Array, cache: Any, edit: Edit
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit
     ) -> tuple[Sequence[Array], Cache]:
         return self.model.call_layers(tokens, positions, mask, cache, self._before(edit, positions))
 
-    def _read(self, tokens: Array, positions: Array, mask: Array, cache: Any, *, hidden: bool) -> tuple[Any, Cache]:
+    def _read(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
+    ) -> tuple[Tree, Cache]:
         states, cache = self._read_layers(tokens, positions, mask, cache, UNCHANGED, layers=(-1,) * hidden)
         return states.get(-1), cache
 
     def _read_layers(
-        self, tokens: Array, positions: Array, mask: Array, cache: Any, edit: Edit, *, layers: tuple[int, ...]
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit, *, layers: tuple[int, ...]
     ) -> tuple[dict[int, Array], Cache]:
         return self.model._read_layers(tokens, positions, mask, cache, self._before(edit, positions), layers=layers)
 
@@ -75,7 +78,7 @@ class _Intervened(Wrapper):
         return jax.tree_util.Partial(_both, self.fn, positions, edit)
 
 
-def _both(fn: _Intervention, positions: Array, then: Edit, hidden: Array, layer: Any) -> Array:
+def _both(fn: _Intervention, positions: Array, then: Edit, hidden: Array, layer: Tensor) -> Array:
     return then(_applied(fn, hidden, np.int32(layer) if isinstance(layer, int) else layer, positions), layer)
 
 

@@ -1,8 +1,7 @@
 """Weights as 8-bit integers."""
 
-from typing import Any
-
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxgen._pytree import PyTree, static
@@ -13,7 +12,7 @@ class Quantized(PyTree):
 
     values: Int[Array, "outputs inputs"]
     scales: Float[Array, " outputs"]
-    dtype: Any = static()
+    dtype: DTypeLike = static()
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxgen.models._blueprint import blueprint
 from jaxgen.models._stored import Stored
@@ -13,7 +14,7 @@ from jaxgen.models._transformer import Transformer
 
 
 def random_model(
-    config: Mapping[str, Any], *, seed: int = 0, scale: float = 0.02, dtype: Any = "float32"
+    config: Mapping[str, Any], *, seed: int = 0, scale: float = 0.02, dtype: DTypeLike = "float32"
 ) -> Transformer:
     """Normal weights with standard deviation `scale`, around 1 for the scale of a norm and around 0 otherwise."""
     rng = np.random.default_rng(seed)

@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxgen._mesh import DATA, mesh_of, place
 from jaxgen._programs import Program
+from jaxgen._types import Tree
 from jaxgen.models._block import Block
 from jaxgen.models._convolutions import SpectrogramEmbedding
 from jaxgen.models._layers import Embedding, Linear, Norm, maybe
@@ -51,7 +52,7 @@ class Stack(nnx.Module):
         *,
         in_place: bool = False,
         visit: Callable[[Array, int], Array] = lambda x, number: x,
-    ) -> tuple[Array, tuple[Any, ...]]:
+    ) -> tuple[Array, tuple[Tree, ...]]:
         """The last block's output, and each one's new cache. With `in_place`, the old caches are used up.
 
         `visit` replaces the first block's input, as number 0, and then each block's output.
@@ -99,7 +100,9 @@ def _enter(stack: Stack, shared: Embedding, tokens: Array, positions: Array) -> 
     return x, None if stack.relative_bias is None else stack.relative_bias()
 
 
-def _run_block(block: Block, x: Array, positions: Array, mask: Array, cache: Any, bias: Any) -> tuple[Any, Array]:
+def _run_block(
+    block: Block, x: Array, positions: Array, mask: Array, cache: Tree, bias: Array | None
+) -> tuple[Tree, Array]:
     """The cache comes first, since XLA gives donated memory to the first result of its size."""
     return rematerialised(_call_block, (x, cache), (block, positions, mask, bias))[::-1]
 

@@ -14,6 +14,7 @@ from jaxgen._cache import Cache
 from jaxgen._mesh import mesh_of
 from jaxgen._model import Edit, Model
 from jaxgen._programs import Program
+from jaxgen._types import Tree
 from jaxgen.models._attention import CrossAttention, SelfAttention
 from jaxgen.models._caches import Caches, SourceCache
 from jaxgen.models._caches.attention import on_mesh
@@ -83,7 +84,7 @@ class Transformer(nnx.Module, Model):
         """The checkpoint's own generation settings, as a new dict."""
         return json.loads(self.origin.generation_config)
 
-    def encode(self, source: Any, mask: Any) -> list[SourceCache]:
+    def encode(self, source: Tree, mask: Any) -> list[SourceCache]:
         if self.encoder is None:
             raise TypeError("this model is a decoder, and has no encoder")
         if isinstance(ear := self.encoder.embedding, SpectrogramEmbedding):
@@ -98,7 +99,7 @@ class Transformer(nnx.Module, Model):
         encoded = self.encoder.hidden_states(x)
         return [_remember(block.cross_attention, encoded, mask) for block in self.decoder.blocks]
 
-    def init_cache(self, batch: int, slots: int, encoded: Any = None) -> Caches:
+    def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Caches:
         pairs = zip(self.decoder.blocks, encoded or [None] * len(self.decoder.blocks), strict=True)
         caches = Caches(tuple(block.init_cache(batch, slots, source) for block, source in pairs))
         return on_mesh(mesh_of(self.embedding), caches)
@@ -107,7 +108,7 @@ class Transformer(nnx.Module, Model):
         x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members)
         return self.decoder.hidden_states(x), Caches(members)
 
-    def _read(self, tokens: Array, positions: Array, mask: Array, cache: Caches, *, hidden: bool) -> tuple[Any, Cache]:
+    def _read(self, tokens: Array, positions: Array, mask: Array, cache: Caches, *, hidden: bool) -> tuple[Tree, Cache]:
         if type(self).__call__ is not Transformer.__call__:
             return super()._read(tokens, positions, mask, cache, hidden=hidden)
         x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members, in_place=True)
@@ -152,7 +153,7 @@ class Transformer(nnx.Module, Model):
         )
         return states, Caches(members)
 
-    def _read_source(self, source: Any, mask: Any) -> Any:
+    def _read_source(self, source: Tree, mask: Any) -> Tree:
         return self.encode(source, mask)
 
     def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:

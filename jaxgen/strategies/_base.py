@@ -1,10 +1,11 @@
 """The strategy protocol."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from jaxtyping import Array, Bool, Float
 
 from jaxgen._pytree import PyTree
+from jaxgen._types import Tree
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.transforms._base import Setup
@@ -58,21 +59,21 @@ class Strategy(PyTree):
         """Runs on the host before anything compiles, and raises if the strategy cannot serve this run."""
         check_settings(self, setup.batch_size)
 
-    def init(self, live: Hypotheses, context: Context) -> tuple[Any, Hypotheses]:
+    def init(self, live: Hypotheses, context: Context) -> tuple[Tree, Hypotheses]:
         """Returns the first state and the first live hypotheses, given `width` empty running ones per prompt."""
         return None, live
 
-    def step(self, state: Any, frontier: Frontier) -> tuple[Any, Hypotheses]:
+    def step(self, state: Tree, frontier: Frontier) -> tuple[Tree, Hypotheses]:
         """Returns the next state and `width` live hypotheses, made with `frontier.extend`."""
         raise NotImplementedError(f"{type(self).__name__} must define step(self, state, frontier)")
 
     def stop(
-        self, state: Any, live: Hypotheses, mask: Bool[Array, "batch n"], reason: FinishReason
-    ) -> tuple[Any, Hypotheses]:
+        self, state: Tree, live: Hypotheses, mask: Bool[Array, "batch n"], reason: FinishReason
+    ) -> tuple[Tree, Hypotheses]:
         """Ends the marked live hypotheses from outside: for `Stream.finish`, or to finalize an unfinished run."""
         return state, live.end(mask, reason)
 
-    def results(self, state: Any, live: Hypotheses) -> tuple[Hypotheses, Float[Array, "batch results"]]:
+    def results(self, state: Tree, live: Hypotheses) -> tuple[Hypotheses, Float[Array, "batch results"]]:
         """Returns the hypotheses to hand out, in order, and their scores; `-inf` marks a spare lane.
 
         Before a prompt is done, it returns the ended hypotheses that may still be handed out.

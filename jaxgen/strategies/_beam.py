@@ -1,12 +1,13 @@
 """Beam search, and beam sampling."""
 
-from typing import Any, ClassVar, Literal
+from typing import ClassVar, Literal
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxgen._arguments import at_least_one
 from jaxgen._pytree import PyTree, converted, static, take_hypotheses
+from jaxgen._types import Tree
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._beam_rules import (
     BeamRules,
@@ -31,7 +32,7 @@ def _optional_transform(name: str, value: "TransformLike | None") -> Transform |
 
 class _State(PyTree):
     pool: Pool
-    on_totals: Any
+    on_totals: Tree
 
 
 class Beam(Strategy):

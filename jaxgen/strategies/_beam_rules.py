@@ -1,7 +1,7 @@
 """The rules that beam search and each group of diverse beam search follow. They are transformers' rules."""
 
 import dataclasses
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._logits import largest
 from jaxgen._pytree import take_hypotheses
+from jaxgen._types import Tensor
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._pool import Pool
@@ -81,6 +82,6 @@ def finishing(candidates: Hypotheses, width: int) -> Bool[Array, "batch k"]:
     return ended & (jnp.arange(ended.shape[1]) < width)
 
 
-def whole_prompts(live: Hypotheses, mask: Any) -> Bool[Array, "batch n"]:
+def whole_prompts(live: Hypotheses, mask: Tensor) -> Bool[Array, "batch n"]:
     """The running beams of the prompts whose running beams are all marked."""
     return live.running & (mask | ~live.running).all(axis=1, keepdims=True)

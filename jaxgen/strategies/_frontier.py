@@ -1,13 +1,12 @@
 """One step's choices, as a strategy sees them."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxgen._pytree import PyTree, take_hypotheses
 from jaxgen._sums import sums
+from jaxgen._types import Tree
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._prompts import Endings
 from jaxgen.transforms._base import Transform
@@ -86,7 +85,7 @@ class Frontier(PyTree):
         new = new.end(~grows, FinishReason.ERROR).end(self._endings.stops(new), FinishReason.STOP)
         return new.end(new.lengths >= self._endings.prompts.budgets[:, None], FinishReason.LENGTH)
 
-    def next_state(self, transform: Transform, state: Any, extended: Hypotheses) -> Any:
+    def next_state(self, transform: Transform, state: Tree, extended: Hypotheses) -> Tree:
         """For a transform that the strategy applies itself: its state for `extended`, from that for `live`."""
         return self._endings.next_state(transform, state, extended)
 

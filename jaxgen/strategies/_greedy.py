@@ -1,12 +1,13 @@
 """Greedy search."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxgen._logits import logprob_of
 from jaxgen._pytree import static
+from jaxgen._types import Tree
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import Hypotheses
@@ -23,7 +24,7 @@ class Greedy(Strategy):
 
     reorders: ClassVar[bool] = False
 
-    def step(self, state: Any, frontier: Frontier) -> tuple[Any, Hypotheses]:
+    def step(self, state: Tree, frontier: Frontier) -> tuple[Tree, Hypotheses]:
         tokens = frontier.logits.argmax(axis=-1)
         return state, frontier.extend(tokens, logprob_of(frontier.logits, tokens))
 
@@ -33,5 +34,5 @@ class GreedyCopies(Greedy):
 
     copies: int = static()
 
-    def results(self, state: Any, live: Hypotheses) -> tuple[Hypotheses, Array]:
+    def results(self, state: Tree, live: Hypotheses) -> tuple[Hypotheses, Array]:
         return super().results(state, live.take(jnp.zeros((len(live.lengths), self.copies), jnp.int32)))

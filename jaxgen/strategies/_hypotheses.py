@@ -1,13 +1,14 @@
 """Sequences under construction, as values that a strategy picks among."""
 
 import enum
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._pytree import PyTree, take_hypotheses, where_rows
+from jaxgen._types import Tensor
 
 
 class FinishReason(enum.IntEnum):
@@ -60,11 +61,11 @@ class Hypotheses(PyTree):
         """Appends the hypotheses of `others` to each prompt's."""
         return jax.tree.map(lambda *leaves: jnp.concatenate(leaves, axis=1), self, *others)
 
-    def end(self, mask: Any, reason: Any) -> Self:
+    def end(self, mask: Tensor | bool, reason: FinishReason | Array) -> Self:
         """Ends the marked hypotheses, unless they have already ended."""
         return self.replace(finish_reason=jnp.where(mask & self.running, jnp.int32(reason), self.finish_reason))
 
-    def keep(self, mask: Any) -> Self:
+    def keep(self, mask: Tensor | bool) -> Self:
         """Empties the lanes that are not marked: no tokens, `ERROR`, and a total of `-inf`."""
         empty = jax.tree.map(jnp.zeros_like, self).end(True, FinishReason.ERROR)
         return where_rows(jnp.asarray(mask), self, empty.replace(totals=jnp.full_like(self.totals, -jnp.inf)))

@@ -1,12 +1,13 @@
 """The best finished hypotheses of a beam search."""
 
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxgen._logits import largest
 from jaxgen._pytree import PyTree
+from jaxgen._types import Tensor
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 
 DEAD_END = float(jnp.finfo(jnp.float32).min)
@@ -27,7 +28,7 @@ class Pool(PyTree):
     def full(self) -> Bool[Array, " batch"]:
         return self.ranks[:, -1] > DEAD_END
 
-    def add(self, hypotheses: Hypotheses, ranks: Any, mask: Bool[Array, "batch k"]) -> Self:
+    def add(self, hypotheses: Hypotheses, ranks: Tensor | float, mask: Bool[Array, "batch k"]) -> Self:
         """Admits the marked hypotheses that rank high enough. Of two that tie, the earlier stays ahead."""
         joined = jnp.concatenate([self.ranks, jnp.where(mask, ranks, -jnp.inf)], axis=1)
         best, order = largest(joined, self.ranks.shape[1])

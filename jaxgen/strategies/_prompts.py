@@ -1,13 +1,13 @@
 """What stays fixed about each prompt during a run."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxgen._arguments import numpy_for
 from jaxgen._pytree import PyTree, first, static, take_hypotheses
+from jaxgen._types import Tensor, Tree
 from jaxgen.strategies._hypotheses import Hypotheses, newest, parents_of
 from jaxgen.transforms._base import Transform
 from jaxgen.transforms._context import Context, close_gaps
@@ -33,7 +33,7 @@ class Prompts(PyTree):
         xp = numpy_for(self.tokens)
         return xp.take_along_axis(self.tokens, xp.clip(self.lengths - 1, 0, self.tokens.shape[1] - 1)[:, None], axis=1)
 
-    def context(self, new: Int[Array, "batch n slots"], count: Int[Array, "batch n"], eos_token_ids: Array) -> Context:
+    def context(self, new: Int[Array, "batch n slots"], count: Int[Array, "batch n"], eos_token_ids: Tensor) -> Context:
         """The context of hypotheses that go on from these prompts with the first `count` of `new`."""
         if self.has_vectors:
             real = first(self.lengths, self.tokens.shape[1]) & (self.tokens != VECTOR)
@@ -48,7 +48,7 @@ class Prompts(PyTree):
             length=self.lengths[:, None] + count,
             num_generated=count,
             remaining=self.budgets[:, None] - count,
-            eos_token_ids=eos_token_ids,
+            eos_token_ids=jnp.asarray(eos_token_ids),
             source=self.source,
             source_mask=self.source_mask,
         )
@@ -58,7 +58,7 @@ class Endings(PyTree):
     """The prompts, and what ends a hypothesis."""
 
     prompts: Prompts
-    eos_token_ids: Int[Array, " ends"]
+    eos_token_ids: Int[Tensor, " ends"]
     stop_when: Callable[[Context], Array] | None
     states: dict[int, Array] | None = None  # The live hypotheses' hidden states that transforms read.
 
@@ -78,7 +78,7 @@ class Endings(PyTree):
             )
         return stops | verdict
 
-    def next_state(self, transform: Transform, state: Any, live: Hypotheses) -> Any:
+    def next_state(self, transform: Transform, state: Tree, live: Hypotheses) -> Tree:
         """A transform's state for hypotheses that were just extended, from that of their parents."""
         context = self.context(live).replace(state=take_hypotheses(state, parents_of(live)))
         return transform.update(newest(live.tokens, live.lengths), newest(live.token_scores, live.lengths), context)

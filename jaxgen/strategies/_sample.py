@@ -1,7 +1,7 @@
 """Ancestral sampling."""
 
 import math
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxgen._arguments import at_least_one
 from jaxgen._logits import logprob_of
 from jaxgen._pytree import static
+from jaxgen._types import Tree
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import Hypotheses
@@ -39,7 +40,7 @@ class Sample(Strategy):
     def samples(self) -> bool:
         return True
 
-    def step(self, state: Any, frontier: Frontier) -> tuple[Any, Hypotheses]:
+    def step(self, state: Tree, frontier: Frontier) -> tuple[Tree, Hypotheses]:
         tokens = jax.vmap(jax.vmap(draw))(frontier.keys, frontier.logits)
         return state, frontier.extend(tokens, logprob_of(frontier.logits, tokens))
 

@@ -54,5 +54,5 @@ def is_id(value: object) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _without_arrays(value: Any) -> Any:
+def _without_arrays(value: object) -> Any:
     return value.tolist() if hasattr(value, "tolist") else value

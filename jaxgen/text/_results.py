@@ -183,7 +183,7 @@ def _derived(result: GeneratedText | ScoredText) -> dict[str, Any]:
     return {"spans": list(itertools.pairwise(edges)), "total_logprob": total, "perplexity": perplexity}
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     match value:
         case _Result():
             return value.to_dict()

@@ -3,7 +3,6 @@
 import functools
 import secrets
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import numpy as np
@@ -17,7 +16,7 @@ _LIMIT, _WORD = 2**63, 2**32
 class Seeds:
     """One seed for all prompts, one for each, or none."""
 
-    def __init__(self, seed: Any) -> None:
+    def __init__(self, seed: object) -> None:
         if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
             raise TypeError("seed must be an int, or one per prompt; got a random key")
         seed = seed.tolist() if hasattr(seed, "tolist") else seed
@@ -50,7 +49,7 @@ def _key_data(words: UInt32[Array, "3"], folds: bool) -> UInt32[Array, " words"]
     return jax.random.key_data(jax.random.fold_in(key, index) if folds else key)
 
 
-def _checked(seed: Any) -> int:
+def _checked(seed: object) -> int:
     if (seed := whole_number("seed", seed, -_LIMIT)) >= _LIMIT:
         raise ValueError(f"seed must fit in 64 bits, got {seed}")
     return seed

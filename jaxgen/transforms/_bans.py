@@ -7,6 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike
 
 from jaxgen._arguments import check_in_vocabulary, is_traced, token_ids
 from jaxgen._buckets import power_of_two
@@ -18,12 +19,12 @@ from jaxgen.transforms._settings import check_rows
 from jaxgen.transforms._token_sets import TokenSet, is_collection, pad_rows
 
 
-def suppress_tokens(suppress_tokens: Any) -> Transform:
+def suppress_tokens(suppress_tokens: ArrayLike) -> Transform:
     """Sets the logits of these ids to `-inf` at every step, as in transformers. Takes one list, or one per prompt."""
     return Suppress(TokenSet.of("suppress_tokens", suppress_tokens), inverted=False)
 
 
-def allow_tokens(allow_tokens: Any) -> Transform:
+def allow_tokens(allow_tokens: ArrayLike) -> Transform:
     """Sets the logits of all other ids, end ids included, to `-inf`. Takes one list, or one per prompt."""
     return Suppress(TokenSet.of("allow_tokens", allow_tokens), inverted=True)
 
@@ -39,7 +40,7 @@ class Suppress(Transform):
         self.tokens.check(setup)
 
 
-def suppress_at_start(begin_suppress_tokens: Any) -> Transform:
+def suppress_at_start(begin_suppress_tokens: ArrayLike) -> Transform:
     """Sets the logits of these ids to `-inf` for the first new token, as transformers' `begin_suppress_tokens` does."""
     return SuppressAtStart(TokenSet.of("begin_suppress_tokens", begin_suppress_tokens))
 
@@ -94,7 +95,7 @@ def _listed(name: str, value: Any) -> list[Any]:
     return list(value)
 
 
-def _sequence(name: str, ids: Any) -> tuple[int, ...]:
+def _sequence(name: str, ids: object) -> tuple[int, ...]:
     if is_traced(ids):
         raise TypeError(f"the ids in {name} must be known on the host: build the transform outside jax.jit")
     if not is_collection(ids) or not (sequence := token_ids(name, ids)):
@@ -102,7 +103,7 @@ def _sequence(name: str, ids: Any) -> tuple[int, ...]:
     return sequence
 
 
-def _bias(value: Any) -> Any:
+def _bias(value: object) -> Any:
     bias = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     is_number = jnp.issubdtype(bias.dtype, jnp.integer) or jnp.issubdtype(bias.dtype, jnp.floating)
     if not is_number or bias.ndim > 1 or not (is_traced(bias) or np.all(bias < math.inf)):

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxgen._pytree import PyTree
+from jaxgen._types import Tree
 from jaxgen.transforms._context import Context
 
 Logits: TypeAlias = Float[Array, "*rows vocab"]
@@ -66,11 +67,11 @@ class Transform(PyTree):
         """Returns new logits of the same shape."""
         raise NotImplementedError(f"{type(self).__name__} must define __call__(self, logits, context)")
 
-    def init(self, context: Context) -> Any:
+    def init(self, context: Context) -> Tree:
         """Returns the state before the first new token: a pytree of arrays shaped `[batch, n, ...]`."""
         return None
 
-    def update(self, tokens: Int[Array, "batch n"], token_scores: Float[Array, "batch n"], context: Context) -> Any:
+    def update(self, tokens: Int[Array, "batch n"], token_scores: Float[Array, "batch n"], context: Context) -> Tree:
         """Returns the state once `tokens` are chosen. `context` ends with them, and holds the state before them."""
         return context.state
 
@@ -78,7 +79,7 @@ class Transform(PyTree):
         """Runs on the host before anything compiles, and raises if the transform cannot serve this run."""
 
 
-def traceable(name: str, function: Any) -> Any:
+def traceable(name: str, function: object) -> Any:
     """Makes a callable fit to be an argument of a compiled function: a plain one is compiled by identity."""
     if isinstance(function, type) or not callable(function):
         raise TypeError(f"{name} must be a function or an instance of a transform, got {function!r}")
@@ -100,10 +101,10 @@ class _Chain(Transform):
             logits = apply(member, logits, _context_of_member(context, index))
         return logits
 
-    def init(self, context: Context) -> Any:
+    def init(self, context: Context) -> Tree:
         return tuple(member.init(context) for member in self.members)
 
-    def update(self, tokens: Int[Array, "batch n"], token_scores: Float[Array, "batch n"], context: Context) -> Any:
+    def update(self, tokens: Int[Array, "batch n"], token_scores: Float[Array, "batch n"], context: Context) -> Tree:
         members = enumerate(self.members)
         return tuple(member.update(tokens, token_scores, _context_of_member(context, i)) for i, member in members)
 
@@ -112,7 +113,7 @@ class _Chain(Transform):
             member.check(setup)
 
 
-def _context_of_member(context: Any, index: int) -> Any:
+def _context_of_member(context: Context, index: int) -> Any:
     return context if context is None or context.state is None else context.replace(state=context.state[index])
 
 
@@ -157,7 +158,7 @@ def apply(transform: Transform, logits: Logits, context: Context | None) -> Logi
     return result.astype(logits.dtype)
 
 
-def initial_state(transform: Transform, context: Context) -> Any:
+def initial_state(transform: Transform, context: Context) -> Tree:
     """Calls `init`, and checks that the state can follow hypotheses."""
     state = transform.init(context)
     rows = context.length.shape

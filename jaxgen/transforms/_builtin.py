@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._pytree import first
+from jaxgen._types import Tensor
 from jaxgen.transforms._base import Logits, Setup, Transform
 from jaxgen.transforms._context import Context
 from jaxgen.transforms._settings import check_settings
@@ -50,7 +51,7 @@ class Historic(Builtin):
         return self.apply(logits.reshape(*rows, vocab), context).reshape(logits.shape).astype(logits.dtype)
 
 
-def at_tokens(logits: Float[Array, "batch n vocab"], tokens: Int[Array, "#batch #n k"], chosen: Any) -> Any:
+def at_tokens(logits: Float[Array, "batch n vocab"], tokens: Int[Array, "#batch #n k"], chosen: Tensor) -> Any:
     """`logits.at[...]` for each row's chosen tokens. The others point past the vocabulary, where writes are dropped."""
     batch, n, vocab = logits.shape
     return logits.at[jnp.arange(batch)[:, None, None], jnp.arange(n)[:, None], jnp.where(chosen, tokens, vocab)]
@@ -63,7 +64,7 @@ def source_of(context: Context) -> tuple[Int[Array, "batch #n k"], Bool[Array, "
     return context.source[:, None], context.source_mask[:, None]
 
 
-def token_back(context: Context, distance: Any) -> Int[Array, "batch n k"]:
+def token_back(context: Context, distance: Tensor) -> Int[Array, "batch n k"]:
     """The tokens at the given distances from the end, where 1 is the newest; -1 before the start."""
     index = context.length[..., None] - distance
     return jnp.where(index >= 0, jnp.take_along_axis(context.tokens, index, axis=-1, mode="clip"), -1)

@@ -4,8 +4,10 @@ from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike
 
 from jaxgen._pytree import PyTree, expand_to, first
+from jaxgen._types import Tree
 
 UNLIMITED = 2**30
 """The budget where there is none. It leaves room for arithmetic in int32."""
@@ -39,7 +41,7 @@ class Context(PyTree):
     eos_token_ids: Int[Array, " ends"]
     source: Int[Array, "batch source"] | None = None
     source_mask: Bool[Array, "batch source"] | None = None
-    state: Any = None
+    state: Tree = None
     hidden: Float[Array, "batch n layers width"] | None = None
     _layers: dict[int, Array] | None = None  # The states that any transform of the run reads.
 
@@ -59,9 +61,9 @@ class Context(PyTree):
         tokens: Any,
         mask: Any = None,
         *,
-        num_generated: Any = 0,
-        remaining: Any = UNLIMITED,
-        eos_token_ids: Any = (),
+        num_generated: ArrayLike = 0,
+        remaining: ArrayLike = UNLIMITED,
+        eos_token_ids: ArrayLike = (),
         source: Any = None,
         source_mask: Any = None,
     ) -> "Context":
@@ -82,7 +84,7 @@ class Context(PyTree):
         return cls(tokens, length, generated, left, ends, source, source_mask)
 
 
-def _without_padding(name: str, tokens: Any, mask: Any) -> tuple[Array, Array]:
+def _without_padding(name: str, tokens: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Array]:
     tokens = jnp.asarray(tokens)
     if not tokens.ndim or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise TypeError(f"{name} must be rows of one or more integer ids, got {tokens.dtype} of shape {tokens.shape}")

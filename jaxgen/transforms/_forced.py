@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._pytree import static, where_rows
+from jaxgen._types import Tree
 from jaxgen.transforms._base import Logits, Setup, Transform
 from jaxgen.transforms._context import Context
 
@@ -19,7 +20,7 @@ class TextRule(Transform):
 def beside_forced(transform: Transform, *, first: bool, last: bool) -> Transform:
     """The transform, in which each `TextRule` leaves the forced steps alone."""
 
-    def with_room(part: Any) -> Any:
+    def with_room(part: Tree) -> Any:
         return _BesideForced(part, first, last) if isinstance(part, TextRule) else part
 
     if not (first or last):
@@ -38,10 +39,10 @@ class _BesideForced(Transform):
         is_forced = self._is_first(context.length) | (self.last & (context.remaining == 1))
         return jnp.where(is_forced[..., None], logits, self.rule(logits, self._shortened(context)))
 
-    def init(self, context: Context) -> Any:
+    def init(self, context: Context) -> Tree:
         return self.rule.init(self._shortened(context))
 
-    def update(self, tokens: Int[Array, "batch n"], token_scores: Float[Array, "batch n"], context: Context) -> Any:
+    def update(self, tokens: Int[Array, "batch n"], token_scores: Float[Array, "batch n"], context: Context) -> Tree:
         updated = self.rule.update(tokens, token_scores, self._shortened(context))
         return where_rows(self._is_first(context.length - 1), context.state, updated)
 

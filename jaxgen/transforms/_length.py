@@ -1,6 +1,6 @@
 """Endings about where a sequence starts and ends."""
 
-from typing import Any
+from collections.abc import Iterable
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
@@ -64,7 +64,7 @@ class ForceFirst(Historic):
             warn("force_first (forced_bos_token_id) has no effect: it acts only after a prompt of one token")
 
 
-def force_last(eos_token_id: Any) -> Transform:
+def force_last(eos_token_id: int | Iterable[int]) -> Transform:
     """Allows only this id, or these, for the last token of the budget, as transformers' `forced_eos_token_id` does.
 
     Takes an id, a list of ids, or one list per prompt.

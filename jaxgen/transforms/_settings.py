@@ -6,9 +6,11 @@ from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxgen._arguments import is_traced
 from jaxgen._pytree import Converter, PyTree, expand_to, static
+from jaxgen._types import Tensor
 
 PerPrompt: TypeAlias = Any
 """A number, or a sequence or array with one number per prompt."""
@@ -46,7 +48,7 @@ def real(low: float = -math.inf, high: float = math.inf) -> Converter:
     return lambda name, value: Setting.real(name, value, low, high).value
 
 
-def prompts_in(array: Any) -> int:
+def prompts_in(array: Tensor) -> int:
     """The size of the leading axis. A lone row of logits has none, and belongs to one prompt."""
     return array.shape[0] if array.ndim > 1 else 1
 
@@ -66,7 +68,7 @@ def check_settings(owner: Any, batch_size: int | None) -> None:
             setting.check(batch_size)
 
 
-def _checked(name: str, value: Any, dtype: Any, low: float, high: float, above: bool) -> Any:
+def _checked(name: str, value: object, dtype: DTypeLike, low: float, high: float, above: bool) -> Any:
     array = jnp.asarray(value) if is_traced(value) else np.asarray(value)
     whole = dtype is np.int32
     if not (jnp.issubdtype(array.dtype, jnp.integer) or (not whole and jnp.issubdtype(array.dtype, jnp.floating))):

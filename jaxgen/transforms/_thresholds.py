@@ -1,13 +1,12 @@
 """Finds where to cut a distribution without sorting the vocabulary."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxgen._logits import largest
 from jaxgen._sums import sums
+from jaxgen._types import Tensor
 
 SHORTLIST = 64
 """How many of the likeliest tokens are tried before the whole vocabulary is searched."""
@@ -19,7 +18,9 @@ def cut_below(logits: Float[Array, "*rows vocab"], floor: Float[Array, "*rows 1"
     return jnp.where(logits < jnp.minimum(floor, top), -jnp.inf, logits)
 
 
-def floor_by_count(values: Float[Array, "*rows vocab"], count: Any, weights: Any = 1) -> Float[Array, "*rows 1"]:
+def floor_by_count(
+    values: Float[Array, "*rows vocab"], count: Tensor | int, weights: Tensor | int = 1
+) -> Float[Array, "*rows 1"]:
     """The greatest float32 that `count` values reach, or `-inf`. A value counts as often as its integer weight says.
 
     Floats are ordered as their bits are, once those of the negative ones are flipped, so settling two bits per pass
@@ -39,7 +40,7 @@ def floor_by_count(values: Float[Array, "*rows vocab"], count: Any, weights: Any
     return as_float(jax.lax.fori_loop(0, 16, settle, jnp.zeros((*values.shape[:-1], 1), jnp.uint32)))
 
 
-def floor_by_mass(values: Float[Array, "*rows vocab"], weights: Float[Array, "*rows vocab"], mass: Any) -> Array:
+def floor_by_mass(values: Float[Array, "*rows vocab"], weights: Float[Array, "*rows vocab"], mass: Tensor) -> Array:
     """The greatest floor such that the values at or above it have probabilities that sum to `mass` or more."""
     values, weights, mass = jax.lax.stop_gradient((values, weights, mass))
     top, indices = largest(values, min(SHORTLIST, values.shape[-1]))

@@ -52,7 +52,7 @@ class TokenSet(PyTree):
         check_rows(self.name, self.ids.shape[:-1], setup.batch_size)
 
 
-def is_collection(value: Any) -> bool:
+def is_collection(value: object) -> bool:
     """Whether `value` holds several things. A string and an array with no axis do not."""
     return isinstance(value, Iterable) and not isinstance(value, str) and getattr(value, "ndim", 1) > 0
 

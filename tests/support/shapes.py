@@ -9,7 +9,9 @@ import inspect
 import types
 import typing
 
+import jax
 import jaxtyping
+import numpy as np
 
 
 @functools.cache
@@ -21,7 +23,7 @@ def _fits(value, annotation):
     origin, members = typing.get_origin(annotation), typing.get_args(annotation)
     if origin is tuple and isinstance(value, tuple) and len(members) == len(value) and ... not in members:
         return all(map(_fits, value, members))
-    if not hasattr(value, "shape"):
+    if not isinstance(value, jax.Array | np.ndarray):
         return True
     if origin in (typing.Union, types.UnionType):
         return any(_fits(value, member) for member in members if member is not type(None))

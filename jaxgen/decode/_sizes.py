@@ -77,7 +77,7 @@ def rows_on_mesh(model: Model, rows: int) -> int:
 
 
 def room(model: Model, rows: int, needed: int, least: int) -> int:
-    """The slots for rows of up to `needed` tokens. Attention skips the empty ones, so they cost little but memory."""
+    """The slots for rows of up to `needed` tokens. Empty ones are skipped, or on a GPU are few beside the weights."""
     if model._pays_for_slots:
         return power_of_two(needed, 32)
     if rows > FEW_ROWS:

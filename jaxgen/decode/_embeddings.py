@@ -26,7 +26,7 @@ def checked_embeddings(model: Model, embeddings: ArrayLike) -> Float[Array, "bat
 
 
 def at_positions(
-    embeddings: Float[Array, "batch length width"], mask: Bool[Array, "batch length"], start: Array, slots: int
+    embeddings: Float[Array, "batch length width"], mask: Bool[Array, "batch padded"], start: Array, slots: int
 ) -> tuple[Float[Array, "batch slots width"], Bool[Array, "batch slots"]]:
     """Each row's real vectors from index `start` on, with zeros around them, and where they are."""
     xp = numpy_for(embeddings, mask, start)

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Shaped
 
 from jaxgen._arguments import is_traced, numpy_for
 from jaxgen._model import Model
@@ -25,7 +25,7 @@ class Reading(PyTree):
         valid: False for input that would have raised, had its values been known on the host.
     """
 
-    hidden: Float[Array, "rows n slots hidden"]
+    hidden: Shaped[Array, "rows n slots hidden"]
     states: States
     valid: Bool[Array, "rows n"]
 

@@ -43,7 +43,7 @@ class Tokens(PyTree):
         if ids.ndim not in ranks or 0 in ids.shape[:-1]:
             axes = " or ".join({2: "[batch, length]", 3: "[batch, n, length]"}[rank] for rank in ranks)
             raise ValueError(f"{name} must be one sequence or {axes} with at least one row, got shape {ids.shape}")
-        return cls(ids, present)
+        return cls(ids if ids.size else ids.astype(np.int32), present)
 
     @classmethod
     def of_lengths(cls, ids: Int[Array, "*rows width"], lengths: Int[Array, "*rows"]) -> Self:

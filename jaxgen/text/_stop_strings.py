@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Int, UInt8
 
 from jaxgen._buckets import power_of_two
 from jaxgen._pytree import PyTree, first
@@ -70,7 +70,7 @@ class StopStrings(PyTree):
         stops: The bytes of each stop string.
     """
 
-    spelling: Int[Array, " bytes"]
+    spelling: UInt8[Array, " bytes"]
     edges: Int[Array, " pieces+1"]
     holds_stop: Bool[Array, " pieces"]
     stops: Int[Array, "stops width"]

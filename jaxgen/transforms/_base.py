@@ -89,7 +89,7 @@ def traceable(name: str, function: object) -> Any:
 class _Function(Transform):
     function: Callable[[Array, Any], Array]
 
-    def __call__(self, logits: Logits, context: Any = None) -> Logits:
+    def __call__(self, logits: Logits, context: Any = None) -> Array:
         return self.function(logits, context)
 
 

@@ -51,7 +51,7 @@ class Historic(Builtin):
         return self.apply(logits.reshape(*rows, vocab), context).reshape(logits.shape).astype(logits.dtype)
 
 
-def at_tokens(logits: Float[Array, "batch n vocab"], tokens: Int[Array, "#batch #n k"], chosen: Tensor) -> Any:
+def at_tokens(logits: Float[Array, "batch n vocab"], tokens: Int[Array, "... k"], chosen: Tensor) -> Any:
     """`logits.at[...]` for each row's chosen tokens. The others point past the vocabulary, where writes are dropped."""
     batch, n, vocab = logits.shape
     return logits.at[jnp.arange(batch)[:, None, None], jnp.arange(n)[:, None], jnp.where(chosen, tokens, vocab)]

@@ -19,7 +19,7 @@ def close_gaps(tokens: Int[Array, "*rows width"], mask: Bool[Array, "*rows width
 
 
 class Context(PyTree):
-    """The history of each hypothesis.
+    """The history of each hypothesis. In a run, `rows` is `batch n`.
 
     Attributes:
         tokens: The prompt, then what was generated, from index 0 with no gap; filler after. For an encoder-decoder,
@@ -34,24 +34,24 @@ class Context(PyTree):
         hidden: In the call of a transform that sets `hidden_layers`, those layers' states for the newest token.
     """
 
-    tokens: Int[Array, "batch n slots"]
-    length: Int[Array, "batch n"]
-    num_generated: Int[Array, "batch n"]
-    remaining: Int[Array, "batch n"]
+    tokens: Int[Array, "*rows slots"]
+    length: Int[Array, "*rows"]
+    num_generated: Int[Array, "*rows"]
+    remaining: Int[Array, "*rows"]
     eos_token_ids: Int[Array, " ends"]
     source: Int[Array, "batch source"] | None = None
     source_mask: Bool[Array, "batch source"] | None = None
     state: Tree = None
-    hidden: Float[Array, "batch n layers width"] | None = None
+    hidden: Float[Array, "*rows layers width"] | None = None
     _layers: dict[int, Array] | None = None  # The states that any transform of the run reads.
 
     @property
-    def mask(self) -> Bool[Array, "batch n slots"]:
+    def mask(self) -> Bool[Array, "*rows slots"]:
         """Which of `tokens` are real."""
         return first(self.length, self.tokens.shape[-1])
 
     @property
-    def last_token(self) -> Int[Array, "batch n"]:
+    def last_token(self) -> Int[Array, "*rows"]:
         """The newest real token."""
         return jnp.take_along_axis(self.tokens, jnp.maximum(self.length - 1, 0)[..., None], axis=-1)[..., 0]
 

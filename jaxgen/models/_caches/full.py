@@ -65,7 +65,7 @@ class FullCache(AttentionCache):
 class _BeamCache(AttentionCache):
     """A prompt's few beams write side by side into one row of slots, so following a parent moves no key or value."""
 
-    _ancestors: Bool[Array, "batch n slots"]  # The slots in each beam's own past.
+    _ancestors: Bool[Array, "batch beams slots"]  # The slots in each beam's own past.
 
     def fork(self, width: int, slots: int, reorders: bool) -> AttentionCache:
         raise ValueError("this cache has been forked already")

@@ -11,33 +11,35 @@ theme:
 
 nav:
   - Home: index.md
-  - Guide:
-      - Concepts: concepts.md
-      - Moving from transformers: from-transformers.md
+  - Generate text:
       - Text: text.md
       - Command line: cli.md
+      - Moving from transformers: from-transformers.md
+      - Generation configs: configs.md
+      - Models: models.md
+      - Constraints: constraints.md
+  - Work with tokens:
+      - Concepts: concepts.md
       - Scores: scores.md
       - Search: search.md
       - Transforms: transforms.md
-      - Generation configs: configs.md
-      - Constraints: constraints.md
-      - Models: models.md
-  - Your own model:
-      - A function: own-model/function.md
-      - The protocol: own-model/protocol.md
-      - Flax Linen: own-model/linen.md
-      - Adding an architecture: adding-an-architecture.md
-  - Speed and scale:
+  - Do research:
+      - Inside the model: inside.md
+      - Training: training.md
+      - Evaluation: evaluation.md
+      - Recipes: recipes.md
+  - Go faster:
       - Performance: performance.md
       - Prefixes: prefixes.md
       - Speculation: speculation.md
       - Scaling: scaling.md
-  - Research:
-      - Inside the model: inside.md
-      - Recipes: recipes.md
-      - Training: training.md
-      - Evaluation: evaluation.md
-  - Architecture: architecture.md
+  - Bring your own model:
+      - A function: own-model/function.md
+      - The protocol: own-model/protocol.md
+      - Flax Linen: own-model/linen.md
+  - Change jaxgen:
+      - Architecture: architecture.md
+      - Adding an architecture: adding-an-architecture.md
   - API reference:
       - Overview: api/index.md
       - jaxgen.decode: api/decode.md

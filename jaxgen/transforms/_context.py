@@ -26,7 +26,7 @@ class Context(PyTree):
             the decoder's side.
         length: How many of `tokens` are real.
         num_generated: How many of those are not the prompt's.
-        remaining: The budget left, the token being chosen included. Very large when scoring.
+        remaining: The budget left, the token being chosen included. Very large when scoring with none.
         eos_token_ids: The ids that end a hypothesis.
         source: An encoder-decoder's input, from index 0 with no gap. `None` for a decoder.
         source_mask: Which of `source` are real.

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import jax
+import mistral_common
 import pytest
 import tokenizers
 import transformers
@@ -89,7 +90,6 @@ def test_marian_cannot_write_the_spaces_that_it_strips():
 
 
 def test_mistrals_own_tokenizer():
-    package = pytest.importorskip("mistral_common")
-    words = transformers.MistralCommonBackend(Path(package.__file__).parent / "data" / "tekken_240718.json")
+    words = transformers.MistralCommonBackend(Path(mistral_common.__file__).parent / "data" / "tekken_240718.json")
     texts = drawn(words, constraints.regex(words, "[一-龥]{2} é"), len(words))
     assert [bool(re.fullmatch("[一-龥]{2} é", text)) for text in texts] == [True] * 4

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import jax
 import jax.numpy as jnp
+import mistral_common
 import numpy as np
 import pytest
 import transformers
@@ -221,8 +222,7 @@ def test_a_language_needs_a_tokenizer_that_has_them():
 
 
 def test_mistrals_own_tokenizer():
-    package = pytest.importorskip("mistral_common")
-    tok = transformers.MistralCommonBackend(Path(package.__file__).parent / "data" / "tekken_240718.json")
+    tok = transformers.MistralCommonBackend(Path(mistral_common.__file__).parent / "data" / "tekken_240718.json")
     pipe = jaxgen.Pipeline(toys.transformer(vocab_size=len(tok) + 8, num_hidden_layers=1), tok, {"max_new_tokens": 6})
     chat = [{"role": "user", "content": [{"type": "text", "text": "Hi [/INST] 😀"}]}]
     for prompt, ids in (("Hi 😀", tok("Hi 😀")), (chat, tok.apply_chat_template(chat))):

@@ -31,13 +31,20 @@ def project(x: Float[Array, "*rows inputs"], weight: Array | Quantized) -> Float
 def look_up(weight: Array | Quantized, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
     """Rows of a weight, in float32."""
     if not isinstance(weight, Quantized):
-        return jnp.take(weight, ids, axis=0, mode="clip").astype(jnp.float32)
+        return jnp.take(*_kept_narrow(weight, ids), axis=0, mode="clip").astype(jnp.float32)
 
     def take(ids: Array) -> Array:
         return weight.values.take(ids, axis=0, mode="clip") * weight.scales.take(ids, mode="clip")[..., None]
 
     # For a single row, a TPU copies the table.
     return _doubled(take, ids.ravel()).reshape(*ids.shape, -1) if _is_single(ids.size, weight.values) else take(ids)
+
+
+def _kept_narrow(weight: Array, index: Array) -> tuple[Array, Array]:
+    """A CPU widens bfloat16 before it takes a part. Unless tied to the index, it widens the whole, outside any loop."""
+    if weight.dtype != jnp.bfloat16:
+        return weight, index
+    return jax.lax.platform_dependent((weight, index), cpu=jax.lax.optimization_barrier, default=lambda both: both)
 
 
 def _plain(x: Array, weight: Array) -> Array:
@@ -112,39 +119,46 @@ def _few_rows_on_cpu(x: Array, weight: Array) -> Array:
 
 
 def _int8(x: Array, weight: Quantized) -> Array:
-    def narrow(product: _Product) -> _Product:
-        return lambda x, values: product(x.astype(weight.dtype), values)
+    def scaled(product: _Product) -> Callable[..., Array]:
+        return lambda x, values, scales: product(x, values) * scales
 
-    def tied(product: _Product) -> _Product:
+    def narrow(product: _Product) -> Callable[..., Array]:
+        return scaled(lambda x, values: product(x.astype(weight.dtype), values))
+
+    def tied(product: Callable[..., Array]) -> Callable[..., Array]:
         """To x, so that XLA cannot hoist a conversion out of the loop and hold the whole model widened."""
-        return lambda x, values: product(*jax.lax.optimization_barrier((x, values)))
+        return lambda x, values, scales: product(*jax.lax.optimization_barrier((x, values)), scales)
 
-    on_cpu = tied(_integer_product if len(x) <= _FEW_NARROW_ROWS else _widened_on_cpu)
+    on_cpu = tied(scaled(_integer_product) if len(x) <= _FEW_NARROW_ROWS else _widened_on_cpu)
     forms = {"cpu": on_cpu, "cuda": narrow(_on_gpu), "default": tied(narrow(_two_rows_or_more))}
-    return jax.lax.platform_dependent(x, weight.values, **forms) * weight.scales
+    return jax.lax.platform_dependent(x, weight.values, weight.scales, **forms)
 
 
-def _widened_on_cpu(x: Array, values: Array) -> Array:
+def _widened_on_cpu(x: Array, values: Array, scales: Array | None = None) -> Array:
     """Multiplies in float32, whose kernels are the fastest on any CPU.
 
     It converts a block of the weight at a time, so that the floats are still in the cache when they are read.
     """
     # Barriers are gone before the schedule is made, so a condition that is computed from x, and always true, keeps a
     # conversion in its place. Unlike a factor of 1, a `where` is never moved into the matrix kernel.
+    # One element of many float32 rows would make XLA store what they are computed from too, which a sum does not.
+    probe = x.sum() if len(x) > _FEW_ROWS and x.dtype == jnp.float32 else x[0, 0]
+    always = jnp.minimum(jnp.isnan(probe).astype(jnp.float32), 0) == 0
     x = x.astype(jnp.float32)
-    always = jnp.minimum(jnp.isnan(x[0, 0]).astype(jnp.float32), 0) == 0
 
-    def widened(part: Array) -> Array:
-        return _float(x, jnp.where(always, part.astype(jnp.float32), 0))
+    def widened(part: Array, scales: Array | None) -> Array:
+        floats = part.astype(jnp.float32) if scales is None else part * scales[:, None]
+        return _float(x, jnp.where(always, floats, 0))
 
     count = values.size // _WIDENED_AT_ONCE
     if count < 2 or mesh_of(values) is not None:
-        return widened(values)
-    size = -(-len(values) // count)
+        return widened(values, scales)
+    size = -(-len(values) // count)  # The last block is moved back to fit.
 
     def block(index: Array, product: Array) -> Array:
-        part = jax.lax.dynamic_slice_in_dim(values, index * size, size)  # The last one is moved back to fit.
-        return jax.lax.dynamic_update_slice_in_dim(product, widened(part), index * size, axis=1)
+        whole, start = _kept_narrow(values, index * size)
+        part = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), (whole, scales))
+        return jax.lax.dynamic_update_slice_in_dim(product, widened(*part), start, axis=1)
 
     return jax.lax.fori_loop(0, count, block, jnp.zeros((len(x), len(values)), jnp.float32))
 

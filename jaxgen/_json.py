@@ -3,9 +3,10 @@
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from jaxgen._types import Json
+Json: TypeAlias = Any
+"""What `json.loads` gives, before it has been checked."""
 
 
 def read_json(path: Path) -> dict[str, Json]:

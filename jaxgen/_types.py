@@ -13,6 +13,3 @@ Tree: TypeAlias = Any
 
 OwnCache: TypeAlias = Any
 """The subclass of `Cache` that a model's own `init_cache` makes, so that an override can name it."""
-
-Json: TypeAlias = Any
-"""What `json.loads` gives, before it has been checked."""

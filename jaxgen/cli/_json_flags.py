@@ -4,8 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from jaxgen._json import parse_json
-from jaxgen._types import Json
+from jaxgen._json import Json, parse_json
 
 
 def json_schema(value: str) -> dict[str, Json]:

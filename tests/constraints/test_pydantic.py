@@ -82,7 +82,7 @@ TYPES = {
     "IPv4Network": (ipaddress.IPv4Network, "192.0.2.0/24"),
     "IPvAnyInterface": (pydantic.IPvAnyInterface, "192.0.2.1/24"),
     "Path": (pathlib.Path, "a/b"),
-    "PatternReader": (re.PatternReader, "^a+$"),
+    "Pattern": (re.Pattern, "^a+$"),
     "bytes": (Annotated[bytes, Field(max_length=2)], "ab"),
     "Base64Bytes": (pydantic.Base64Bytes, "YQ=="),
     "ByteSize": (pydantic.ByteSize, 1024),

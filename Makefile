@@ -1,10 +1,11 @@
 # Each target sets up what it needs in a virtual environment.
+SHELL = bash
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 WORKERS ?= 2
 
-.PHONY: demo test lint test-slow test-wheel benchmark check-gpu check-tpu docs
+.PHONY: demo test lint test-slow test-strict test-wheel benchmark check-gpu check-tpu docs
 
 DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -13,9 +14,18 @@ demo: $(VENV)/.installed
 	$(BIN)/jaxgen generate $(DEMO_MODEL) "The best way to learn a language is" --num-beams 4 --num-return-sequences 4 --max-new-tokens 12
 	$(BIN)/jaxgen score $(DEMO_MODEL) "The capital of France is Paris." --show-scores
 
+# These run with the shapes in the annotations checked, and with the compiler optimising as it does for users.
+STRICT = tests/strategies/test_{beam,particles}.py tests/constraints/test_composition.py tests/text/test_session.py \
+	tests/decode/test_{generate,score}_parity.py tests/transforms/test_formulas.py \
+	tests/models/test_{attend,encoder_decoders_parity,int8_parity,narrow_weights}.py
+# These run again on the built wheel, with a newer Python and JAX. `make test-slow` runs all of the core there.
+ON_WHEEL = tests/{config,transforms} tests/strategies/test_{beam,greedy,protocol,sample}.py \
+	tests/decode/test_{compiled,generate_many,score,stream,tracing}.py \
+	tests/models/test_{attend,experts,int8,load,lora,narrow_weights,save}.py
+
 test: lint docs
-	$(BIN)/pytest -n $(WORKERS) --dist loadfile
-	$(MAKE) test-wheel
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(STRICT:%=--ignore=%)
+	$(MAKE) test-strict test-wheel
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -25,10 +35,14 @@ lint: $(VENV)/.test
 
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m slow -n $(WORKERS)
+	$(MAKE) test-wheel ON_WHEEL="tests/{config,decode,models,strategies,transforms}"
+
+test-strict: $(VENV)/.test
+	JAXGEN_TEST_SHAPES=1 JAXGEN_TEST_OPTIMIZED=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile $(STRICT)
 
 test-wheel: $(VENV)/.test
 	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir dist .
-	bash tests/wheel_lane.sh dist $(WORKERS)
+	bash tests/wheel_lane.sh dist $(WORKERS) $(ON_WHEEL)
 
 benchmark: $(VENV)/.benchmark
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,7 +1,9 @@
 #!/usr/bin/env bash
-# Runs the tests that need no PyTorch against the built wheel, outside the checkout, on a newer Python and the newest JAX.
-# Usage: wheel_lane.sh WHEEL_FOLDER WORKERS. Set NEW_PYTHON to choose the interpreter.
+# Runs tests that need no PyTorch against the built wheel, outside the checkout, on a newer Python and JAX.
+# Usage: wheel_lane.sh WHEEL_FOLDER WORKERS TESTS...
+# Set NEW_PYTHON to choose the interpreter.
 set -euo pipefail
+unset PYTHONPATH
 root=$(cd "$(dirname "$0")/.." && pwd)
 wheel=$(ls -t "$1"/jaxgen-*.whl | head -n 1)
 work=$(mktemp -d)
@@ -24,6 +26,4 @@ fi
 cp -r "$root/tests" "$root/pyproject.toml" "$work"
 cd "$work"
 venv/bin/python -c 'import jax, jaxgen, sys; print(sys.version, "| jax", jax.__version__, "|", jaxgen.__file__)'
-# The three largest grids are left to the main lane, to keep this one short. Other tests here cover their features.
-venv/bin/pytest -n "$2" --dist loadfile --ignore-glob '*_parity.py' tests/{config,decode,models,strategies,transforms} \
-  -k 'not (test_properties or test_a_mesh_gives_the_results_of_one_device or test_drafts_change_no_result)'
+venv/bin/pytest -n "$2" --dist loadfile --ignore-glob '*_parity.py' "${@:3}"

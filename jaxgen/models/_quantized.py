@@ -10,8 +10,8 @@ from jaxgen._pytree import PyTree, static
 class Quantized(PyTree):
     """The matrix `values * scales[:, None]`. `dtype` is that of the model's other weights."""
 
-    values: Int[Array, "outputs inputs"]
-    scales: Float[Array, " outputs"]
+    values: Int[Array, "*experts outputs inputs"]
+    scales: Float[Array, "*experts outputs"]
     dtype: DTypeLike = static()
 
     @property

@@ -50,6 +50,7 @@ def with_a_gpu(monkeypatch):
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91200)
     monkeypatch.setattr(fused_attention_stablehlo, "check_compute_capability", lambda capability: True)
     monkeypatch.setattr(fused_attention_stablehlo, "is_cuda_compute_capability_equal", lambda capability: True)
+    jax.clear_caches()  # Traces from before have no such kernel.
     yield
     jax.clear_caches()
 

@@ -40,6 +40,7 @@ def generate_many(
 
     A row takes the next prompt as soon as it is free, so no row waits for a long neighbour. Each result is what
     `generate` gives for that prompt alone. Settings with one value per prompt are refused, since prompts move.
+    At Ctrl-C it yields the rows that have finished, and then raises `KeyboardInterrupt`.
 
     Args:
         model: As for `generate`.
@@ -199,6 +200,11 @@ def _run(batch: RollingBatch, requests: Iterator[tuple[int, Request]]) -> Iterat
         batch.admit(arrivals)
         if batch.is_empty:
             break
-        yield from batch.run_until_some_finish()
+        batch.run_until_some_finish()
+        try:
+            yield from batch.take_finished()
+        except KeyboardInterrupt:
+            yield from batch.take_finished()
+            raise
     if failure is not None:
         raise failure

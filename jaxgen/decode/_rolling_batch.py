@@ -58,21 +58,26 @@ class RollingBatch:
             self._carry = _place(self._carry, np.int32(row), one)
             self._rows[row] = index, state.replace(_progress=None, _memory=None)
 
-    def run_until_some_finish(self) -> Iterator[tuple[int, Generation]]:
+    def run_until_some_finish(self) -> None:
         assert self._carry is not None
         occupied = np.array([row is not None for row in self._rows])
-        self._carry = progress, memory = _loop.run(
-            self._flat_model, self._plan, *self._carry, np.int32(UNLIMITED), occupied
-        )
+        self._carry = _loop.run(self._flat_model, self._plan, *self._carry, np.int32(UNLIMITED), occupied)
+
+    def take_finished(self) -> Iterator[tuple[int, Generation]]:
+        """A row is freed only as its result is yielded, so after an interruption another call gives the rest."""
+        assert self._carry is not None
+        progress, memory = self._carry
         for row, (held, is_active) in enumerate(zip(self._rows, np.asarray(_active(progress)), strict=True)):
             if held is None or is_active:
                 continue
-            (index, state), self._rows[row] = held, None
+            index, state = held
             prompts = None if self._plan.strategy.ranks else state._prompts
             own = _take(progress, None if prompts is None else memory, np.array([row], np.int32))
             if prompts is not None:  # The cache may have grown since the prompt was read.
                 state = state.replace(_prompts=prompts.replace(tokens=own[0].search.prompts.tokens))
-            yield index, results_of(self._model, state.replace(_progress=own[0], _memory=own[1]))
+            result = results_of(self._model, state.replace(_progress=own[0], _memory=own[1]))
+            self._rows[row] = None
+            yield index, result
 
     def _grown(self, request: Request) -> tuple[Sizes, int]:
         held, slots = self._room or (Sizes(1, 0), 0)

@@ -10,6 +10,8 @@ import pytest
 from support.spelling import as_joined, reciting
 
 import jaxgen
+from jaxgen import decode
+from jaxgen.decode import _loop
 from jaxgen.text import _batch
 
 SCRIPTS = {"a": " the cat sat on the mat", "b": " on", "the": " cat sat"}
@@ -79,3 +81,18 @@ def test_as_completed_yields_each_result_that_was_finished(pipe, options, monkey
         counts.add(len(made))
     assert {0, 3} <= counts
     assert not options or counts - {0, 3}, "results that end early are not held back by those that have not"
+
+
+def test_generate_many_yields_every_row_that_its_loop_has_finished(pipe, monkeypatch):
+    loops, original = [], _loop.run
+    monkeypatch.setattr(_loop, "run", lambda *arguments: (original(*arguments), loops.append(None))[0])
+
+    def run():
+        loops.clear()
+        return decode.generate_many(pipe.model, [[1]] * 6, batch_size=3, max_new_tokens=2, eos_token_id=())
+
+    counts = set()
+    for made in interruptions(run):
+        assert [index for index, _ in made] == list(range(3 * len(loops)))
+        counts.add(len(made))
+    assert counts == {0, 3, 6}

@@ -146,6 +146,11 @@ class Model:
         """`call_layers`, compiled, for some of the layers. It uses up the cache that it is given."""
         return _call_layers(self, tokens, positions, mask, cache, edit, layers=layers)
 
+    @property
+    def _late_fork(self) -> Callable[[OwnCache, int, int], Cache] | None:
+        """From a cache, a width and slots to a stand-in for the fork, which serves one last pass in less memory."""
+        return None
+
     def _read_source(self, source: Tree, mask: Array | None) -> Tree:
         """`encode`, compiled."""
         return _encode(self, source, mask)

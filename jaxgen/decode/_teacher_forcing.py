@@ -40,9 +40,12 @@ def teacher_force(model: Model, layers: Layers, inputs: Inputs, targets: Tokens)
         return _read_traced(model, layers, inputs, targets, sizes=dataclasses.replace(sizes, forks=width > 1))
     needed = int(lengths.max()) + ahead
     sizes = _sizes.sizes_from_python(model, inputs, rows, needed, _sizes.LEAST_SLOTS * 2, shares=shares)
+    sizes = dataclasses.replace(sizes, forks=width > 1)
     if lengths.max() == 1 and inputs.prefix is None:
-        sizes = dataclasses.replace(sizes, slots=needed)
-    return _read(model, layers, inputs, targets, sizes=dataclasses.replace(sizes, forks=width > 1))
+        # Nothing is read before the targets, so a late fork can have all the slots.
+        is_late = model._late_fork is not None
+        sizes = dataclasses.replace(sizes, slots=1 if is_late else needed, forks=sizes.forks or is_late)
+    return _read(model, layers, inputs, targets, sizes=sizes)
 
 
 def _read(
@@ -58,7 +61,8 @@ def _read(
     if model.max_positions is not None:
         valid &= prompts.lengths[:, None] + lengths - 1 <= model.max_positions
     if sizes.forks:
-        cache = fork(cache, width=width, slots=slots, reorders=False)
+        late = model._late_fork
+        cache = fork(cache, width=width, slots=slots, reorders=False) if late is None else late(cache, width, slots)
     last = xp.broadcast_to(prompts.last_token[..., None], (*lengths.shape, 1))
     before, mask = xp.concatenate([last, tokens[..., :-1]], axis=-1), first(lengths, slots)
     hidden, states, _ = layers.read(model, before, positions_from(model, fed, mask), mask, cache)

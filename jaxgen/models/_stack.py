@@ -11,6 +11,7 @@ from jaxgen._mesh import DATA, mesh_of, place
 from jaxgen._programs import Program
 from jaxgen._types import Tree
 from jaxgen.models._block import Block
+from jaxgen.models._caches.trees import LateFork
 from jaxgen.models._convolutions import SpectrogramEmbedding
 from jaxgen.models._layers import Embedding, Linear, Norm, maybe
 from jaxgen.models._positions import RelativeBias
@@ -109,7 +110,10 @@ def _run_block(
 
 def _call_block(given: tuple[Array, Any], rest: tuple[Block, Array, Array, Any]) -> tuple[Array, Any]:
     (x, cache), (block, positions, mask, bias) = given, rest
-    x, cache = block(x, positions, mask, cache, bias)
+    if isinstance(cache, LateFork):
+        x, _ = block(x, positions, mask, cache.forked(), bias)
+    else:
+        x, cache = block(x, positions, mask, cache, bias)
     return place(mesh_of(block), x, DATA), cache
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from jaxgen._types import Tree
 from jaxgen.models._attention import CrossAttention, SelfAttention
 from jaxgen.models._caches import Caches, SourceCache
 from jaxgen.models._caches.attention import on_mesh
+from jaxgen.models._caches.trees import LateFork
 from jaxgen.models._convolutions import SpectrogramEmbedding
 from jaxgen.models._layers import Embedding, parameter
 from jaxgen.models._rotary import DynamicRotary, LongRotary
@@ -113,6 +114,10 @@ class Transformer(nnx.Module, Model):
             return super()._read(tokens, positions, mask, cache, hidden=hidden)
         x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members, in_place=True)
         return self.decoder.hidden_states(x) if hidden else None, Caches(members)
+
+    @property
+    def _late_fork(self) -> Callable[[Caches, int, int], Cache] | None:
+        return LateFork.of_each if type(self).__call__ is Transformer.__call__ else None
 
     @property
     def hidden_state_widths(self) -> tuple[int, ...]:  # type: ignore[override]

@@ -1,13 +1,17 @@
-"""What importing and loading cost, each measured in a process of its own."""
+"""What importing, loading and scoring cost in memory."""
 
+import gc
 import json
 import subprocess
 import sys
 
+import jax
+import numpy as np
 import pytest
 from support import toys
 
-from jaxgen import save_model
+from jaxgen import decode, save_model
+from jaxgen.models import _stack
 from jaxgen.models._random import random_model
 
 MEASURE = """
@@ -54,3 +58,20 @@ def test_loading_peaks_under_one_and_a_half_times_the_weights(measured):
 
 def test_decoding_needs_no_flax_and_loading_needs_no_torch(measured):
     assert (measured["decode"], measured["load"]) == ([], ["flax"])
+
+
+@pytest.mark.parametrize("candidates", [None, 3])
+def test_scoring_holds_the_new_keys_of_one_layer_at_a_time(candidates, monkeypatch):
+    model, held, original = random_model(toys.config("gpt2", n_layer=12, n_positions=512)), [], _stack._block_in_place
+    one_layer = sum(leaf.nbytes for leaf in jax.tree.leaves(model.init_cache(2 * (candidates or 1), 400))) / 12
+
+    def block(*arguments):
+        held.append(sum(array.nbytes for array in jax.live_arrays()))
+        return original(*arguments)
+
+    monkeypatch.setattr(_stack, "_block_in_place", block)
+    gc.collect()
+    before = sum(array.nbytes for array in jax.live_arrays())
+    ids = [np.ones((2, 400), int)] if candidates is None else [np.ones((2, 3), int), np.ones((2, candidates, 400), int)]
+    decode.score(model, *ids)
+    assert max(held) - before < 4 * one_layer

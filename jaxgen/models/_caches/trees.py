@@ -1,12 +1,13 @@
 """Caches that are made of other caches."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._cache import Cache
+from jaxgen._pytree import static
 from jaxgen.models._caches.attention import AttentionCache
 from jaxgen.models._caches.full import FullCache
 
@@ -19,6 +20,21 @@ class Caches(Cache):
     """
 
     members: tuple[Any, ...]
+
+
+class LateFork(Cache):
+    """A block's cache that is forked only while the block runs, so that a last pass holds one layer's new keys."""
+
+    _unforked: Any
+    _width: int = static()
+    _slots: int = static()
+
+    @classmethod
+    def of_each(cls, cache: Caches, width: int, slots: int) -> Caches:
+        return Caches(tuple(cls(member, width, slots) for member in cache.members))
+
+    def forked(self) -> Any:
+        return cast(Caches, Caches((self._unforked,)).fork(self._width, self._slots, False)).members[0]
 
 
 class KVCache(Cache):

@@ -32,7 +32,9 @@ def main() -> None:
         "--large", action="store_true", help="Llama-3-8B's shape with random weights, for an accelerator"
     )
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the comparison")
-    parser.add_argument("--features", nargs="*", choices=FEATURES, help="measure these features (default: all) instead")
+    parser.add_argument(
+        "--features", nargs="*", choices=FEATURES, help="measure these features (default: all but many_sizes) instead"
+    )
     parser.add_argument(
         "--jobs", nargs="*", choices=jobs.JOBS, help="time these whole processes (default: all) instead"
     )
@@ -55,7 +57,7 @@ def main() -> None:
         return
     if arguments.features is not None:
         print(report.table(["What", "Measured"], []), end="")
-        for name in arguments.features or FEATURES:
+        for name in arguments.features or [name for name in FEATURES if name != "many_sizes"]:
             measure = getattr(importlib.import_module(f"benchmarks.{FEATURES[name]}"), name)
             sys.stdout.writelines(report.line(row.cells()) for row in isolated(measure))
             sys.stdout.flush()

@@ -125,7 +125,7 @@ def narrow_weights() -> list[Row]:
 
 
 def many_sizes() -> list[Row]:
-    """A long-lived process, whose calls go on meeting sizes and settings that compile. It takes some minutes."""
+    """A long-lived process, whose calls go on meeting sizes and settings that compile. It takes about two hours."""
     model = random_model({"model_type": "gpt2", "n_embd": 16, "n_head": 2, "n_layer": 1, "vocab_size": 100})
     rng, marks = np.random.default_rng(0), []
     strategies = [decode.Greedy(), decode.Sample(), decode.Sample(2), decode.Beam(2)]

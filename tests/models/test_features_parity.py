@@ -39,6 +39,17 @@ def test_a_prefix_gives_the_result_of_the_joined_prompt(name):
     assert_same(run(PROMPTS, prefix=prefix), run([start + prompt for prompt in PROMPTS]))
 
 
+@architectures("gemma3", "qwen3_5", among=DECODERS)
+def test_whole_sequences_and_candidates_are_scored_as_in_pytorch(name):
+    ours, ids = tiny(name).ours, np.array([PROMPTS[0] + TARGETS[1], PROMPTS[0] + TARGETS[1][::-1]])
+    logprobs = tiny(name).theirs(rows := torch.tensor(ids)).logits.detach().log_softmax(-1)
+    expected = logprobs[:, :-1].gather(-1, rows[:, 1:, None])[..., 0].numpy()
+    np.testing.assert_allclose(decode.score(ours, ids).logprobs[:, 1:], expected, atol=1e-4)
+    np.testing.assert_allclose(
+        decode.score(ours, ids[:1, :9], ids[None, :, 9:]).logprobs[0], expected[:, 8:], atol=1e-4
+    )
+
+
 @architectures()
 def test_generate_many_gives_the_results_of_one_batch(name):
     ours, rows = tiny(name).ours, given(name)

@@ -20,7 +20,7 @@ from jaxgen.decode._memory import require_memory, size_of
 from jaxgen.decode._sizes import FEW_ROWS, Sizes
 from jaxgen.strategies._prompts import Prompts
 
-_TRACED_CHUNK = 512
+_LONG_CHUNK = 512
 _COST_OF_A_PASS = {"cpu": 16, "default": 256}
 """Reading the weights takes about as long as multiplying so many tokens by them."""
 
@@ -100,7 +100,7 @@ def read(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, mo
 
 
 def _read_traced(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int) -> Cache:
-    if not (chunks := -(-most // _TRACED_CHUNK)):
+    if not (chunks := -(-most // _LONG_CHUNK)):
         return cache
     size = -(-most // chunks)
 
@@ -130,9 +130,13 @@ def _pass_cost() -> int:
 
 
 def _chunks(rows: int, count: int) -> Iterator[int]:
-    """The sizes of the chunks in which to read `count` tokens of each row. There are two, as each is compiled."""
+    """The sizes of the chunks in which to read `count` tokens of each row. There are few, as each is compiled."""
     small = max(16, 2 * _pass_cost() // power_of_two(rows))
     large = 4 * small
+    # On a CPU, one row reads a long chunk in 0.85 times as long as four large ones.
+    while rows == 1 and large < _LONG_CHUNK < count + small:
+        yield _LONG_CHUNK
+        count -= _LONG_CHUNK
     while count > 0:
         small_ones = -(-count // small) * (rows * small + _pass_cost())
         yield (size := small if small_ones <= rows * large + _pass_cost() else large)

@@ -158,3 +158,17 @@ def test_a_prompt_read_in_chunks_and_a_budget_that_outgrows_the_first_spans(stra
             logits = pair.theirs(torch.cat([torch.tensor([prompt] * len(tokens)), tokens], dim=1)).logits
         expected = logits[:, len(prompt) - 1 : -1].log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
         np.testing.assert_allclose(np.asarray(out.logprobs)[row], expected, atol=5e-4)
+
+
+@pytest.mark.filterwarnings("ignore:.*past the")
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_5"])
+@pytest.mark.parametrize(("held", "length"), [(15, 505), (0, 1030)], ids=["nearly_one", "over_two"])
+def test_long_chunks(name, held, length):
+    pair, prompt = oracle.tiny(name), np.random.default_rng(0).integers(0, toys.VOCAB, (1, length))
+    prefix = decode.prefill(pair.ours, prompt[:, :held]) if held else None
+    out = decode.generate(pair.ours, prompt[:, held:], prefix=prefix, max_new_tokens=4, eos_token_id=())
+    tokens = torch.tensor(out.tolist()[0])
+    with torch.no_grad():
+        logits = pair.theirs(torch.cat([torch.tensor(prompt), tokens], dim=1)).logits
+    expected = logits[:, length - 1 : -1].log_softmax(-1).gather(-1, tokens[..., None])[..., 0]
+    np.testing.assert_allclose(np.asarray(out.logprobs)[0], expected, atol=5e-4)

@@ -66,7 +66,16 @@ def randomized(model, seed=0):
         if (bias := getattr(model, "final_logits_bias", None)) is not None:
             bias.copy_(torch.randn(bias.shape, generator=generator) * 0.25)
             _keep_from_repeating(model)
+        if model.config.model_type == "t5":
+            _scale_queries(model)
     return model
+
+
+def _scale_queries(model):
+    """T5 keeps attention's 1/sqrt(d) in its weights. Without it, PyTorch's own kernels disagree by our tolerances."""
+    for name, weight in model.named_parameters():
+        if name.endswith("Attention.q.weight"):
+            weight *= model.config.d_kv**-0.5
 
 
 def _keep_from_repeating(model):

@@ -38,6 +38,8 @@ _DELTA_NET = {
     "linear_num_value_heads": 6,
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 4,
+    # A random head's output can nearly cancel, and with the usual 1e-6 its norm then magnifies rounding a thousandfold.
+    "rms_norm_eps": 1e-3,
 }
 
 TINY = {

@@ -16,12 +16,14 @@ demo: $(VENV)/.installed
 
 # These run with the shapes in the annotations checked, and with the compiler optimising as it does for users.
 STRICT = tests/strategies/test_{beam,particles}.py tests/constraints/test_composition.py tests/text/test_session.py \
-	tests/decode/test_{generate,score}_parity.py tests/transforms/test_formulas.py \
-	tests/models/test_{attend,encoder_decoders_parity,int8_parity,narrow_weights}.py
+	tests/decode/{test_generate,scoring/test_score}_parity.py tests/transforms/test_formulas.py \
+	tests/models/kernels/test_{attend,narrow_weights}.py tests/models/formats/test_int8_parity.py \
+	tests/models/architectures/test_encoder_decoders_parity.py
 # These run again on the built wheel, with a newer Python and JAX. `make test-slow` runs all of the core there.
 ON_WHEEL = tests/{config,transforms} tests/strategies/test_{beam,greedy,protocol,sample}.py \
-	tests/decode/test_{compiled,generate_many,score,stream,tracing}.py \
-	tests/models/test_{attend,experts,int8,load,lora,narrow_weights,save}.py
+	tests/decode/test_{generate_many,stream,tracing}.py tests/decode/{decoding/test_compiled,scoring/test_score}.py \
+	tests/models/kernels/test_{attend,narrow_weights}.py tests/models/checkpoints/test_{load,save}.py \
+	tests/models/{layers/test_experts,formats/test_int8,lora/test_lora}.py
 
 test: lint docs
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(STRICT:%=--ignore=%)

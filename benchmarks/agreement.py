@@ -13,10 +13,10 @@ from benchmarks.engines import CORES
 from benchmarks.tiny import TINY
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen.models._blueprint import blueprint
-from jaxgen.models._quantized import Quantized, quantize_rows
-from jaxgen.models._random import random_model
-from jaxgen.models._stored import Stored
+from jaxgen.models._checkpoints.blueprint import blueprint
+from jaxgen.models._checkpoints.random import random_model
+from jaxgen.models._formats.int8 import Quantized, quantize_rows
+from jaxgen.models._formats.stored import Stored
 
 VOCAB, NEW_TOKENS = 96, 8
 TOLERANCE = 1e-3

@@ -14,7 +14,7 @@ from benchmarks.features import speedup
 from benchmarks.report import Row
 from benchmarks.workloads import NEW_TOKENS, random_ids
 from jaxgen import decode
-from jaxgen.models._random import random_model
+from jaxgen.models._checkpoints.random import random_model
 
 PYTHIA, WHISPER = "EleutherAI/pythia-70m", "openai/whisper-tiny"
 

@@ -85,7 +85,7 @@ def _run() -> tuple[float, Any]:
 
 def _save_random(name: str, folder: str, dtype: str) -> None:
     import jaxgen
-    from jaxgen.models._random import random_model
+    from jaxgen.models._checkpoints.random import random_model
 
     jaxgen.save_model(random_model(CONFIGS[name], dtype=dtype), folder)
 
@@ -94,7 +94,7 @@ def weights_read(name: str) -> int:
     """How many one step must read: the projections and the output head, but not a table that is only looked up in."""
     import jax
 
-    from jaxgen.models._blueprint import blueprint
+    from jaxgen.models._checkpoints.blueprint import blueprint
 
     model = blueprint(CONFIGS[name])
     read = jax.tree.leaves((model.decoder.blocks, model.embedding if model.head is None else model.head))

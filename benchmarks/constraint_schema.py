@@ -9,7 +9,7 @@ import jax
 import outlines_core.json_schema
 
 from jaxgen import constraints
-from jaxgen._vocabulary import vocabulary_of
+from jaxgen._core.vocabulary import vocabulary_of
 
 _FIELDS = {
     "name": {"type": "string", "maxLength": 40},

@@ -41,8 +41,8 @@ def _jaxgen_rates(shape: str, dtype: str, workloads: list[Workload]) -> tuple[li
     import jax
     import numpy as np
 
-    from jaxgen.models._blueprint import blueprint
-    from jaxgen.models._weights import sharding_of
+    from jaxgen.models._checkpoints.blueprint import blueprint
+    from jaxgen.models._checkpoints.placement import sharding_of
 
     devices = jax.local_devices()
     is_split = (devices[0].memory_stats() or {}).get("bytes_limit", np.inf) < _LEAST_DEVICE_BYTES and len(devices) > 1

@@ -18,8 +18,8 @@ from benchmarks.processes import isolated, resident_bytes, timed
 from benchmarks.report import Row
 from benchmarks.workloads import CONFIGS, GPT2, LLAMA_8B, SMOLLM2, T5, random_ids
 from jaxgen import decode
-from jaxgen.models._blueprint import blueprint
-from jaxgen.models._random import random_model
+from jaxgen.models._checkpoints.blueprint import blueprint
+from jaxgen.models._checkpoints.random import random_model
 
 
 def growth() -> list[Row]:

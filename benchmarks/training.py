@@ -15,7 +15,7 @@ from benchmarks.features import DISTILGPT2, compilations, speedup
 from benchmarks.report import Row
 from benchmarks.workloads import CONFIGS, SMOLLM2, random_ids
 from jaxgen import decode
-from jaxgen.models._blueprint import blueprint
+from jaxgen.models._checkpoints.blueprint import blueprint
 
 PROMPTS, PROMPT_TOKENS, SAMPLES, NEW_TOKENS = 2, 64, 8, 32
 RANK, LEARNING_RATE, KL_WEIGHT = 8, 1e-4, 0.04

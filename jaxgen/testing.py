@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxgen._cache import Cache
-from jaxgen._model import Model
-from jaxgen.decode._inputs import checked_model
-from jaxgen.decode._score import score
+from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.model import Model
+from jaxgen.decode._request.inputs import checked_model
+from jaxgen.decode._scoring.score import score
 
 __all__ = ["check_model"]
 

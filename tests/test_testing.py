@@ -10,7 +10,7 @@ from support import toys
 
 import jaxgen
 from jaxgen import decode
-from jaxgen._pytree import PyTree, static
+from jaxgen._core.pytree import PyTree, static
 from jaxgen.models import from_function
 from jaxgen.testing import check_model
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import cast
 
-from jaxgen._json import Json
+from jaxgen._core.json import Json
 from jaxgen.cli._flags import UsageError, flag_of
 from jaxgen.config._fields import SUPPORTED
 

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from jaxgen._json import Json, parse_json
+from jaxgen._core.json import Json, parse_json
 
 
 def json_schema(value: str) -> dict[str, Json]:

@@ -5,8 +5,8 @@ from functools import partial
 from typing import Any
 
 from jaxgen import transforms as tx
-from jaxgen._arguments import whole_number
-from jaxgen._warn import warn
+from jaxgen._core.arguments import whole_number
+from jaxgen._core.warn import warn
 from jaxgen.config._fields import DEFAULTS
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._beam import Beam

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from jaxgen._json import read_json
-from jaxgen._warn import warn
+from jaxgen._core.json import read_json
+from jaxgen._core.warn import warn
 from jaxgen.config._fields import IGNORED, KNOWN, REFUSED, RIVALS, SUPPORTED, WHISPER
 
 

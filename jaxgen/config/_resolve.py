@@ -3,8 +3,8 @@
 import dataclasses
 from typing import Any
 
-from jaxgen._arguments import check_in_vocabulary, token_ids, whole_number
-from jaxgen._model import Model
+from jaxgen._core.arguments import check_in_vocabulary, token_ids, whole_number
+from jaxgen._protocols.model import Model
 from jaxgen.config._build import build_chain, build_strategy, warn_of_unused
 from jaxgen.config._fields import DEFAULTS
 from jaxgen.config._read import read_config, refuse_unsupported, showing_through

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import jax
 import numpy as np
 
-from jaxgen._arguments import whole_number
-from jaxgen._buckets import power_of_two
-from jaxgen._vocabulary import Vocabulary, vocabulary_of
-from jaxgen._warn import warn
+from jaxgen._core.arguments import whole_number
+from jaxgen._core.buckets import power_of_two
+from jaxgen._core.vocabulary import Vocabulary, vocabulary_of
+from jaxgen._core.warn import warn
 from jaxgen.constraints._automaton import START, Automaton
 from jaxgen.constraints._constraint import Constraint
 from jaxgen.constraints._distances import UNREACHABLE

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxgen._arguments import is_traced
-from jaxgen._pytree import static
+from jaxgen._core.arguments import is_traced
+from jaxgen._core.pytree import static
 from jaxgen.constraints._automaton import DEAD, ENDED, START, UNCOUNTED
 from jaxgen.constraints._reader import Frame, Position, Reader
 from jaxgen.transforms import Context, Setup

@@ -7,7 +7,7 @@ import math
 import numpy as np
 import scipy.sparse.csgraph
 
-from jaxgen._vocabulary import Vocabulary
+from jaxgen._core.vocabulary import Vocabulary
 from jaxgen.constraints._arrays import ArrayGrammar
 from jaxgen.constraints._keywords import LOWER_BOUNDS, SIZES, UPPER_BOUNDS
 from jaxgen.constraints._language import Language, literal, of_length, one_of

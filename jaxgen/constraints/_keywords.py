@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jaxgen._json import Json
+from jaxgen._core.json import Json
 
 LATEST = 2020
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")

@@ -1,6 +1,6 @@
 """What passing one keyword does to a shape, for the keywords that bring no alternatives."""
 
-from jaxgen._json import Json
+from jaxgen._core.json import Json
 from jaxgen.constraints._formats import INTEGER_FORMATS, string_format
 from jaxgen.constraints._keywords import ABOUT, LOWER_BOUNDS, SIZES, UPPER_BOUNDS
 from jaxgen.constraints._schema import Others, Schema

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any, NamedTuple, TypeAlias
 
-from jaxgen._vocabulary import Vocabulary
+from jaxgen._core.vocabulary import Vocabulary
 from jaxgen.constraints._characters import ALL, Characters, between, common, runs, scan, single, split, union
 from jaxgen.constraints._language import Language, explore
 from jaxgen.constraints._limits import MAX_PATTERN_STATES, too_large

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Int
 
-from jaxgen._pytree import PyTree
+from jaxgen._core.pytree import PyTree
 from jaxgen.constraints._automaton import DEAD, RETURN, UNCOUNTED
 from jaxgen.constraints._table import MOST_PARTS, NO_PART, Action, Table
 

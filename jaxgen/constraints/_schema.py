@@ -11,7 +11,7 @@ import referencing
 import referencing.exceptions
 import referencing.jsonschema
 
-from jaxgen._json import Json
+from jaxgen._core.json import Json
 from jaxgen.constraints import _keywords
 from jaxgen.constraints._ecma import SchemaPattern
 from jaxgen.constraints._formats import IDLE_FORMATS, INTEGER_FORMATS, STRING_FORMATS

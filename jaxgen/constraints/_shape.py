@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from jaxgen._json import Json
+from jaxgen._core.json import Json
 from jaxgen.constraints._bounds import Bound, integer_bounds
 from jaxgen.constraints._ecma import SchemaPattern
 from jaxgen.constraints._language import Language

@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from jaxgen._json import Json
+from jaxgen._core.json import Json
 from jaxgen.constraints._keywords import ABOUT, LOWER_BOUNDS, SIZES, UPPER_BOUNDS
 from jaxgen.constraints._language import one_of
 from jaxgen.constraints._limits import MAX_ALTERNATIVES, check_time, too_large

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int, UInt32
 
-from jaxgen._buckets import power_of_two
-from jaxgen._pytree import PyTree
-from jaxgen._vocabulary import NEVER_FIRST, Vocabulary
+from jaxgen._core.buckets import power_of_two
+from jaxgen._core.pytree import PyTree
+from jaxgen._core.vocabulary import NEVER_FIRST, Vocabulary
 from jaxgen.constraints._automaton import DEAD, RETURN, START, UNCOUNTED, Automaton
 from jaxgen.constraints._distances import UNREACHABLE, shortest_ways
 from jaxgen.constraints._limits import MAX_TABLE_BYTES, too_large

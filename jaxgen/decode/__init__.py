@@ -1,17 +1,16 @@
 """Generating, streaming and scoring, for any model that implements `Model`."""
 
-from jaxgen._cache import Cache
-from jaxgen._model import Model
-from jaxgen.decode._drafts import DraftModel, PromptLookup
+from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.model import Model
+from jaxgen.decode._decoding.results import Generation, Step, StepInfo
+from jaxgen.decode._decoding.state import State
 from jaxgen.decode._generate import finalize, generate, init, step
 from jaxgen.decode._generate_many import generate_many
-from jaxgen.decode._plan import Draft
-from jaxgen.decode._prefill import prefill
-from jaxgen.decode._prefix import Prefix
-from jaxgen.decode._results import Generation, Step, StepInfo
-from jaxgen.decode._score import score
-from jaxgen.decode._scores import Scores
-from jaxgen.decode._state import State
+from jaxgen.decode._prefilling.prefill import prefill
+from jaxgen.decode._request.drafts import Draft, DraftModel, PromptLookup
+from jaxgen.decode._request.prefix import Prefix
+from jaxgen.decode._scoring.results import Scores
+from jaxgen.decode._scoring.score import score
 from jaxgen.decode._stream import Stream, stream
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._beam import Beam

@@ -8,18 +8,19 @@ import numpy as np
 from jaxtyping import Array
 from numpy.typing import ArrayLike
 
-from jaxgen._model import Model
-from jaxgen._programs import Program
-from jaxgen._pytree import Flattened
-from jaxgen._types import Tree
-from jaxgen.decode import _loop
-from jaxgen.decode._inputs import checked_model
-from jaxgen.decode._plan import Draft, Plan
-from jaxgen.decode._prefill import caught_up
-from jaxgen.decode._prefix import Prefix
-from jaxgen.decode._request import Request, make_request, split_arguments
-from jaxgen.decode._results import Generation, StepInfo, trim
-from jaxgen.decode._state import State, prefix_of, start, start_traced
+from jaxgen._core.programs import Program
+from jaxgen._core.pytree import Flattened
+from jaxgen._core.types import Tree
+from jaxgen._protocols.model import Model
+from jaxgen.decode._decoding import loop as _loop
+from jaxgen.decode._decoding.results import Generation, StepInfo, trim
+from jaxgen.decode._decoding.state import State, prefix_of, start, start_traced
+from jaxgen.decode._prefilling.prefill import caught_up
+from jaxgen.decode._request.drafts import Draft
+from jaxgen.decode._request.inputs import checked_model
+from jaxgen.decode._request.plan import Plan
+from jaxgen.decode._request.prefix import Prefix
+from jaxgen.decode._request.request import Request, make_request, split_arguments
 from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._base import TransformLike
 from jaxgen.transforms._context import UNLIMITED, Context

@@ -8,16 +8,15 @@ import numpy as np
 from jaxtyping import Array
 from numpy.typing import ArrayLike
 
-from jaxgen._arguments import is_traced, whole_number
-from jaxgen._model import Model
-from jaxgen._programs import Program
-from jaxgen._types import Tree
-from jaxgen.decode._inputs import checked_capacity, checked_features, checked_model
-from jaxgen.decode._plan import Plan
-from jaxgen.decode._planning import make_plan
-from jaxgen.decode._prefix import Prefix, checked_prefix
-from jaxgen.decode._request import Request, checked_keys, make_request
-from jaxgen.decode._results import Generation
+from jaxgen._core.arguments import is_traced, whole_number
+from jaxgen._core.programs import Program
+from jaxgen._core.types import Tree
+from jaxgen._protocols.model import Model
+from jaxgen.decode._decoding.results import Generation
+from jaxgen.decode._request.inputs import checked_capacity, checked_features, checked_model
+from jaxgen.decode._request.plan import Plan, make_plan
+from jaxgen.decode._request.prefix import Prefix, checked_prefix
+from jaxgen.decode._request.request import Request, checked_keys, make_request
 from jaxgen.decode._rolling_batch import RollingBatch
 
 

@@ -8,18 +8,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxgen._buckets import power_of_two
-from jaxgen._mesh import DATA, mesh_of, place, replicated
-from jaxgen._model import Model
-from jaxgen._programs import Program
-from jaxgen._pytree import Flattened
-from jaxgen.decode import _loop
+from jaxgen._core.buckets import power_of_two
+from jaxgen._core.mesh import DATA, mesh_of, place, replicated
+from jaxgen._core.programs import Program
+from jaxgen._core.pytree import Flattened
+from jaxgen._protocols.model import Model
+from jaxgen.decode._decoding import loop as _loop
+from jaxgen.decode._decoding.results import Generation
+from jaxgen.decode._decoding.state import State, start
 from jaxgen.decode._generate import results_of
-from jaxgen.decode._plan import Plan
-from jaxgen.decode._request import Request
-from jaxgen.decode._results import Generation
-from jaxgen.decode._sizes import Sizes
-from jaxgen.decode._state import State, start
+from jaxgen.decode._request.plan import Plan
+from jaxgen.decode._request.request import Request
+from jaxgen.decode._request.shapes import Sizes
 from jaxgen.strategies._hypotheses import FinishReason
 from jaxgen.transforms._context import UNLIMITED
 

@@ -9,19 +9,19 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
-from jaxgen._mesh import replicated
-from jaxgen._model import Model
-from jaxgen._programs import Program
-from jaxgen._pytree import Flattened, PyTree, first, where_rows
-from jaxgen.decode import _loop
+from jaxgen._core.mesh import replicated
+from jaxgen._core.programs import Program
+from jaxgen._core.pytree import Flattened, PyTree, first, where_rows
+from jaxgen._protocols.model import Model
+from jaxgen.decode._decoding import loop as _loop
+from jaxgen.decode._decoding.results import Generation, Step, StepInfo
+from jaxgen.decode._decoding.search import Search, stop
+from jaxgen.decode._decoding.state import start, start_traced
 from jaxgen.decode._generate import finalize, results_of
-from jaxgen.decode._plan import Plan
-from jaxgen.decode._prefill import prefill
-from jaxgen.decode._prefix import Prefix
-from jaxgen.decode._request import Request, make_request, split_arguments
-from jaxgen.decode._results import Generation, Step, StepInfo
-from jaxgen.decode._search import Search, stop
-from jaxgen.decode._state import start, start_traced
+from jaxgen.decode._prefilling.prefill import prefill
+from jaxgen.decode._request.plan import Plan
+from jaxgen.decode._request.prefix import Prefix
+from jaxgen.decode._request.request import Request, make_request, split_arguments
 from jaxgen.strategies._hypotheses import FinishReason
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, postprocess_generated_text
 
-from jaxgen._model import Model
-from jaxgen._warn import warn
+from jaxgen._core.warn import warn
+from jaxgen._protocols.model import Model
 from jaxgen.text._call import Call, Job
 from jaxgen.text._schedule import complete
 from jaxgen.text._starts import Starts
-from jaxgen.text._tokenizer import Tokenizer
+from jaxgen.text._tokens.tokenizer import Tokenizer
 
 
 def generate_texts(

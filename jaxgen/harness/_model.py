@@ -15,15 +15,15 @@ from lm_eval.models.utils import resolve_max_length
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 from tqdm.auto import tqdm
 
-from jaxgen._arguments import whole_number
-from jaxgen._warn import warn
+from jaxgen._core.arguments import whole_number
+from jaxgen._core.warn import warn
 from jaxgen.harness._generation import generate_texts
 from jaxgen.text import Pipeline
 from jaxgen.text._call import BATCH_SIZE
-from jaxgen.text._chats import template_arguments
-from jaxgen.text._score_batches import Pair, score_pairs
+from jaxgen.text._prompts.chats import template_arguments
+from jaxgen.text._scoring.batches import Pair, score_pairs
 from jaxgen.text._starts import Starts
-from jaxgen.text._tokenizer import Tokenizer
+from jaxgen.text._tokens.tokenizer import Tokenizer
 
 _Answer = TypeVar("_Answer")
 

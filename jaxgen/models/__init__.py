@@ -1,12 +1,12 @@
 """Checkpoints as models, and the pieces for bringing a model of your own."""
 
-from jaxgen.decode._combine import combine
-from jaxgen.models._adapter import save_adapter
 from jaxgen.models._caches import Caches, FullCache, KVCache, RecurrentCache, SourceCache, WindowCache
+from jaxgen.models._combine import combine
 from jaxgen.models._from_function import from_function
 from jaxgen.models._intervene import intervene
 from jaxgen.models._load import load_model
-from jaxgen.models._lora import add_lora, merge_lora
+from jaxgen.models._lora.factors import add_lora, merge_lora
+from jaxgen.models._lora.peft import save_adapter
 from jaxgen.models._save import save_model
 
 __all__ = [

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxgen._arguments import token_ids, whole_number
-from jaxgen._cache import Cache
-from jaxgen._model import Model
-from jaxgen._pytree import PyTree, static
-from jaxgen._types import Tree
+from jaxgen._core.arguments import token_ids, whole_number
+from jaxgen._core.pytree import PyTree, static
+from jaxgen._core.types import Tree
+from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.model import Model
 
 
 def from_function(
@@ -69,7 +69,7 @@ class _FunctionModel(PyTree, Model):
     pad_token_id: int | None = static()
     max_positions: int | None = static()
 
-    _pays_for_slots: ClassVar[bool] = True
+    computes_empty_slots: ClassVar[bool] = True
 
     def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> _Sequences:
         return _Sequences(jnp.zeros((batch, 1, slots), jnp.int32))

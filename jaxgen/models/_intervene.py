@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxgen._cache import Cache
-from jaxgen._model import UNCHANGED, Edit, Model, require_layers
-from jaxgen._programs import Program
-from jaxgen._types import OwnCache, Tensor, Tree
-from jaxgen._wrapper import Wrapper
-from jaxgen.decode._inputs import checked_model
+from jaxgen._core.programs import Program
+from jaxgen._core.types import OwnCache, Tensor, Tree
+from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.model import UNCHANGED, Edit, Model, require_layers
+from jaxgen._protocols.wrapper import Wrapper
+from jaxgen.decode._request.inputs import checked_model
 from jaxgen.transforms._base import traceable
 
 _Intervention: TypeAlias = Callable[[Array, Array, Array], Array]
@@ -63,16 +63,18 @@ class _Intervened(Wrapper):
     ) -> tuple[Sequence[Array], Cache]:
         return self.model.call_layers(tokens, positions, mask, cache, self._before(edit, positions))
 
-    def _read(
+    def call_compiled(
         self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
     ) -> tuple[Tree, Cache]:
-        states, cache = self._read_layers(tokens, positions, mask, cache, UNCHANGED, layers=(-1,) * hidden)
+        states, cache = self.call_layers_compiled(tokens, positions, mask, cache, UNCHANGED, layers=(-1,) * hidden)
         return states.get(-1), cache
 
-    def _read_layers(
+    def call_layers_compiled(
         self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit, *, layers: tuple[int, ...]
     ) -> tuple[dict[int, Array], Cache]:
-        return self.model._read_layers(tokens, positions, mask, cache, self._before(edit, positions), layers=layers)
+        return self.model.call_layers_compiled(
+            tokens, positions, mask, cache, self._before(edit, positions), layers=layers
+        )
 
     def _before(self, edit: Edit, positions: Array) -> Edit:
         return jax.tree_util.Partial(_both, self.fn, positions, edit)

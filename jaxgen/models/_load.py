@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxgen._json import read_json
-from jaxgen._mesh import DATA, MODEL, automatic
-from jaxgen._model import Model
-from jaxgen.models._adapter import base_and_adapter, source_of
-from jaxgen.models._blueprint import architecture_of, blueprint, text_model
-from jaxgen.models._checkpoint import Checkpoint
-from jaxgen.models._files import Files
-from jaxgen.models._weights import read_weights
+from jaxgen._core.json import read_json
+from jaxgen._core.mesh import DATA, MODEL, automatic
+from jaxgen._protocols.model import Model
+from jaxgen.models._checkpoints.blueprint import architecture_of, blueprint, text_model
+from jaxgen.models._checkpoints.files import Files
+from jaxgen.models._checkpoints.placement import read_weights
+from jaxgen.models._checkpoints.tensors import Checkpoint
+from jaxgen.models._lora.peft import base_and_adapter, source_of
 
 _DTYPES = ("float32", "bfloat16", "float16")
 

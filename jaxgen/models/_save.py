@@ -9,13 +9,13 @@ import jax
 import numpy as np
 import safetensors.numpy
 
-from jaxgen._json import read_json
-from jaxgen._model import Model
-from jaxgen.models._aside import written_aside
-from jaxgen.models._blueprint import architecture_of, blueprint
-from jaxgen.models._lora import has_factors
-from jaxgen.models._quantized import Quantized
-from jaxgen.models._transformer import Transformer
+from jaxgen._core.json import read_json
+from jaxgen._protocols.model import Model
+from jaxgen.models._checkpoints.atomic_write import written_aside
+from jaxgen.models._checkpoints.blueprint import architecture_of, blueprint
+from jaxgen.models._formats.int8 import Quantized
+from jaxgen.models._layers.transformer import Transformer
+from jaxgen.models._lora.factors import has_factors
 
 _WEIGHTS = "model.safetensors"
 

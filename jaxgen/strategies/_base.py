@@ -4,8 +4,8 @@ from typing import ClassVar
 
 from jaxtyping import Array, Bool, Float
 
-from jaxgen._pytree import PyTree
-from jaxgen._types import Tree
+from jaxgen._core.pytree import PyTree
+from jaxgen._core.types import Tree
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.transforms._base import Setup

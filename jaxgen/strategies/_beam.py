@@ -5,9 +5,9 @@ from typing import ClassVar, Literal
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxgen._arguments import at_least_one
-from jaxgen._pytree import PyTree, converted, static, take_hypotheses
-from jaxgen._types import Tree
+from jaxgen._core.arguments import at_least_one
+from jaxgen._core.pytree import PyTree, converted, static, take_hypotheses
+from jaxgen._core.types import Tree
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._beam_rules import (
     BeamRules,

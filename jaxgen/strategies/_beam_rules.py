@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._logits import largest
-from jaxgen._pytree import take_hypotheses
-from jaxgen._types import Tensor
+from jaxgen._core.logits import largest
+from jaxgen._core.pytree import take_hypotheses
+from jaxgen._core.types import Tensor
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._pool import Pool

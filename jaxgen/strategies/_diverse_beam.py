@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxgen._arguments import at_least_one
-from jaxgen._pytree import converted, static
+from jaxgen._core.arguments import at_least_one
+from jaxgen._core.pytree import converted, static
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._beam_rules import (
     BeamRules,

@@ -4,9 +4,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxgen._pytree import PyTree, take_hypotheses
-from jaxgen._sums import sums
-from jaxgen._types import Tree
+from jaxgen._core.logits import sums
+from jaxgen._core.pytree import PyTree, take_hypotheses
+from jaxgen._core.types import Tree
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._prompts import Endings
 from jaxgen.transforms._base import Transform

@@ -5,9 +5,9 @@ from typing import ClassVar
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxgen._logits import logprob_of
-from jaxgen._pytree import static
-from jaxgen._types import Tree
+from jaxgen._core.logits import logprob_of
+from jaxgen._core.pytree import static
+from jaxgen._core.types import Tree
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import Hypotheses

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._pytree import PyTree, take_hypotheses, where_rows
-from jaxgen._types import Tensor
+from jaxgen._core.pytree import PyTree, take_hypotheses, where_rows
+from jaxgen._core.types import Tensor
 
 
 class FinishReason(enum.IntEnum):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._arguments import at_least_one
-from jaxgen._logits import log_normalizer, pick
-from jaxgen._pytree import converted, static, take_hypotheses
+from jaxgen._core.arguments import at_least_one
+from jaxgen._core.logits import log_normalizer, pick
+from jaxgen._core.pytree import converted, static, take_hypotheses
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses

@@ -5,9 +5,9 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxgen._logits import largest
-from jaxgen._pytree import PyTree
-from jaxgen._types import Tensor
+from jaxgen._core.logits import largest
+from jaxgen._core.pytree import PyTree
+from jaxgen._core.types import Tensor
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 
 DEAD_END = float(jnp.finfo(jnp.float32).min)

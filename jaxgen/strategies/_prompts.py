@@ -5,9 +5,9 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxgen._arguments import numpy_for
-from jaxgen._pytree import PyTree, first, static, take_hypotheses
-from jaxgen._types import Tensor, Tree
+from jaxgen._core.arguments import numpy_for
+from jaxgen._core.pytree import PyTree, first, static, take_hypotheses
+from jaxgen._core.types import Tensor, Tree
 from jaxgen.strategies._hypotheses import Hypotheses, newest, parents_of
 from jaxgen.transforms._base import Transform
 from jaxgen.transforms._context import Context, close_gaps

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxgen._arguments import at_least_one
-from jaxgen._logits import logprob_of
-from jaxgen._pytree import static
-from jaxgen._types import Tree
+from jaxgen._core.arguments import at_least_one
+from jaxgen._core.logits import logprob_of
+from jaxgen._core.pytree import static
+from jaxgen._core.types import Tree
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import Hypotheses

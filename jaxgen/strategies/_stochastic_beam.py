@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from jaxgen._arguments import at_least_one
-from jaxgen._logits import largest, log_softmax
-from jaxgen._pytree import PyTree, static, take_hypotheses, where_rows
+from jaxgen._core.arguments import at_least_one
+from jaxgen._core.logits import largest, log_softmax
+from jaxgen._core.pytree import PyTree, static, take_hypotheses, where_rows
 from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._beam_rules import continuations, gumbel_noise, whole_prompts
 from jaxgen.strategies._frontier import Frontier

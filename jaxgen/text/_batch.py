@@ -9,12 +9,12 @@ import numpy as np
 
 from jaxgen import decode
 from jaxgen.decode._generate import generate_planned
-from jaxgen.decode._plan import Plan
+from jaxgen.decode._request.plan import Plan
 from jaxgen.decode._stream import stream_planned
 from jaxgen.text._call import Call, Job
-from jaxgen.text._detokenize import texts_in_place
 from jaxgen.text._results import Ending, GeneratedText, TextChunk
-from jaxgen.text._transcript import Likeliest, Transcript
+from jaxgen.text._tokens.detokenize import texts_in_place
+from jaxgen.text._tokens.transcript import Likeliest, Transcript
 
 
 class Group(NamedTuple):

@@ -10,22 +10,22 @@ from jaxtyping import Array
 
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen._arguments import whole_number
-from jaxgen._model import Model
+from jaxgen._core.arguments import whole_number
+from jaxgen._protocols.model import Model
 from jaxgen.config._fields import LENGTHS
 from jaxgen.config._read import overlay, read_config
-from jaxgen.decode._plan import Draft, Plan
-from jaxgen.decode._planning import make_plan
-from jaxgen.text._chats import Chat, Tool, template_arguments
-from jaxgen.text._detokenize import Detokenizer
-from jaxgen.text._intake import Intake
-from jaxgen.text._languages import Languages
-from jaxgen.text._prompts import Prompt, blame
+from jaxgen.decode._request.drafts import Draft
+from jaxgen.decode._request.plan import Plan, make_plan
+from jaxgen.text._prompts.chats import Chat, Tool, template_arguments
+from jaxgen.text._prompts.forms import Prompt, blame
+from jaxgen.text._prompts.intake import Intake
 from jaxgen.text._rules import ban, constrain, strings
 from jaxgen.text._seeds import Seeds
-from jaxgen.text._stop_strings import StopStrings, stop_strings
-from jaxgen.text._tokenizer import Tokenizer
-from jaxgen.text._transcript import Transcript
+from jaxgen.text._tokens.detokenize import Detokenizer
+from jaxgen.text._tokens.languages import Languages
+from jaxgen.text._tokens.stop_strings import StopStrings, stop_strings
+from jaxgen.text._tokens.tokenizer import Tokenizer
+from jaxgen.text._tokens.transcript import Transcript
 from jaxgen.transforms._base import TransformLike, as_transform
 
 BATCH_SIZE = 16

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxgen import decode
-from jaxgen._model import Model
+from jaxgen._protocols.model import Model
 from jaxgen.text._starts import Starts, can_share, common_length
 
 

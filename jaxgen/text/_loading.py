@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from jaxgen._json import read_json
-from jaxgen._model import Model
+from jaxgen._core.json import read_json
+from jaxgen._protocols.model import Model
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -56,7 +56,7 @@ def load(
 
 def _is_adapter_alone(name: str | os.PathLike[str], place: dict[str, Any]) -> bool:
     """Whether a folder that a model has been loaded from holds neither a checkpoint nor a tokenizer."""
-    from jaxgen.models._files import Files
+    from jaxgen.models._checkpoints.files import Files
 
     return not any(map(Files(name, **place).find, ("config.json", "tokenizer_config.json")))
 

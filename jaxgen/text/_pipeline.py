@@ -11,22 +11,23 @@ from typing import TYPE_CHECKING, Any, Self
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxgen._arguments import whole_number
-from jaxgen._model import Model
+from jaxgen._core.arguments import whole_number
+from jaxgen._protocols.model import Model
 from jaxgen.config._read import read_config
-from jaxgen.decode._inputs import checked_model
-from jaxgen.text import _schedule, _scoring
+from jaxgen.decode._request.inputs import checked_model
+from jaxgen.text import _schedule
 from jaxgen.text._call import BATCH_SIZE, Call, Job
-from jaxgen.text._chats import Tool, template_arguments
-from jaxgen.text._intake import Intake
 from jaxgen.text._kept_prefix import KeptPrefix, starts_of
-from jaxgen.text._languages import Languages
 from jaxgen.text._loading import load
-from jaxgen.text._prompts import Prompt, each_prompt
+from jaxgen.text._prompts.chats import Tool, template_arguments
+from jaxgen.text._prompts.forms import Prompt, each_prompt
+from jaxgen.text._prompts.intake import Intake
 from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
+from jaxgen.text._scoring import passages as _scoring
 from jaxgen.text._session import Session
 from jaxgen.text._starts import Starts
-from jaxgen.text._tokenizer import Tokenizer
+from jaxgen.text._tokens.languages import Languages
+from jaxgen.text._tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

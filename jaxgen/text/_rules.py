@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from jaxgen import transforms as tx
-from jaxgen.text._tokenizer import Tokenizer
+from jaxgen.text._tokens.tokenizer import Tokenizer
 
 
 def strings(name: str, value: str | Iterable[str]) -> list[str]:

@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterable, Iterator, Sequence
 from tqdm.auto import tqdm
 
 from jaxgen.decode._generate_many import generate_many_planned
-from jaxgen.decode._plan import Plan
+from jaxgen.decode._request.plan import Plan
 from jaxgen.text import _batch
 from jaxgen.text._batch import Finished, Group
 from jaxgen.text._call import Call, Job

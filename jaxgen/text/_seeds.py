@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, UInt32
 
-from jaxgen._arguments import whole_number
+from jaxgen._core.arguments import whole_number
 
 _LIMIT, _WORD = 2**63, 2**32
 

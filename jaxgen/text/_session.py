@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from jaxgen.text._kept_prefix import KeptPrefix
-from jaxgen.text._prompts import Prompt
+from jaxgen.text._prompts.forms import Prompt
 from jaxgen.text._results import PipelineOutput, ScoredText, TextChunk
 
 if TYPE_CHECKING:

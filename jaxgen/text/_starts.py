@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from jaxgen import decode
-from jaxgen._model import Model
+from jaxgen._protocols.model import Model
 
 _SHORTEST = 32  # Reading fewer tokens takes about as long as the extra call that would share them.
 _KEPT = 8
@@ -36,7 +36,7 @@ def can_share(model: Model, longest: int) -> bool:
 
     An encoder looks ahead, and past a limit some rotary positions depend on the length of the whole text.
     """
-    return not model.is_encoder_decoder and longest <= (model._rotation_limit or longest)
+    return not model.is_encoder_decoder and longest <= (model.rope_switch_length or longest)
 
 
 class Starts:

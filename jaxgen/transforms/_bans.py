@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from jaxgen._arguments import check_in_vocabulary, is_traced, token_ids
-from jaxgen._buckets import power_of_two
-from jaxgen._pytree import static
+from jaxgen._core.arguments import check_in_vocabulary, is_traced, token_ids
+from jaxgen._core.buckets import power_of_two
+from jaxgen._core.pytree import static
 from jaxgen.transforms._base import Logits, Setup, Transform
 from jaxgen.transforms._builtin import Historic, at_tokens, token_back
 from jaxgen.transforms._context import Context

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from jaxgen._pytree import PyTree
-from jaxgen._types import Tree
+from jaxgen._core.pytree import PyTree
+from jaxgen._core.types import Tree
 from jaxgen.transforms._context import Context
 
 Logits: TypeAlias = Float[Array, "*rows vocab"]

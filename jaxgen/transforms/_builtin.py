@@ -6,8 +6,8 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._pytree import first
-from jaxgen._types import Tensor
+from jaxgen._core.pytree import first
+from jaxgen._core.types import Tensor
 from jaxgen.transforms._base import Logits, Setup, Transform
 from jaxgen.transforms._context import Context
 from jaxgen.transforms._settings import check_settings

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike
 
-from jaxgen._pytree import PyTree, expand_to, first
-from jaxgen._types import Tree
+from jaxgen._core.pytree import PyTree, expand_to, first
+from jaxgen._core.types import Tree
 
 UNLIMITED = 2**30
 """The budget where there is none. It leaves room for arithmetic in int32."""

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._pytree import static, where_rows
-from jaxgen._types import Tree
+from jaxgen._core.pytree import static, where_rows
+from jaxgen._core.types import Tree
 from jaxgen.transforms._base import Logits, Setup, Transform
 from jaxgen.transforms._context import Context
 

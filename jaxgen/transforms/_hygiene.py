@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from jaxgen._logits import log_softmax
+from jaxgen._core.logits import log_softmax
 from jaxgen.transforms._base import Logits, Transform
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from jaxgen._arguments import check_in_vocabulary
-from jaxgen._warn import warn
+from jaxgen._core.arguments import check_in_vocabulary
+from jaxgen._core.warn import warn
 from jaxgen.transforms._base import Logits, Setup, Transform
 from jaxgen.transforms._builtin import Historic, is_among
 from jaxgen.transforms._context import Context

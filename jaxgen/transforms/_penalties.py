@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxgen._pytree import first
+from jaxgen._core.pytree import first
 from jaxgen.transforms._base import Logits, Transform
 from jaxgen.transforms._builtin import Historic, at_tokens, source_of, token_back
 from jaxgen.transforms._context import Context

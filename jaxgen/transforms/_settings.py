@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from jaxgen._arguments import is_traced
-from jaxgen._pytree import Converter, PyTree, expand_to, static
-from jaxgen._types import Tensor
+from jaxgen._core.arguments import is_traced
+from jaxgen._core.pytree import Converter, PyTree, expand_to, static
+from jaxgen._core.types import Tensor
 
 PerPrompt: TypeAlias = Any
 """A number, or a sequence or array with one number per prompt."""

@@ -4,9 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxgen._logits import largest
-from jaxgen._sums import sums
-from jaxgen._types import Tensor
+from jaxgen._core.logits import largest, sums
+from jaxgen._core.types import Tensor
 
 SHORTLIST = 64
 """How many of the likeliest tokens are tried before the whole vocabulary is searched."""

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxgen._arguments import check_in_vocabulary, is_traced, token_ids
-from jaxgen._buckets import power_of_two
-from jaxgen._pytree import PyTree, static
+from jaxgen._core.arguments import check_in_vocabulary, is_traced, token_ids
+from jaxgen._core.buckets import power_of_two
+from jaxgen._core.pytree import PyTree, static
 from jaxgen.transforms._base import Logits, Setup
 from jaxgen.transforms._settings import check_rows, prompts_in
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxgen._arguments import is_traced, whole_number
-from jaxgen._buckets import power_of_two
-from jaxgen._logits import largest, log_normalizer, log_softmax
-from jaxgen._pytree import static
+from jaxgen._core.arguments import is_traced, whole_number
+from jaxgen._core.buckets import power_of_two
+from jaxgen._core.logits import largest, log_normalizer, log_softmax
+from jaxgen._core.pytree import static
 from jaxgen.transforms._base import Logits, Transform
 from jaxgen.transforms._builtin import Builtin
 from jaxgen.transforms._settings import PerPrompt, Setting

@@ -13,8 +13,8 @@ from benchmarks.report import line, table
 from benchmarks.workloads import CONFIGS, LLAMA_8B
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen.models._blueprint import blueprint
-from jaxgen.models._quantized import Quantized
+from jaxgen.models._checkpoints.blueprint import blueprint
+from jaxgen.models._formats.int8 import Quantized
 
 LLAMA = CONFIGS[LLAMA_8B]
 EXPERTS, CHOSEN = 32, 4

@@ -5,7 +5,7 @@ import numpy as np
 from jax.experimental import topologies
 
 from compilers.cases import check
-from jaxgen.models._weights import sharding_of
+from jaxgen.models._checkpoints.placement import sharding_of
 
 DATA, MODEL = 2, 2
 

@@ -13,7 +13,7 @@ from support.constrained import accepted, babbler, tokenizer, toy_tokenizer, wra
 from tokenizers import decoders
 
 from jaxgen import constraints, decode
-from jaxgen._vocabulary import vocabulary_of
+from jaxgen._core.vocabulary import vocabulary_of
 from jaxgen.models import from_function
 
 

@@ -11,8 +11,8 @@ import pytest
 from support import toys
 
 from jaxgen import decode, save_model
-from jaxgen.models import _stack
-from jaxgen.models._random import random_model
+from jaxgen.models._checkpoints.random import random_model
+from jaxgen.models._layers import stack as _stack
 
 MEASURE = """
 import json, re, sys

@@ -13,8 +13,8 @@ import transformers
 from tokenizers import decoders, normalizers, pre_tokenizers
 
 from jaxgen import constraints, decode
-from jaxgen._model import Cache
-from jaxgen._pytree import PyTree, static
+from jaxgen._core.pytree import PyTree, static
+from jaxgen._protocols.model import Cache
 from jaxgen.transforms import Setup
 
 _HUB = {"gpt2": "distilbert/distilgpt2", "smollm2": "HuggingFaceTB/SmolLM2-135M", "t5": "google-t5/t5-small"}

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgen.models import from_function
-from jaxgen.models._random import random_model
+from jaxgen.models._checkpoints.random import random_model
 
 VOCAB = 24
 EOS = 3

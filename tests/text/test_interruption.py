@@ -11,7 +11,7 @@ from support.spelling import as_joined, reciting
 
 import jaxgen
 from jaxgen import decode
-from jaxgen.decode import _loop
+from jaxgen.decode._decoding import loop as _loop
 from jaxgen.text import _batch
 
 SCRIPTS = {"a": " the cat sat on the mat", "b": " on", "the": " cat sat"}

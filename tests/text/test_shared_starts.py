@@ -105,7 +105,7 @@ def test_a_start_is_not_shared_where_what_follows_changes_how_it_is_read(pipe, m
 
     assert cached(families.pipeline("t5", {"max_new_tokens": NEW})) == 0
     for limit, expected in ((62, 0), (63, 3 * 60)):
-        monkeypatch.setattr(type(pipe.model), "_rotation_limit", limit)
+        monkeypatch.setattr(type(pipe.model), "rope_switch_length", limit)
         assert cached(pipe) == expected
 
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeAlias
 
-from jaxgen.models._layers import Embedding
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._layers.basic import Embedding
+from jaxgen.models._layers.transformer import Transformer
 
 Config: TypeAlias = Mapping[str, Any]
 

@@ -4,12 +4,12 @@ from typing import Any
 
 from jaxgen.models._architectures import fairseq
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head
-from jaxgen.models._block import Block
-from jaxgen.models._layers import Embedding, Norm
-from jaxgen.models._positions import LearnedPositions
-from jaxgen.models._stack import Stack
-from jaxgen.models._stored import Stored
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._formats.stored import Stored
+from jaxgen.models._layers.basic import Embedding, Norm
+from jaxgen.models._layers.block import Block
+from jaxgen.models._layers.positions import LearnedPositions
+from jaxgen.models._layers.stack import Stack
+from jaxgen.models._layers.transformer import Transformer
 
 SIDES = "encoder", "decoder"
 _OUTPUT_BIAS = "final_logits_bias"

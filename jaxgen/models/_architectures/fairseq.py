@@ -1,9 +1,9 @@
 """The block of the models that came from fairseq and its relatives, which all name its tensors alike."""
 
 from jaxgen.models._architectures.architecture import head_size
-from jaxgen.models._attention import CrossAttention, SelfAttention
-from jaxgen.models._block import Block
-from jaxgen.models._layers import FeedForward, Linear, Norm
+from jaxgen.models._layers.attention import CrossAttention, SelfAttention
+from jaxgen.models._layers.basic import FeedForward, Linear, Norm
+from jaxgen.models._layers.block import Block
 
 EPSILON = 1e-5
 

@@ -2,9 +2,9 @@
 
 from jaxgen.models._architectures import llama
 from jaxgen.models._architectures.architecture import FULL, SLIDING, Config, layer_type
-from jaxgen.models._block import Block
-from jaxgen.models._layers import Norm
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._layers.basic import Norm
+from jaxgen.models._layers.block import Block
+from jaxgen.models._layers.transformer import Transformer
 
 
 class Gemma2(llama.Llama):

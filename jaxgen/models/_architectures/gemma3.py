@@ -2,8 +2,8 @@
 
 from jaxgen.models._architectures import gemma2
 from jaxgen.models._architectures.architecture import FULL, SLIDING, Config, layer_type, text_config
-from jaxgen.models._layers import Norm
-from jaxgen.models._rotary import Rotary, rotary_of
+from jaxgen.models._layers.basic import Norm
+from jaxgen.models._layers.rotary import Rotary, rotary_of
 
 
 class Gemma3(gemma2.Gemma2):

@@ -1,12 +1,12 @@
 """GPT-2: learned positions, norms first, and projections stored transposed."""
 
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, head_size, output_head
-from jaxgen.models._attention import SelfAttention
-from jaxgen.models._block import Block
-from jaxgen.models._layers import Embedding, FeedForward, Linear, Norm
-from jaxgen.models._positions import LearnedPositions
-from jaxgen.models._stack import Stack
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._layers.attention import SelfAttention
+from jaxgen.models._layers.basic import Embedding, FeedForward, Linear, Norm
+from jaxgen.models._layers.block import Block
+from jaxgen.models._layers.positions import LearnedPositions
+from jaxgen.models._layers.stack import Stack
+from jaxgen.models._layers.transformer import Transformer
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:

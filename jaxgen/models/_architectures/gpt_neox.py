@@ -1,12 +1,12 @@
 """GPT-NeoX (Pythia): partial rotation, and attention and the feed-forward layer side by side."""
 
 from jaxgen.models._architectures.architecture import Architecture, Config, head_size, output_head
-from jaxgen.models._attention import SelfAttention
-from jaxgen.models._block import Block
-from jaxgen.models._layers import Embedding, FeedForward, Linear, Norm
-from jaxgen.models._rotary import rotary_of
-from jaxgen.models._stack import Stack
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._layers.attention import SelfAttention
+from jaxgen.models._layers.basic import Embedding, FeedForward, Linear, Norm
+from jaxgen.models._layers.block import Block
+from jaxgen.models._layers.rotary import rotary_of
+from jaxgen.models._layers.stack import Stack
+from jaxgen.models._layers.transformer import Transformer
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:

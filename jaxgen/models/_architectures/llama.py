@@ -3,13 +3,13 @@
 from typing import Any
 
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head
-from jaxgen.models._attention import SelfAttention
-from jaxgen.models._block import Block, Mixer
-from jaxgen.models._experts import Experts
-from jaxgen.models._layers import Embedding, FeedForward, Linear, Norm
-from jaxgen.models._rotary import Rotary, rotary_of
-from jaxgen.models._stack import Stack
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._layers.attention import SelfAttention
+from jaxgen.models._layers.basic import Embedding, FeedForward, Linear, Norm
+from jaxgen.models._layers.block import Block, Mixer
+from jaxgen.models._layers.experts import Experts
+from jaxgen.models._layers.rotary import Rotary, rotary_of
+from jaxgen.models._layers.stack import Stack
+from jaxgen.models._layers.transformer import Transformer
 
 
 class Llama:

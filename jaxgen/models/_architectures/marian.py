@@ -2,8 +2,8 @@
 
 from jaxgen.models._architectures import bart
 from jaxgen.models._architectures.architecture import HEAD, Config
-from jaxgen.models._positions import LearnedPositions, SinusoidalPositions
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._layers.positions import LearnedPositions, SinusoidalPositions
+from jaxgen.models._layers.transformer import Transformer
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:

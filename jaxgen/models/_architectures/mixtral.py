@@ -1,8 +1,8 @@
 """Mixtral: Llama with routed experts, and perhaps a sliding window."""
 
 from jaxgen.models._architectures import llama
-from jaxgen.models._experts import Experts
-from jaxgen.models._layers import Embedding
+from jaxgen.models._layers.basic import Embedding
+from jaxgen.models._layers.experts import Experts
 
 
 class Mixtral(llama.Llama):

@@ -1,8 +1,8 @@
 """OLMo 2: Llama with its norms on each layer's result, and on the queries and the keys of all heads together."""
 
 from jaxgen.models._architectures import llama
-from jaxgen.models._block import Block
-from jaxgen.models._layers import Norm
+from jaxgen.models._layers.basic import Norm
+from jaxgen.models._layers.block import Block
 
 
 class Olmo2(llama.Llama):

@@ -2,10 +2,10 @@
 
 from jaxgen.models._architectures import fairseq
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head
-from jaxgen.models._layers import Embedding, Linear, Norm
-from jaxgen.models._positions import LearnedPositions
-from jaxgen.models._stack import Stack
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._layers.basic import Embedding, Linear, Norm
+from jaxgen.models._layers.positions import LearnedPositions
+from jaxgen.models._layers.stack import Stack
+from jaxgen.models._layers.transformer import Transformer
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:

@@ -1,8 +1,8 @@
 """Phi-3: Llama with projections that the checkpoint fuses, partial rotation, and perhaps a sliding window."""
 
 from jaxgen.models._architectures import llama
-from jaxgen.models._layers import FeedForward
-from jaxgen.models._rotary import Rotary, rotary_of
+from jaxgen.models._layers.basic import FeedForward
+from jaxgen.models._layers.rotary import Rotary, rotary_of
 
 
 class Phi3(llama.Llama):

@@ -1,7 +1,7 @@
 """Qwen3: Qwen2 with a norm on each query and key head in place of the biases."""
 
 from jaxgen.models._architectures import llama, qwen2
-from jaxgen.models._layers import Norm
+from jaxgen.models._layers.basic import Norm
 
 
 class Qwen3(llama.Llama):

@@ -2,12 +2,12 @@
 
 from jaxgen.models._architectures import qwen3
 from jaxgen.models._architectures.architecture import FULL, Config, layer_type, text_config
-from jaxgen.models._block import Mixer
-from jaxgen.models._convolutions import CausalConvolution
-from jaxgen.models._delta_net import GatedDeltaNet
-from jaxgen.models._layers import Linear, Norm
-from jaxgen.models._rotary import Rotary, rotary_of
-from jaxgen.models._stored import Stored
+from jaxgen.models._formats.stored import Stored
+from jaxgen.models._layers.basic import Linear, Norm
+from jaxgen.models._layers.block import Mixer
+from jaxgen.models._layers.convolutions import CausalConvolution
+from jaxgen.models._layers.delta_net import GatedDeltaNet
+from jaxgen.models._layers.rotary import Rotary, rotary_of
 
 _LINEAR = "linear_attention"
 

@@ -1,8 +1,8 @@
 """Qwen3-MoE: Qwen3 with routed experts in some or all of its layers."""
 
 from jaxgen.models._architectures import qwen3
-from jaxgen.models._experts import Experts
-from jaxgen.models._layers import Embedding, FeedForward
+from jaxgen.models._layers.basic import Embedding, FeedForward
+from jaxgen.models._layers.experts import Experts
 
 
 class Qwen3Moe(qwen3.Qwen3):

@@ -2,7 +2,7 @@
 
 from jaxgen.models._architectures import llama
 from jaxgen.models._architectures.architecture import FULL, SLIDING, layer_type
-from jaxgen.models._rotary import Rotary
+from jaxgen.models._layers.rotary import Rotary
 
 
 class SmolLM3(llama.Llama):

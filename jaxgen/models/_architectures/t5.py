@@ -1,12 +1,12 @@
 """T5, v1.0 and v1.1 (Flan-T5): relative position biases, RMS norms first, no biases, and unscaled attention."""
 
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head
-from jaxgen.models._attention import CrossAttention, SelfAttention
-from jaxgen.models._block import Block
-from jaxgen.models._layers import Embedding, FeedForward, Linear, Norm
-from jaxgen.models._positions import RelativeBias
-from jaxgen.models._stack import Stack
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._layers.attention import CrossAttention, SelfAttention
+from jaxgen.models._layers.basic import Embedding, FeedForward, Linear, Norm
+from jaxgen.models._layers.block import Block
+from jaxgen.models._layers.positions import RelativeBias
+from jaxgen.models._layers.stack import Stack
+from jaxgen.models._layers.transformer import Transformer
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:

@@ -2,11 +2,11 @@
 
 from jaxgen.models._architectures import bart, fairseq
 from jaxgen.models._architectures.architecture import Architecture, Config, output_head
-from jaxgen.models._convolutions import SpectrogramEmbedding
-from jaxgen.models._layers import Embedding, Norm
-from jaxgen.models._positions import LearnedPositions
-from jaxgen.models._stack import Stack
-from jaxgen.models._transformer import Transformer
+from jaxgen.models._layers.basic import Embedding, Norm
+from jaxgen.models._layers.convolutions import SpectrogramEmbedding
+from jaxgen.models._layers.positions import LearnedPositions
+from jaxgen.models._layers.stack import Stack
+from jaxgen.models._layers.transformer import Transformer
 
 
 def _build(config: Config, optional: frozenset[str]) -> Transformer:

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._buckets import largest_divisor
-from jaxgen._cache import Cache
-from jaxgen._mesh import DATA, MODEL, mesh_of, place
-from jaxgen.models._attend import attend
-from jaxgen.models._segments import Pattern, Segment
+from jaxgen._core.buckets import largest_divisor
+from jaxgen._core.mesh import DATA, MODEL, mesh_of, place
+from jaxgen._protocols.cache import Cache
+from jaxgen.models._kernels.attention import attend
+from jaxgen.models._kernels.segments import Pattern, Segment
 
 T = TypeVar("T")
 
@@ -107,7 +107,7 @@ class AttentionCache(Cache):
         placed = Cache.place(self.replace(_of_batch=None), row, other.replace(_of_batch=None))
         return on_mesh(mesh_of(other), placed.replace(_of_batch=self._of_batch))
 
-    def _share(self, roomy: Self, slots: int) -> Self:
+    def share_prefix(self, roomy: Self, slots: int) -> Self:
         return self._afresh(len(roomy._length), 1, slots).replace(_of_batch=on_mesh(mesh_of(self), self._frozen()))
 
     @property

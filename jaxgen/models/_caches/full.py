@@ -7,9 +7,9 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Int
 
-from jaxgen._pytree import take_hypotheses
+from jaxgen._core.pytree import take_hypotheses
 from jaxgen.models._caches.attention import AttentionCache
-from jaxgen.models._segments import Segment
+from jaxgen.models._kernels.segments import Segment
 
 _WIDEST_MASKED_BEAM = 8
 """Up to this width, beams see their ancestors through a mask, which copies nothing but multiplies the arithmetic."""

@@ -2,7 +2,7 @@
 
 from jaxtyping import Array, PyTree
 
-from jaxgen._cache import Cache
+from jaxgen._protocols.cache import Cache
 
 
 class RecurrentCache(Cache):

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._cache import Cache
-from jaxgen.models._attend import attend
-from jaxgen.models._segments import Pattern, Segment
+from jaxgen._protocols.cache import Cache
+from jaxgen.models._kernels.attention import attend
+from jaxgen.models._kernels.segments import Pattern, Segment
 
 
 class SourceCache(Cache):

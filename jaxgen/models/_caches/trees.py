@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._cache import Cache
-from jaxgen._pytree import static
+from jaxgen._core.pytree import static
+from jaxgen._protocols.cache import Cache
 from jaxgen.models._caches.attention import AttentionCache
 from jaxgen.models._caches.full import FullCache
 
@@ -22,7 +22,7 @@ class Caches(Cache):
     members: tuple[Any, ...]
 
 
-class LateFork(Cache):
+class LazyFork(Cache):
     """A block's cache that is forked only while the block runs, so that a last pass holds one layer's new keys."""
 
     _unforked: Any

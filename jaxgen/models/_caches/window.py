@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Int
 
-from jaxgen._arguments import whole_number
-from jaxgen._pytree import static
+from jaxgen._core.arguments import whole_number
+from jaxgen._core.pytree import static
 from jaxgen.models._caches.attention import AttentionCache
-from jaxgen.models._segments import Segment
+from jaxgen.models._kernels.segments import Segment
 
 
 class WindowCache(AttentionCache):
@@ -34,7 +34,7 @@ class WindowCache(AttentionCache):
     def _afresh(self, batch: int, width: int, slots: int) -> Self:
         return super()._afresh(batch, width, min(slots, self.window)).replace(_oldest=jnp.zeros(batch, jnp.int32))
 
-    def _with_slack(self, tokens: int) -> Self:
+    def with_rewind_room(self, tokens: int) -> Self:
         if self._slots < self.window or self._slots == self.window + tokens:
             return self
         size = self.window + tokens
@@ -42,7 +42,7 @@ class WindowCache(AttentionCache):
         keys, values = (jnp.take_along_axis(x, slots, axis=3) for x in (self._keys, self._values))
         return self.replace(_keys=keys, _values=values, _oldest=jnp.maximum(self._oldest, self._length - size))
 
-    def _earliest(self) -> Int[Array, " batch"]:
+    def rewind_limit(self) -> Int[Array, " batch"]:
         return jnp.where(self._oldest > 0, self._oldest + self.window - 1, 0)
 
     def _window(self, asked: int | None) -> int:

@@ -1,0 +1,1 @@
+"""What every layer of the package uses: pytrees, compiled programs, meshes, buckets and checks of arguments."""

@@ -1,0 +1,35 @@
+"""Refuses a request that cannot fit, before anything is allocated."""
+
+import contextlib
+import functools
+import math
+import os
+from pathlib import Path
+
+import jax
+
+from jaxgen._core.types import Tree
+
+
+def size_of(tree: Tree) -> int:
+    """The bytes in a pytree of arrays, which may be abstract."""
+    return sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree) if hasattr(leaf, "dtype"))
+
+
+def require_memory(size: int, request: str) -> None:
+    if size > _capacity():
+        needed, present = (f"{amount / 2**30:,.1f} GiB" for amount in (size, _capacity()))
+        raise ValueError(f"{request} would need at least {needed} of memory, and there is {present}")
+
+
+@functools.cache
+def _capacity() -> float:
+    """The memory of all devices together. It is an upper bound, so only a request that is sure to fail is refused."""
+    if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
+        return limit * jax.device_count()
+    capacity = math.inf
+    with contextlib.suppress(AttributeError, ValueError, OSError):
+        capacity = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with contextlib.suppress(ValueError, OSError):
+        capacity = min(capacity, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return capacity * jax.process_count()

@@ -1,0 +1,1 @@
+"""What decoding asks of a model and its cache. The public names are in `jaxgen.decode`."""

@@ -1,0 +1,188 @@
+"""What the loop asks of a model."""
+
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, ClassVar, TypeAlias
+
+import jax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgen._core.programs import Program
+from jaxgen._core.types import OwnCache, Tree
+from jaxgen._protocols.cache import Cache
+
+__all__ = ["Cache", "Model"]
+
+Edit: TypeAlias = Callable[[Array, Any], Array]
+"""From a block's output and its index to what replaces it. Those that jaxgen makes are pytrees."""
+
+UNCHANGED: Edit = jax.tree_util.Partial(lambda hidden, layer: hidden)
+
+
+class Model:
+    """The protocol of a model: a pytree whose leaves are its weights. Subclass it, and write three methods.
+
+    Attributes:
+        vocab_size: The width of the logits.
+        eos_token_id: The default end id or ids.
+        pad_token_id: The default filler past a row's end.
+        max_positions: The size of the position table. Going past it is an error.
+        trained_positions: For a model with no table, the length it was trained on. Going past it warns.
+        decoder_start_token_id: The token that an encoder-decoder's output starts from. `None` for a decoder.
+        source_vocab_size: The encoder's vocabulary, if it is not the decoder's.
+        generation_config: The checkpoint's own generation settings.
+        hidden_state_widths: For a model that defines `call_layers`, the width of each state that it returns.
+
+    Example:
+        ```python
+        @jax.tree_util.register_dataclass
+        @dataclasses.dataclass
+        class Bigram(decode.Model):
+            table: jax.Array
+            vocab_size = 5
+
+            def init_cache(self, batch, slots, encoded=None):
+                return models.Caches(())
+
+            def __call__(self, tokens, positions, mask, cache):
+                return self.table[tokens], cache
+
+            def logits(self, hidden):
+                return hidden
+
+
+        assert decode.generate(Bigram(jnp.eye(5)), [[2]], max_new_tokens=2).tolist() == [[[2, 2]]]
+        ```
+    """
+
+    vocab_size: int
+    eos_token_id: int | tuple[int, ...] = ()
+    pad_token_id: int | None = None
+    max_positions: int | None = None
+    trained_positions: int | None = None
+    decoder_start_token_id: int | None = None
+    source_vocab_size: int | None = None
+    generation_config: Mapping[str, Any] = MappingProxyType({})
+    hidden_state_widths: tuple[int, ...] | None = None
+
+    computes_empty_slots: ClassVar[bool] = False  # Whether an empty slot of the cache costs a step as much as a token.
+    rope_switch_length: int | None = None  # The length past which all positions are rotated in another way.
+    rope_is_dynamic: bool = False  # Whether that way goes on changing with the length.
+
+    @property
+    def is_encoder_decoder(self) -> bool:
+        """Whether `input_ids` is a source for `encode`."""
+        return self.decoder_start_token_id is not None
+
+    def encode(self, source: Tree, mask: Array | None) -> Tree:
+        """Encoder-decoders only: reads the source once. The result is handed to `init_cache`.
+
+        `source` is right-padded `[batch, length]` ids, and `mask` marks the real ones. If the call had `source=`, it is
+        that pytree, and `mask` is `None`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has a decoder_start_token_id, so it must define encode")
+
+    def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Cache:
+        """Makes an empty cache for `batch` prompts of up to `slots` tokens, with one hypothesis each."""
+        raise NotImplementedError(f"{type(self).__name__} must define init_cache")
+
+    def __call__(
+        self,
+        tokens: Int[Array, "batch n new"],
+        positions: Int[Array, "batch n new"],
+        mask: Bool[Array, "batch n new"],
+        cache: OwnCache,
+    ) -> tuple[Float[Array, "batch n new hidden"], Cache]:
+        """Feeds new tokens to each hypothesis, and returns their hidden states and the cache that includes them.
+
+        Positions count a row's real tokens from 0. Real tokens come first; those whose `mask` is false must leave no
+        trace in the cache. No position lies outside the position table.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define __call__")
+
+    def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
+        """Projects hidden states onto the vocabulary."""
+        raise NotImplementedError(f"{type(self).__name__} must define logits")
+
+    def call_layers(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit
+    ) -> tuple[Sequence[Float[Array, "batch n new width"]], Cache]:
+        """Optional, for hidden states and `intervene`: `__call__`, with `edit(x, i)` in place of block i's output `x`.
+
+        It returns the input of the first block and then each block's edited output, of which the last is made into
+        what `logits` takes.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has hidden_state_widths, so it must define call_layers")
+
+    def embeddings_for(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
+        """Optional, for `prefill(embeddings=)`: the vectors of tokens, before anything that depends on position.
+
+        A model that defines it takes `[batch, n, new, width]` vectors in place of `tokens` in `__call__` and
+        `call_layers`.
+        """
+        raise TypeError(f"{type(self).__name__} takes no embeddings: it does not define embeddings_for")
+
+    @property
+    def own_prefixes(self) -> "list[tuple[Model, Array]]":
+        """The parts of this model that have read something before position 0, and how many tokens in each row."""
+        return []
+
+    @property
+    def cache_owner(self) -> Tree:
+        """The weights whose shapes tell whether a prefix fits this model."""
+        return self
+
+    # The passes over many tokens call these, so that a model may run them as several small programs.
+
+    def call_compiled(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
+    ) -> tuple[Tree, Cache]:
+        """`__call__`, compiled. It uses up the cache that it is given, and returns hidden states only if asked to."""
+        return _call(self, tokens, positions, mask, cache, hidden=hidden)
+
+    def call_layers_compiled(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit, *, layers: tuple[int, ...]
+    ) -> tuple[dict[int, Array], Cache]:
+        """`call_layers`, compiled, for some of the layers. It uses up the cache that it is given."""
+        return _call_layers(self, tokens, positions, mask, cache, edit, layers=layers)
+
+    @property
+    def lazy_fork(self) -> Callable[[OwnCache, int, int], Cache] | None:
+        """From a cache, a width and slots to a stand-in for the fork, which serves one last pass in less memory."""
+        return None
+
+    def encode_compiled(self, source: Tree, mask: Array | None) -> Tree:
+        """`encode`, compiled."""
+        return _encode(self, source, mask)
+
+
+def require_layers(model: Model, need: str) -> tuple[int, ...]:
+    """The widths of the model's hidden states."""
+    if model.hidden_state_widths is None:
+        raise TypeError(
+            f"{need} needs the model's layers, and {type(model).__name__} offers none: "
+            "it does not define call_layers and hidden_state_widths"
+        )
+    return tuple(model.hidden_state_widths)
+
+
+def _read_tokens(
+    model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache, *, hidden: bool
+) -> tuple[Array | None, Cache]:
+    states, cache = model(tokens, positions, mask, cache)
+    return states if hidden else None, cache
+
+
+def _read_some_layers(
+    model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache, edit: Edit, *, layers: tuple[int, ...]
+) -> tuple[dict[int, Array], Cache]:
+    states, cache = model.call_layers(tokens, positions, mask, cache, edit)
+    return {layer: states[layer] for layer in layers}, cache
+
+
+_call, _call_layers = Program(_read_tokens, donate=4), Program(_read_some_layers, donate=4)
+
+
+@Program
+def _encode(model: Model, source: Tree, mask: Array | None) -> Tree:
+    return model.encode(source, mask)

@@ -1,0 +1,144 @@
+"""What generating and stepping return."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgen._core.pytree import PyTree
+from jaxgen.decode._request.prefix import Prefix
+from jaxgen.decode._scoring.results import Scores
+
+
+class Generation(PyTree):
+    """N results for each prompt. Beam results are sorted best first. Past a result's end, float fields are 0.
+
+    Attributes:
+        tokens: The new tokens, the end token included; then `pad_token_id`.
+        lengths: How many of them are real.
+        mask: Which of them are real.
+        logprobs: The model's own log-probability of each token, before any transform.
+        token_scores: After transforms. Greedy and sampling: the log-probability under the distribution that chose
+            the token. Beam search: what was added to the beam's total.
+        scores: The sum of `token_scores`; for beams, divided by `lengths ** length_penalty`.
+        total_logprob: The sum of `logprobs`.
+        perplexity: `exp(-total_logprob / lengths)`; 1 for an empty result.
+        finish_reason: A `FinishReason`.
+        top_tokens: With `top_logprobs=k`, the model's k likeliest tokens at each position.
+        top_logprobs: Their log-probabilities, before any transform.
+        logits: With `return_logits`, the distribution at each position along the result's own path.
+        hidden: With `return_hidden`, the float32 states from which each token was predicted, along that path.
+        prefix: With `return_prefix`, a row for each result: row `b * N + n` is prompt b followed by its result n.
+    """
+
+    tokens: Int[Array, "batch n steps"]
+    lengths: Int[Array, "batch n"]
+    mask: Bool[Array, "batch n steps"]
+    logprobs: Float[Array, "batch n steps"]
+    token_scores: Float[Array, "batch n steps"]
+    scores: Float[Array, "batch n"]
+    total_logprob: Float[Array, "batch n"]
+    perplexity: Float[Array, "batch n"]
+    finish_reason: Int[Array, "batch n"]
+    top_tokens: Int[Array, "batch n steps k"] | None = None
+    top_logprobs: Float[Array, "batch n steps k"] | None = None
+    logits: Float[Array, "batch n steps vocab"] | None = None
+    prefix: Prefix | None = None
+    hidden: Float[Array, "batch n steps layers width"] | None = None
+
+    def tolist(self) -> list[list[list[int]]]:
+        """The real tokens, as `[batch][n][length]` lists."""
+
+        def real(tokens: Any, length: Any) -> Any:
+            return tokens[:length] if isinstance(length, int) else list(map(real, tokens, length))
+
+        return real(np.asarray(self.tokens).tolist(), np.asarray(self.lengths).tolist())
+
+
+class StepInfo(PyTree):
+    """What one call of `step` added. The fields are those of `Step`."""
+
+    tokens: Int[Array, "batch n"]
+    logprobs: Float[Array, "batch n"]
+    token_scores: Float[Array, "batch n"]
+    totals: Float[Array, "batch n"]
+    mask: Bool[Array, "batch n"]
+    finished: Bool[Array, "batch n"]
+    parents: Int[Array, "batch n"]
+    top_tokens: Int[Array, "batch n k"] | None = None
+    top_logprobs: Float[Array, "batch n k"] | None = None
+    hidden: Float[Array, "batch n layers width"] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """One token position of a stream, as NumPy arrays. Under beam search N is the beam width, and these are live beams.
+
+    Attributes:
+        index: 0, 1, 2, ...
+        tokens: The token at this position; `pad_token_id` where `mask` is false.
+        logprobs: The model's own log-probability of it.
+        token_scores: Its score after transforms.
+        totals: The running sum of `token_scores`, with no length penalty.
+        mask: Whether this token is real.
+        finished: Whether the hypothesis has now ended. Under beam search: the prompt is done, or the lane is empty.
+        parents: Which hypothesis of the last step each one extends.
+        sequences: Each hypothesis so far.
+        committed: For each prompt, the tokens that all its results will start with. It only grows.
+        committed_logprobs: The model's own log-probabilities of those.
+        top_tokens: With `top_logprobs=k`, the model's k likeliest tokens at this position.
+        top_logprobs: Their log-probabilities, before any transform.
+        hidden: With `return_hidden`, the states from which this token was predicted.
+    """
+
+    index: int
+    tokens: Int[np.ndarray, "batch n"]
+    logprobs: Float[np.ndarray, "batch n"]
+    token_scores: Float[np.ndarray, "batch n"]
+    totals: Float[np.ndarray, "batch n"]
+    mask: Bool[np.ndarray, "batch n"]
+    finished: Bool[np.ndarray, "batch n"]
+    parents: Int[np.ndarray, "batch n"]
+    sequences: Int[np.ndarray, "batch n steps"]
+    committed: list[np.ndarray]
+    committed_logprobs: list[np.ndarray]
+    top_tokens: Int[np.ndarray, "batch n k"] | None = dataclasses.field(default=None, init=False)
+    top_logprobs: Float[np.ndarray, "batch n k"] | None = dataclasses.field(default=None, init=False)
+    hidden: Float[np.ndarray, "batch n layers width"] | None = dataclasses.field(default=None, init=False)
+
+    @classmethod
+    def _of(cls, **fields: Any) -> "Step":
+        """The optional fields are attributes of a step only if they were asked for."""
+        step = cls(**{field.name: fields.pop(field.name) for field in dataclasses.fields(cls) if field.init})
+        vars(step).update(fields)
+        return step
+
+
+Result = TypeVar("Result", Generation, Scores)
+
+
+def perplexity(total_logprob: Array, count: Array) -> Array:
+    return jnp.exp(-total_logprob / jnp.maximum(count, 1))
+
+
+def trim(result: Result, batch: int, steps: int) -> Result:
+    """Cuts off the rows of filler, and the filler of the per-token fields."""
+    axis: int = result.total_logprob.ndim
+
+    def cut(field: Any) -> Any:
+        if len(field) == batch and (field.ndim <= axis or field.shape[axis] == steps):
+            return field
+        index = (slice(batch), *(slice(None),) * (axis - 1), slice(steps))[: field.ndim]
+        if (
+            isinstance(field, jax.core.Tracer)
+            or not getattr(field, "is_fully_addressable", False)
+            or field.nbytes > 2**26
+        ):
+            return field[index]
+        # Slicing on the device would compile a small program for every length.
+        return jax.device_put(np.asarray(field)[index], field.sharding if field.committed else None)
+
+    return jax.tree.map(cut, result)

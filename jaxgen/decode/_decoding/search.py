@@ -1,0 +1,136 @@
+"""The half of a step that knows no model: from logits to the next hypotheses."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxgen._core.logits import log_normalizer
+from jaxgen._core.programs import Program
+from jaxgen._core.pytree import PyTree, first, where_rows
+from jaxgen._core.types import Tensor, Tree
+from jaxgen.decode._decoding.guidance import guided
+from jaxgen.decode._decoding.prediction import Prediction
+from jaxgen.decode._decoding.results import Generation, perplexity
+from jaxgen.decode._request.plan import Plan
+from jaxgen.strategies._frontier import Frontier, usable
+from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest, unstarted
+from jaxgen.strategies._prompts import Endings, Prompts
+from jaxgen.transforms._base import apply, initial_state
+
+
+class Search(PyTree):
+    """The progress of each prompt. Every leaf has one row per prompt."""
+
+    prompts: Prompts
+    live: Hypotheses
+    steps: Int[Array, " batch"]
+    strategy_state: Tree
+    transform_state: Tree
+    records: dict[str, Array]  # [batch, n, slots, ...], by the live lane that saw them; they never follow parents.
+
+    @property
+    def active(self) -> Bool[Array, " batch"]:
+        return self.live.running.any(axis=1)
+
+
+def begin(plan: Plan, prompts: Prompts, slots: int, vocab_size: int) -> Search:
+    """The search before its first token."""
+    batch, width = len(prompts.lengths), plan.strategy.width
+    live = unstarted(batch, width, slots)
+    context = rules_of(plan, prompts).context(live)
+    strategy_state, live = plan.strategy.init(live, context)
+    seen = predicted(plan, batch, width, slots, vocab_size=vocab_size)
+    search = Search(
+        prompts=prompts,
+        live=live.end(~prompts.valid[:, None], FinishReason.ERROR),
+        steps=jnp.zeros(batch, jnp.int32),
+        strategy_state=strategy_state,
+        transform_state=initial_state(plan.transform, context),
+        records=jax.tree.map(jnp.zeros_like, jax.eval_shape(_entries, plan, seen, seen.logits)),
+    )
+    return stop(plan, search, (prompts.budgets == 0)[:, None], FinishReason.LENGTH)
+
+
+def predicted(plan: Plan, *rows: int, vocab_size: int) -> Prediction:
+    """The shapes of a prediction."""
+    logits: Any = jax.ShapeDtypeStruct((*rows, vocab_size), jnp.float32)
+    return Prediction(logits, plan.layers.shapes(*rows), None if plan.guidance_scale is None else logits)
+
+
+def _entries(plan: Plan, seen: Prediction, processed: Array) -> dict[str, Array]:
+    return plan.recording.entries(seen.logits, processed) | plan.layers.entries(seen.states)
+
+
+def token_after(search: Search, steps: Int[Array, " batch"]) -> tuple[Int[Array, "batch n"], Int[Array, " batch"]]:
+    """Each hypothesis's last token after so many steps, which is the next step's input, and its position."""
+    count = jnp.broadcast_to(steps[:, None], search.live.lengths.shape)
+    tokens = jnp.where(count > 0, newest(search.live.tokens, count), search.prompts.last_token)
+    return tokens, search.prompts.lengths - 1 + steps
+
+
+@Program
+def choose(plan: Plan, search: Search, seen: Prediction, active: Bool[Array, " batch"]) -> Search:
+    """Transforms the logits and lets the strategy pick, for the active prompts."""
+    rules, strategy = rules_of(plan, search.prompts).replace(states=seen.states), plan.strategy
+    raw = _without_overflow(seen.logits)
+    normalizer = log_normalizer(raw)
+    logits = raw - normalizer if strategy.sums_logits else raw
+    if seen.negative is not None and plan.guidance_scale is not None:
+        logits = guided(raw - normalizer, _without_overflow(seen.negative), plan.guidance_scale)
+    context = rules.context(search.live).replace(state=search.transform_state, _layers=seen.states)
+    processed = apply(plan.transform, logits, context)
+    frontier = Frontier(search.live, usable(processed, search.live.running), raw, normalizer[..., 0], rules)
+    strategy_state, live = strategy.step(search.strategy_state, frontier)
+    if live.lengths.shape != search.live.lengths.shape:
+        expected, got = search.live.lengths.shape, live.lengths.shape
+        raise ValueError(
+            f"{type(strategy).__name__}.step must return [batch, width] = {expected} hypotheses, got {got}"
+        )
+
+    new = live, strategy_state, rules.next_state(plan.transform, search.transform_state, live)
+    old = search.live, search.strategy_state, search.transform_state
+    live, strategy_state, transform_state = where_rows(active, new, old)
+    slot = jnp.where(active, search.steps, live.tokens.shape[-1])
+    write = jax.vmap(lambda record, entry, slot: record.at[:, slot].set(entry, mode="drop"))
+    entries = _entries(plan, seen.replace(logits=raw), processed)
+    records = {name: write(record, entries[name], slot) for name, record in search.records.items()}
+    return Search(search.prompts, live, search.steps + active, strategy_state, transform_state, records)
+
+
+def _without_overflow(logits: Array) -> Array:
+    return jnp.where(jnp.isposinf(logits), jnp.finfo(jnp.float32).max, logits)  # Half precision can overflow.
+
+
+def stop(plan: Plan, search: Search, mask: Tensor | bool, reason: FinishReason) -> Search:
+    """Ends the marked hypotheses from outside."""
+    mask = jnp.broadcast_to(mask, search.live.lengths.shape)
+    strategy_state, live = plan.strategy.stop(search.strategy_state, search.live, mask, reason)
+    return search.replace(strategy_state=strategy_state, live=live)
+
+
+def rank(plan: Plan, search: Search) -> Generation:
+    """Ranks the results. What is still running ends with `LENGTH`."""
+    search = stop(plan, search, True, FinishReason.LENGTH)
+    results, scores = plan.strategy.results(search.strategy_state, search.live)
+    mask = first(results.lengths, results.tokens.shape[-1])
+    along_path = jax.vmap(lambda record, path: record[path, jnp.arange(path.shape[-1])])
+    records = {name: along_path(record, results._path) for name, record in search.records.items()}
+    total = results.logprobs.sum(axis=-1)
+    return Generation(
+        tokens=jnp.where(mask, results.tokens, plan.pad_token_id),
+        lengths=results.lengths,
+        mask=mask,
+        logprobs=results.logprobs,
+        token_scores=results.token_scores,
+        scores=scores,
+        total_logprob=total,
+        perplexity=perplexity(total, results.lengths),
+        finish_reason=results.finish_reason,
+        **where_rows(mask, records, jax.tree.map(jnp.zeros_like, records)),
+    )
+
+
+def rules_of(plan: Plan, prompts: Prompts) -> Endings:
+    return Endings(prompts, plan.eos_token_ids, plan.stop_when)

@@ -1,0 +1,1 @@
+"""Feeds prompts to a model, to fill its cache."""

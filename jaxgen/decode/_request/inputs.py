@@ -1,0 +1,218 @@
+"""A model's input, checked on the host."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxgen._core.arguments import check_in_vocabulary, is_traced, numpy_for, whole_number
+from jaxgen._core.mesh import with_automatic_axes
+from jaxgen._core.pytree import PyTree, first
+from jaxgen._core.types import Tensor, Tree
+from jaxgen._core.warn import warn
+from jaxgen._protocols.model import Model
+from jaxgen.decode._request.prefix import Prefix, checked_prefix
+from jaxgen.decode._request.tokens import Tokens, appended
+from jaxgen.strategies._prompts import Prompts
+from jaxgen.transforms._context import UNLIMITED
+
+
+class Inputs(PyTree):
+    """What a call gives the model to read.
+
+    Attributes:
+        prompt: The decoder's tokens, after any prefix.
+        prefix: With one row, or one for each prompt.
+        source: The tokens for an encoder.
+        features: For an encoder that reads no tokens, the caller's `source=`.
+    """
+
+    prompt: Tokens
+    prefix: Prefix | None = None
+    source: Tokens | None = None
+    features: Tree = None
+
+    @property
+    def batch(self) -> int:
+        return len(self.prompt.ids)
+
+    @property
+    def known_lengths(self) -> np.ndarray | None:
+        """The tokens in each prompt, those of its prefix included, or `None` if that is traced."""
+        if self.prefix is None or (own := self.prompt.known_lengths) is None:
+            return self.prompt.known_lengths
+        return None if is_traced(self.prefix.lengths) else own + np.asarray(self.prefix.lengths)
+
+    def with_rows(self, rows: int) -> "Inputs":
+        """With rows of filler, which have no real token."""
+        source = None if self.source is None else self.source.with_rows(rows)
+        features = self.features
+        if rows > self.batch:
+            features = jax.tree.map(lambda leaf: leaf[np.arange(rows) % self.batch], features)
+        return self.replace(prompt=self.prompt.with_rows(rows), source=source, features=features)
+
+    def joined(self, model: Model, slots: int) -> tuple[Prompts, Int[Array, " batch"]]:
+        """The prompts, each after its prefix and `slots` wide, and how many tokens of each have been fed."""
+        xp = numpy_for(self.prompt)
+        new, count, valid = self.prompt.packed(model.vocab_size)
+        before = xp.zeros((self.batch, 1), np.int32)
+        start = fed = xp.zeros_like(count)
+        if (prefix := self.prefix) is not None:
+            rows = np.arange(self.batch) % len(prefix.lengths)
+            fields = prefix.tokens, prefix.lengths, prefix._fed, prefix._valid
+            before, start, fed, was_valid = (xp.asarray(field)[rows] for field in fields)
+            valid &= was_valid
+        limit = UNLIMITED if model.max_positions is None else model.max_positions
+        lengths = start + count
+        valid &= lengths <= min(limit, slots)
+        prompts = Prompts(appended(before, start, new, count, slots), lengths, xp.full_like(lengths, UNLIMITED), valid)
+        prompts = prompts.replace(has_vectors=prefix is not None and prefix._has_vectors)
+        if self.source is not None:
+            source, count, valid = self.source.packed(model.source_vocab_size or model.vocab_size)
+            valid &= prompts.valid & (count > 0) & (count <= limit)
+            prompts = prompts.replace(source=source, source_mask=first(count, source.shape[1]), valid=valid)
+        return prompts, fed
+
+
+def checked_model(model: object) -> Model:
+    if not isinstance(model, Model):
+        raise TypeError(
+            f"model must be a decode.Model, got {type(model).__name__}; "
+            "see jaxgen.load_model and jaxgen.models.from_function"
+        )
+    if jax.tree_util.all_leaves([model]):
+        raise TypeError(f"{type(model).__name__} must be a pytree, such as an nnx.Module or a registered dataclass")
+    return with_automatic_axes(model)
+
+
+def read_inputs(
+    model: Model,
+    input_ids: Any,
+    *,
+    attention_mask: Any = None,
+    prefix: object = None,
+    source: Tree = None,
+    decoder_input_ids: Any = None,
+    start: int | None = None,
+    may_be_empty: bool = False,
+) -> Inputs:
+    """Checks everything that is known about the input. `start` is an encoder-decoder's start token."""
+    if input_ids is None and attention_mask is not None:
+        raise ValueError("attention_mask marks the real tokens of input_ids, and input_ids is None")
+    if model.is_encoder_decoder:
+        if prefix is not None:
+            raise ValueError("a prefix is for decoders; an encoder-decoder takes a forced start in decoder_input_ids")
+        return _with_source(model, input_ids, attention_mask, source, decoder_input_ids, start)
+    if decoder_input_ids is not None:
+        raise ValueError("decoder_input_ids is for encoder-decoders; put a decoder's forced start in input_ids")
+    if source is not None:
+        raise ValueError("source is for encoder-decoders, and this model is a decoder")
+
+    prefix = None if prefix is None else checked_prefix(model, prefix)
+    if prefix is not None and input_ids is None:
+        input_ids = np.zeros((len(prefix.lengths), 0), np.int32)
+    given = Tokens.read("input_ids", input_ids, "attention_mask", attention_mask)
+    inputs = Inputs(given.require_vocabulary("input_ids", model.vocab_size), prefix)
+    if prefix is not None and len(prefix.lengths) not in (1, inputs.batch):
+        raise ValueError(
+            f"the prefix has {len(prefix.lengths)} rows for {inputs.batch} prompts: pass one row, or one each"
+        )
+    if prefix is None:
+        _check_own_prefixes(model, inputs.batch)
+    if may_be_empty:
+        return inputs
+    if prefix is None:
+        given.require_tokens("input_ids")
+    elif (lengths := inputs.known_lengths) is not None and (empty := lengths <= np.asarray(prefix._fed)).any():
+        raise ValueError(f"row {empty.argmax()} of input_ids has no real token, and its prefix has none to go on from")
+    return inputs
+
+
+def _check_own_prefixes(model: Model, batch: int) -> None:
+    for _, lengths in model.own_prefixes:
+        if len(lengths) not in (1, batch):
+            raise ValueError(
+                f"a prefix given to combine has {len(lengths)} rows, and {batch} prompts are read together: pass one "
+                "row, or one each. generate_many reads prompts one at a time"
+            )
+
+
+def _with_source(model: Model, input_ids: Any, mask: Any, features: Tree, decoder_input_ids: Any, start: Any) -> Inputs:
+    source = None
+    if features is None:
+        source = Tokens.read("input_ids", input_ids, "attention_mask", mask).require_tokens("input_ids")
+        source.require_vocabulary("input_ids", model.source_vocab_size or model.vocab_size)
+        check_positions(model, source.known_lengths, "the source")
+        batch = len(source.ids)
+    elif input_ids is not None:
+        raise ValueError("with source, input_ids must be None; the forced start of the output is decoder_input_ids")
+    else:
+        features, batch = checked_features(features)
+
+    start = whole_number("decoder_start_token_id", start, 0)
+    check_in_vocabulary("decoder_start_token_id", start, model.vocab_size)
+    prompt = Tokens.read("decoder_input_ids", [start] if decoder_input_ids is None else decoder_input_ids)
+    prompt.require_tokens("decoder_input_ids").require_vocabulary("decoder_input_ids", model.vocab_size)
+    if len(prompt.ids) not in (1, batch):
+        raise ValueError(f"decoder_input_ids has {len(prompt.ids)} rows for {batch} sources: pass one, or one each")
+    if not is_traced(prompt) and (wrong := prompt.ids[:, 0] != start).any():
+        raise ValueError(f"decoder_input_ids must begin with the start token {start}, got {prompt.ids[wrong, 0][0]}")
+    return Inputs(jax.tree.map(lambda rows: rows.repeat(batch // len(rows), axis=0), prompt), None, source, features)
+
+
+def checked_features(source: Tree) -> tuple[Tree, int]:
+    """The caller's `source=` with arrays that JAX takes, and its number of rows."""
+    source = jax.tree.map(lambda leaf: leaf.detach().cpu().numpy() if hasattr(leaf, "detach") else leaf, source)
+    shapes: list[tuple[int, ...]] = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(source)]
+    if len({shape[:1] for shape in shapes}) != 1 or not all(shape and shape[0] for shape in shapes):
+        raise ValueError(f"source must be arrays that each have one row per prompt, got shapes {shapes[:8]}")
+    return source, shapes[0][0]
+
+
+def check_positions(model: Model, needed: Any, what: str) -> None:
+    """Raises if a row needs more positions than the model's table has, and warns past its trained length."""
+    if needed is None:
+        return
+    for member, lengths in model.own_prefixes:
+        if not is_traced(lengths):
+            check_positions(member, needed + np.asarray(lengths).max(), f"a prefix given to combine, {what}")
+    row, most = np.unravel_index(np.argmax(needed), needed.shape)[0], np.max(needed)
+    if model.max_positions is not None and most > model.max_positions:
+        raise ValueError(f"in row {row}, {what} would take {most} positions, and the model has {model.max_positions}")
+    if model.trained_positions is not None and most > model.trained_positions:
+        message = f"{what} may take {most} positions, past the {model.trained_positions} that the model was trained on"
+        warn(message)
+
+
+def check_rotation(model: Model, prefix: Prefix | None, lengths: np.ndarray | None, budgets: Tensor | int = 0) -> None:
+    """Warns where keys that are kept were rotated for a shorter text. `lengths` are those of the tokens given."""
+    if (
+        (limit := model.rope_switch_length) is None
+        or lengths is None
+        or (prefix is not None and is_traced(prefix.lengths))
+    ):
+        return
+    lengths = lengths.reshape(len(lengths), -1).max(axis=1)
+    kept = lengths if prefix is None else np.asarray(prefix.lengths)
+    if model.rope_is_dynamic:  # New tokens leave the earlier ones as they are in transformers too.
+        passes = lengths > np.maximum(kept, limit)
+    else:
+        passes = (kept <= limit) & (lengths + budgets > limit)
+    if passes.any():
+        warn(
+            f"row {passes.argmax()} may pass the {limit} tokens at which this model changes its rotation, and its "
+            "earlier tokens would keep the old one; read the text again from its start to go on from there"
+        )
+
+
+def checked_capacity(capacity: object, prefix: Prefix | None) -> int | None:
+    """The call's capacity, else that of its prefix."""
+    if capacity is not None:
+        return whole_number("capacity", capacity, 1)
+    return None if prefix is None else prefix._capacity
+
+
+def check_capacity(capacity: int | None, needed: np.ndarray, what: str) -> None:
+    if capacity is not None and needed.max() > capacity:
+        raise ValueError(f"in row {needed.argmax()}, {what} would take {needed.max()} tokens; capacity is {capacity}")

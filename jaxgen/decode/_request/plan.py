@@ -1,0 +1,162 @@
+"""How to decode: everything about a call that is checked once, whatever its prompts are."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxgen._core.arguments import is_traced, whole_number
+from jaxgen._core.pytree import PyTree, static
+from jaxgen._core.types import Tensor
+from jaxgen._protocols.model import Model
+from jaxgen.config._resolve import Resolved, resolve
+from jaxgen.decode._request.drafts import Draft, PromptLookup
+from jaxgen.decode._request.outputs import Layers, Recording
+from jaxgen.strategies._base import Strategy
+from jaxgen.transforms._base import Setup, Transform, traceable
+from jaxgen.transforms._context import UNLIMITED, Context
+from jaxgen.transforms._settings import Setting
+
+
+@dataclasses.dataclass(frozen=True)
+class Limits:
+    """The settings that only the host needs. `max_new_tokens` is one number, or one per prompt."""
+
+    max_new_tokens: int | tuple[int, ...] | None = None
+    max_length: int | None = None
+    decoder_start_token_id: int | None = None
+
+    def budgets(self, lengths: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " batch"]:
+        """How many tokens prompts of these lengths may get."""
+        if self.max_length is not None and self.max_length <= lengths.max():
+            raise ValueError(f"max_length ({self.max_length}) leaves no room after a prompt of {lengths.max()} tokens")
+        return np.minimum(self.new_tokens(len(lengths)), min(self.max_length or UNLIMITED, UNLIMITED) - lengths)
+
+    def new_tokens(self, batch: int) -> Int[np.ndarray, " batch"]:
+        """`max_new_tokens` for each prompt."""
+        each = (self.max_new_tokens,) * batch if not isinstance(self.max_new_tokens, tuple) else self.max_new_tokens
+        if len(each) != batch:
+            raise ValueError(f"max_new_tokens has {len(each)} values for {batch} prompts: pass one, or one each")
+        return np.array([UNLIMITED if new is None else min(new, UNLIMITED) for new in each], np.int32)
+
+    def steps(self, shortest: int) -> int:
+        """The length of the results' token axis."""
+        if self.max_new_tokens is not None:
+            return max(self.max_new_tokens) if isinstance(self.max_new_tokens, tuple) else self.max_new_tokens
+        if self.max_length is None:
+            raise ValueError("pass max_new_tokens or max_length, as an argument or in a generation config")
+        return self.max_length - shortest
+
+
+class Plan(PyTree):
+    """A call's arguments and its generation config, resolved and checked. Any number of batches can run on one."""
+
+    strategy: Strategy
+    transform: Transform
+    stop_when: Callable[[Context], Array] | None
+    draft: Draft | None
+    eos_token_ids: Int[Tensor, " ends"]
+    pad_token_id: Int[Tensor, ""]
+    recording: Recording
+    layers: Layers
+    guidance_scale: Float[Tensor, ""] | None  # `None` without guidance.
+    limits: Limits = static(default=Limits())
+
+    def with_limits(self, **changes: Any) -> "Plan":
+        """The same plan with another `max_new_tokens`, `max_length` or `decoder_start_token_id`."""
+        return self.replace(limits=dataclasses.replace(self.limits, **changes))
+
+    @property
+    def for_device(self) -> "Plan":
+        """Without the limits, so that new ones compile nothing."""
+        return self.replace(limits=Limits())
+
+    def check(
+        self, model: Model, batch_size: int | None, lengths: np.ndarray | None = None, budgets: np.ndarray | None = None
+    ) -> None:
+        """Lets the strategy and the transform object to a run. The arguments are the fields of `Setup`."""
+        setup = Setup(model.vocab_size, tuple(self.eos_token_ids.tolist()), batch_size, lengths, budgets)
+        self.strategy.check(setup)
+        self.transform.check(setup)
+
+
+def make_plan(
+    model: Model,
+    *,
+    max_new_tokens: object = None,
+    max_length: object = None,
+    strategy: Any = None,
+    transform: object = None,
+    stop_when: object = None,
+    draft: object = None,
+    eos_token_id: object = None,
+    pad_token_id: object = None,
+    top_logprobs: object = None,
+    return_logits: Any = None,
+    return_hidden: object = None,
+    generation_config: Any = None,
+    **unknown: Any,
+) -> Plan:
+    """Takes the arguments of `generate` that do not belong to its prompts."""
+    if unknown:
+        raise TypeError(f"unexpected argument {', '.join(unknown)}; the arguments are those of decode.generate")
+    each = _budget_per_prompt(max_new_tokens)
+    settings = resolve(
+        model,
+        generation_config,
+        strategy=strategy,
+        transform=transform,
+        max_new_tokens=max(each) if each else max_new_tokens,
+        max_length=max_length,
+        eos_token_id=eos_token_id,
+        pad_token_id=pad_token_id,
+        return_logits=return_logits,
+    )
+    asked = settings.return_hidden if return_hidden is None else return_hidden
+    layers = Layers.of(model, asked, (settings.transform, settings.strategy))
+    if layers.watched and isinstance(draft, Draft) and draft.draft_model is not None:
+        raise ValueError("a DraftModel runs the transforms without the model, so it cannot serve their hidden_layers")
+    return Plan(
+        strategy=settings.strategy,
+        transform=settings.transform,
+        stop_when=None if stop_when is None else traceable("stop_when", stop_when),
+        draft=_checked_draft(model, draft, settings),
+        eos_token_ids=np.asarray(settings.eos_token_ids, np.int32),
+        pad_token_id=np.asarray(settings.pad_token_id, np.int32),
+        recording=Recording.of(top_logprobs, settings.return_logits, model.vocab_size),
+        layers=layers,
+        guidance_scale=_checked_guidance(model, settings.guidance_scale),
+        limits=Limits(each or settings.max_new_tokens, settings.max_length, settings.decoder_start_token_id),
+    )
+
+
+def _budget_per_prompt(value: Any) -> tuple[int, ...]:
+    if is_traced(value) or not np.ndim(value):
+        return ()
+    return tuple(whole_number("max_new_tokens", one, 0) for one in np.asarray(value).tolist())
+
+
+def _checked_guidance(model: Model, scale: float) -> np.ndarray | None:
+    if scale == 1:
+        return None
+    if model.is_encoder_decoder:
+        raise ValueError("guidance_scale is for decoders, and this model is an encoder-decoder")
+    return Setting.real("guidance_scale", scale).value
+
+
+def _checked_draft(model: Model, draft: object, settings: Resolved) -> Draft | None:
+    if draft is None and settings.prompt_lookup_num_tokens:
+        draft = PromptLookup(settings.prompt_lookup_num_tokens, settings.max_matching_ngram_size or 3)
+    if draft is None:
+        return None
+    if not isinstance(draft, Draft):
+        raise TypeError(f"draft must be a decode.Draft, such as PromptLookup or DraftModel; got {type(draft).__name__}")
+    if settings.strategy.reorders:
+        name = type(settings.strategy).__name__
+        raise ValueError(
+            f"a draft (or prompt_lookup_num_tokens) works with greedy search and sampling, not with {name}"
+        )
+    draft.check(model)
+    return draft

@@ -1,0 +1,160 @@
+"""`Prefix`: tokens that a model has read, with its cache of them."""
+
+import dataclasses
+import functools
+import math
+import zlib
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jaxtyping import Array, Bool, Int
+from numpy.typing import ArrayLike
+
+from jaxgen._core.arguments import is_traced, numpy_for
+from jaxgen._core.programs import Program
+from jaxgen._core.pytree import PyTree, first, static
+from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.model import Model
+from jaxgen.strategies._prompts import VECTOR, Prompts
+
+
+@dataclasses.dataclass(frozen=True)
+class Maker:
+    """What can be told of the model that made a prefix without reading its weights."""
+
+    vocab_size: int
+    weights: int
+    dtypes: str
+    shapes: int = dataclasses.field(repr=False)  # A checksum.
+
+    @classmethod
+    def of(cls, model: Model) -> Self:
+        arrays = [leaf for leaf in jax.tree.leaves(model.cache_owner) if getattr(leaf, "shape", ())]
+        dtypes = sorted({jax.dtypes.canonicalize_dtype(dtype).name for dtype in {array.dtype for array in arrays}})
+        shapes = [tuple(array.shape) for array in arrays]
+        return cls(model.vocab_size, sum(map(math.prod, shapes)), " and ".join(dtypes), zlib.crc32(b"%a" % shapes))
+
+    def __str__(self) -> str:
+        return f"{self.weights:,} weights of dtype {self.dtypes or 'none'} and a vocabulary of {self.vocab_size:,}"
+
+
+class Prefix(PyTree):
+    """The start of some prompts, which a model has read once and need not read again.
+
+    `decode.prefill` and `return_prefix=True` make one, and `prefix=` goes on from it. It is an immutable pytree, so
+    using it leaves it usable. It belongs to the weights that made it: other weights of the same shapes are not noticed,
+    and give wrong results.
+
+    Attributes:
+        tokens: Each row's tokens, from index 0 with no gap; then 0. An embedding is -1.
+        lengths: How many of them are real, embeddings included.
+    """
+
+    tokens: Int[Array, "rows slots"]
+    lengths: Int[Array, " rows"]
+    # The tokens that the cache holds. As a rule that leaves out the last, which the next call feeds for its logits.
+    _fed: Int[Array, " rows"]
+    _valid: Bool[Array, " rows"]  # False for input that would have raised, had its values been known on the host.
+    _cache: Cache  # It has as many slots as `tokens`.
+    _maker: Maker = static()
+    _capacity: int | None = static()
+    _most_unfed: int = static(default=1)
+    _has_vectors: bool = static(default=False)
+
+    @classmethod
+    def _of(cls, model: Model, prompts: Prompts, fed: Array, cache: Cache, capacity: int | None) -> Self:
+        fields = prompts.tokens, prompts.lengths, fed, prompts.valid, cache, Maker.of(model), capacity
+        return cls(*fields, _has_vectors=prompts.has_vectors)
+
+    def take(self, rows: ArrayLike) -> "Prefix":
+        """Picks or repeats rows, by a list or an array of their indices."""
+        xp, count = numpy_for(rows), len(self.lengths)
+        rows = xp.atleast_1d(xp.asarray(rows))
+        if rows.ndim != 1 or not len(rows) or not np.issubdtype(rows.dtype, np.integer):
+            raise ValueError(f"rows must be one or more integer indices, got {rows.dtype} of shape {rows.shape}")
+        exists = (rows >= -count) & (rows < count)
+        if not is_traced(rows) and not exists.all():
+            raise ValueError(f"rows holds {rows[~exists][0]}, and the prefix has {count} rows")
+        return _take(self, (rows % count).astype(np.int32), exists)
+
+    def truncate(self, lengths: ArrayLike) -> "Prefix":
+        """Forgets all but the first `lengths` tokens: one number, or one for each row.
+
+        Raises:
+            ValueError: A row is shorter than that, or the cache cannot go back so far, as with a recurrent state or a
+                sliding window that has wrapped. Under `jit` such a window makes its row end with `ERROR` instead.
+        """
+        xp = numpy_for(lengths)
+        lengths = xp.asarray(lengths)
+        if lengths.shape not in ((), self.lengths.shape) or not np.issubdtype(lengths.dtype, np.integer):
+            raise ValueError(
+                f"lengths must be an int, or one for each of the prefix's {len(self.lengths)} rows; "
+                f"got {lengths.dtype} of shape {lengths.shape}"
+            )
+        lengths = xp.broadcast_to(lengths, self.lengths.shape).astype(np.int32)
+        if is_known := not is_traced(self, lengths):
+            held = np.asarray(self.lengths)
+            if (wrong := (lengths < 0) | (lengths > held)).any():
+                row = wrong.argmax()
+                raise ValueError(f"row {row} has {held[row]} tokens, so it cannot be truncated to {lengths[row]}")
+            if (lengths == held).all():
+                return self
+        try:
+            cut = _truncate(self, lengths)
+        except TypeError as error:
+            raise ValueError(f"this prefix cannot be truncated: {error}") from error
+        if is_known and not is_traced(cut) and (lost := np.asarray(self._valid) & ~np.asarray(cut._valid)).any():
+            raise ValueError(
+                f"row {lost.argmax()} cannot be truncated to {lengths[lost.argmax()]} tokens: the ring of a sliding "
+                "window has wrapped, and lost what came before; read the shorter prompt with decode.prefill"
+            )
+        return cut
+
+
+@Program
+def _take(prefix: Prefix, rows: Array, exists: Array) -> Prefix:
+    taken = jax.tree.map(lambda leaf: leaf[rows], prefix.replace(_cache=None))
+    return taken.replace(_valid=taken._valid & exists, _cache=prefix._cache.take(rows))
+
+
+@Program
+def _truncate(prefix: Prefix, lengths: Array) -> Prefix:
+    last = prefix.tokens[np.arange(len(lengths)), lengths - 1]
+    fed = (lengths - (last != VECTOR)).clip(0, prefix._fed)
+    is_possible = (lengths >= 0) & (lengths <= prefix.lengths) & ((fed == 0) | (fed >= prefix._cache.rewind_limit()))
+    return prefix.replace(
+        tokens=prefix.tokens * first(lengths, prefix.tokens.shape[1]),
+        lengths=lengths,
+        _fed=fed,
+        _valid=prefix._valid & is_possible,
+        _cache=prefix._cache.rewind(fed),
+    )
+
+
+def checked_prefix(model: Model, prefix: object) -> Prefix:
+    if not isinstance(prefix, Prefix):
+        raise TypeError(f"prefix must be a decode.Prefix, as from decode.prefill; got {type(prefix).__name__}")
+    if prefix._maker != (maker := Maker.of(model)):
+        shapes = " in other shapes" * (str(maker) == str(prefix._maker))
+        raise ValueError(
+            f"the prefix comes from a model of another shape or dtype, with {prefix._maker}; this one has "
+            f"{maker}{shapes}"
+        )
+    empty = jax.eval_shape(functools.partial(_empty_cache, shape=prefix.tokens.shape), model)
+    if (held := _layout(prefix._cache)) != (own := _layout(empty)):
+        raise ValueError(
+            f"the prefix comes from a model of another shape or dtype: its cache is {held[1]:.200}, "
+            f"and this model's is {own[1]:.200}"
+        )
+    return prefix
+
+
+@Program
+def _empty_cache(model: Model, *, shape: tuple[int, int]) -> Cache:
+    return model.init_cache(*shape, None)
+
+
+def _layout(cache: Cache) -> tuple[Any, str]:
+    leaves, structure = jax.tree.flatten(cache)
+    return structure, ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in leaves)

@@ -1,0 +1,66 @@
+"""Builds a model from its config, with a `Stored` in place of each weight."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from jaxgen._core.arguments import token_ids
+from jaxgen.config._fields import SUPPORTED
+from jaxgen.models._architectures import ARCHITECTURES, MULTIMODAL
+from jaxgen.models._architectures.architecture import Architecture, Config
+from jaxgen.models._checkpoints.config import complete
+from jaxgen.models._layers.transformer import Origin, Transformer
+
+
+def text_model(config: Config) -> Config:
+    """The config of the part of a checkpoint that reads and writes text."""
+    return MULTIMODAL[kind](config) if (kind := str(config.get("model_type"))) in MULTIMODAL else config
+
+
+def architecture_of(config: Config) -> tuple[Architecture, Config]:
+    """The architecture, and the config with its defaults filled in."""
+    if not isinstance(kind := config.get("model_type"), str) or kind not in ARCHITECTURES:
+        raise ValueError(
+            f"the architecture {kind!r} is not supported; these are: {', '.join(sorted({*ARCHITECTURES, *MULTIMODAL}))}"
+        )
+    if config.get("quantization_config"):
+        raise ValueError("checkpoints with a quantization_config are not supported; load the float checkpoint")
+    return ARCHITECTURES[kind], complete(config, ARCHITECTURES[kind])
+
+
+def blueprint(
+    config: Config, generation_config: Mapping[str, Any] | None = None, optional: frozenset[str] = frozenset()
+) -> Transformer:
+    architecture, fields = architecture_of(config)
+    try:
+        model = architecture.build(fields, optional)
+    except KeyError as missing:
+        raise ValueError(f"config.json lacks {missing}, which a {config['model_type']} model needs") from None
+
+    if generation_config is None:
+        generation_config = _generation_fields(fields)
+    # transformers refuses 32.0 for a size, so a saved config has the values as they were understood.
+    understood = {name: fields[name] for name, value in config.items() if value is not None or fields[name] is None}
+    model.origin = Origin(json.dumps(understood), json.dumps(generation_config), optional)
+
+    def token(name: str) -> Any:
+        value = fields.get(name) if generation_config.get(name) is None else generation_config[name]
+        try:
+            return None if value is None else SUPPORTED[name][0](value)
+        except TypeError as allowed:
+            raise ValueError(f"the checkpoint's {name} must be {allowed}, got {value!r}") from None
+
+    model.eos_token_id = token_ids("the checkpoint's eos_token_id", token("eos_token_id") or ())
+    model.pad_token_id = None if (pad := token("pad_token_id")) is None or pad < 0 else pad
+    if model.encoder is not None:
+        starts = (token(name) for name in ("decoder_start_token_id", "bos_token_id", "pad_token_id"))
+        model.decoder_start_token_id = next((start for start in starts if start is not None), 0)
+    return model
+
+
+def _generation_fields(config: Config) -> dict[str, Any]:
+    """Checkpoints older than `generation_config.json` keep these settings in `config.json`."""
+    fields = {name: value for name, value in config.items() if name in SUPPORTED and value is not None}
+    if config.get("force_bos_token_to_be_generated"):
+        fields.setdefault("forced_bos_token_id", config.get("bos_token_id"))
+    return fields

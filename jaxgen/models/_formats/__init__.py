@@ -1,0 +1,1 @@
+"""The forms that a weight takes: a place in a checkpoint, or quantised."""

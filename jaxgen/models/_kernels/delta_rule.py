@@ -1,0 +1,76 @@
+"""The gated delta rule (Yang et al. 2024): a matrix that decays, and is corrected to map each key to its value.
+
+For each token, `state *= exp(log_decay)`, then `state += outer(key, rate * (value - key @ state))`, and the output is
+`query @ state`. A token whose `rate` and `log_decay` are 0 leaves no trace.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxgen._core.pytree import PyTree
+
+_CHUNK = 32
+
+
+class HeadInputs(PyTree):
+    """What each token brings to each head."""
+
+    queries: Float[Array, "*heads new key"]
+    keys: Float[Array, "*heads new key"]
+    values: Float[Array, "*heads new value"]
+    rates: Float[Array, "*heads new 1"]
+    log_decays: Float[Array, "*heads new 1"]
+
+
+def delta_rule(
+    state: Float[Array, "*heads key value"], tokens: HeadInputs
+) -> tuple[Float[Array, "*heads key value"], Float[Array, "*heads new value"]]:
+    """The state after the tokens, and their outputs."""
+    *heads, new, _ = tokens.keys.shape
+    if new == 1:
+        return _step(state, tokens)
+    size = min(new, _CHUNK)
+
+    def in_chunks(x: Array) -> Array:
+        x = jnp.pad(x, [(0, 0)] * len(heads) + [(0, -new % size), (0, 0)])
+        return jnp.moveaxis(x.reshape(*heads, -1, size, x.shape[-1]), -3, 0)
+
+    state, outputs = jax.lax.scan(_chunk, state, jax.tree.map(in_chunks, tokens))
+    return state, jnp.moveaxis(outputs, 0, -3).reshape(*heads, -1, outputs.shape[-1])[..., :new, :]
+
+
+def _step(state: Array, token: HeadInputs) -> tuple[Array, Array]:
+    # Both products read the old state, so it is passed over once for them and once to be written.
+    decay = jnp.exp(token.log_decays)
+    recalled, answered = jnp.split(decay * (jnp.concatenate([token.keys, token.queries], axis=-2) @ state), 2, axis=-2)
+    correction = token.rates * (token.values - recalled)
+    overlap = (token.queries * token.keys).sum(axis=-1, keepdims=True)
+    return decay * state + token.keys.mT * correction, answered + overlap * correction
+
+
+def _chunk(state: Array, tokens: HeadInputs) -> tuple[Array, Array]:
+    """Each token's correction depends linearly on those before it, so one triangular system gives them all."""
+    total = tokens.log_decays.cumsum(axis=-2)
+    # Masked before the exponential, which would overflow above the diagonal.
+    between = jnp.exp(jnp.where(jnp.tri(total.shape[-2], dtype=bool), total - total.mT, -jnp.inf))
+    since_start, until_end = jnp.exp(total), jnp.exp(total[..., -1:, :] - total)
+    surprises = tokens.rates * (tokens.values - since_start * (tokens.keys @ state))
+    corrections = _unit_lower_inverse(tokens.rates * between * (tokens.keys @ tokens.keys.mT)) @ surprises
+    outputs = since_start * (tokens.queries @ state) + (between * (tokens.queries @ tokens.keys.mT)) @ corrections
+    return since_start[..., -1:, :] * state + (until_end * tokens.keys).mT @ corrections, outputs
+
+
+def _unit_lower_inverse(matrix: Float[Array, "*heads size size"]) -> Float[Array, "*heads size size"]:
+    """The inverse of the identity plus what lies below the diagonal, from those of diagonal blocks that double in size.
+
+    Plain products, where `triangular_solve` on a CPU is a call to BLAS, which brings threads of its own.
+    """
+    size = matrix.shape[-1]
+    inverse = jnp.eye(size, dtype=matrix.dtype)
+    for level in range((size - 1).bit_length()):
+        block = np.arange(size) >> level
+        joining = jnp.where((block[:, None] == block + 1) & (block % 2 == 0), matrix, 0)
+        inverse -= inverse @ joining @ inverse if level else joining
+    return inverse

@@ -1,0 +1,117 @@
+"""The formula of attention, over stretches of keys and values that are shared or owned."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgen._core.pytree import PyTree, static
+
+
+class Segment(PyTree):
+    """Keys and values. The first axis has size 1 if a batch shares them, and the third if a prompt's hypotheses do."""
+
+    keys: Float[Array, "#batch heads #n slots size"]
+    values: Float[Array, "#batch heads #n slots size"]
+    positions: Int[Array, "#batch slots"]
+    visible: Bool[Array, "#batch #n slots"]
+    filled: Int[Array, " #batch"] | None = None  # No query needs the slots from here on, so they may be skipped.
+
+    @property
+    def slots(self) -> int:
+        return self.keys.shape[3]
+
+    def first(self, slots: int) -> "Segment":
+        keys, values = self.keys[:, :, :, :slots], self.values[:, :, :, :slots]
+        return Segment(keys, values, self.positions[:, :slots], self.visible[..., :slots])
+
+    def block(self, row: Int[Array, ""], start: Int[Array, ""], size: int) -> "Segment":
+        """So many slots of one row, from `start` on. Those past the end are not visible."""
+
+        def cut(array: Array, axis: int) -> Array:
+            starts = [row, *[0 * row] * (array.ndim - 1)]
+            starts[axis], sizes = start, [1, *array.shape[1:axis], size, *array.shape[axis + 1 :]]
+            return jax.lax.dynamic_slice(array, starts, sizes)
+
+        visible = cut(self.visible, 2)
+        if self.slots % size:  # The last block is moved back to fit.
+            visible &= cut(jnp.arange(self.slots)[None], 1) >= start
+        return Segment(cut(self.keys, 3), cut(self.values, 3), cut(self.positions, 1), visible)
+
+
+class Pattern(PyTree):
+    """Which keys a query sees, and what is done to their scores.
+
+    Attributes:
+        causal: No key after the query.
+        window: No key this far behind the query, or further.
+        bias: One number per head for each offset from query to key, centred on 0 and clipped at the ends.
+        soft_cap: Scores become `soft_cap * tanh(scores / soft_cap)`, before the bias.
+    """
+
+    causal: bool = static()
+    window: int | None = static(default=None)
+    bias: Float[Array, "offsets heads"] | None = None
+    soft_cap: float | None = static(default=None)
+
+
+def plain(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
+    """One softmax over every slot of the segments."""
+    _, total, mixed = weigh(grouped(queries, segments[0]), positions, segments, pattern)
+    return ungrouped(mixed / total)
+
+
+def grouped(queries: Array, segment: Segment) -> Float[Array, "batch kv_heads n group new size"]:
+    """Query heads that share a key head become more queries of it, so keys are read once and never repeated."""
+    split = queries.reshape(*queries.shape[:3], segment.keys.shape[1], -1, queries.shape[-1])
+    return split.transpose(0, 3, 1, 4, 2, 5).astype(segment.keys.dtype)
+
+
+def ungrouped(mixed: Float[Array, "batch kv_heads n group new size"]) -> Float[Array, "batch n new heads size"]:
+    mixed = mixed.transpose(0, 2, 4, 1, 3, 5)
+    return mixed.reshape(*mixed.shape[:3], -1, mixed.shape[-1])
+
+
+def weigh(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> tuple[Array, Array, Array]:
+    """For grouped queries: the top score, the sum of the weights relative to it, and that of the weighted values."""
+    scores = [_masked(_product("bhnqd,bhnsd->bhnqs", queries, s.keys), positions, s, pattern) for s in segments]
+    top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [part.max(axis=-1, keepdims=True) for part in scores]))
+    weights = [jnp.exp(part - top) for part in scores]
+    totals = [part.sum(axis=-1, keepdims=True) for part in weights]
+    mixed = [
+        _product("bhnqs,bhnsd->bhnqd", part.astype(queries.dtype), segment.values)
+        for part, segment in zip(weights, segments, strict=True)
+    ]
+    return top, functools.reduce(jnp.add, totals), functools.reduce(jnp.add, mixed)
+
+
+def _product(equation: str, rows: Array, other: Array) -> Array:
+    """All the rows that share `other` are multiplied by it together."""
+    if len(other) < len(rows):
+        return _product(equation, rows.swapaxes(0, 1)[None], other)[0].swapaxes(0, 1)
+    merged = rows.reshape(*other.shape[:3], -1, rows.shape[-1])
+    return jnp.einsum(equation, merged, other, preferred_element_type=jnp.float32).reshape(*rows.shape[:-1], -1)
+
+
+def _masked(
+    scores: Float[Array, "batch kv_heads n group new slots"], positions: Array, segment: Segment, pattern: Pattern
+) -> Array:
+    if pattern.soft_cap is not None:
+        scores = pattern.soft_cap * jnp.tanh(scores / pattern.soft_cap)
+    if pattern.bias is not None:
+        offsets = _offsets(positions, segment)
+        bias = jnp.take(pattern.bias.T, offsets + len(pattern.bias) // 2, axis=1, mode="clip")
+        scores += bias.reshape(scores.shape[1], -1, *offsets.shape).transpose(2, 0, 3, 1, 4, 5)
+    return jnp.where(seen(positions, segment, pattern)[:, None, :, None], scores, jnp.finfo(jnp.float32).min)
+
+
+def _offsets(positions: Array, segment: Segment) -> Int[Array, "batch #n new slots"]:
+    return segment.positions[:, None, None] - positions[..., None]
+
+
+def seen(positions: Array, segment: Segment, pattern: Pattern) -> Bool[Array, "#batch #n #new slots"]:
+    visible, offsets = segment.visible[:, :, None], _offsets(positions, segment)
+    if pattern.causal:
+        visible = visible & (offsets <= 0)
+    return visible if pattern.window is None else visible & (offsets > -pattern.window)

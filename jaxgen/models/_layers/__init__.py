@@ -1,0 +1,1 @@
+"""The modules that every architecture is built from."""

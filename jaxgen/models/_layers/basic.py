@@ -1,0 +1,178 @@
+"""The layers that hold weights. Activations between them are float32, whatever the weights' dtype."""
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxgen.models._formats.stored import Stored
+from jaxgen.models._kernels.matmul import look_up, project
+
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "gelu": functools.partial(jax.nn.gelu, approximate=False),
+    "gelu_fast": jax.nn.gelu,
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+    "swish": jax.nn.silu,
+}
+
+
+def activation_named(name: str) -> Callable[[Array], Array]:
+    if name not in _ACTIVATIONS:
+        raise ValueError(f"the activation {name!r} is not supported; these are: {', '.join(_ACTIVATIONS)}")
+    return _ACTIVATIONS[name]
+
+
+def maybe(layer: Callable[[Array], Array] | None, x: Array) -> Array:
+    return x if layer is None else layer(x)
+
+
+def parameter(stored: Stored | None) -> Any:
+    return None if stored is None else nnx.Param(stored)
+
+
+def _restated(param: Any, **changes: Any) -> Any:
+    return None if param is None else parameter(dataclasses.replace(param.get_value(), **changes))
+
+
+class Linear(nnx.Module):
+    """An affine map, or several of one input fused into one product.
+
+    Args:
+        parts: The name and the number of outputs of each map.
+        inputs: The number of inputs.
+        bias: Whether there is one: for all the maps, or for each.
+        groups: As in `Stored`.
+        transposed: Whether the checkpoint holds `[inputs, outputs]`.
+        interleaved: Whether the checkpoint has all the maps in one tensor, and in their groups already.
+        kernel: As in `Stored`.
+    """
+
+    def __init__(
+        self,
+        parts: Sequence[tuple[str, int]],
+        inputs: int,
+        *,
+        bias: bool | Sequence[bool],
+        groups: int = 1,
+        transposed: bool = False,
+        interleaved: bool = False,
+        kernel: int | None = None,
+    ) -> None:
+        self.groups, self.sizes = groups, tuple(outputs // groups for _, outputs in parts)
+        self.biased = (bias,) * len(parts) if isinstance(bias, bool) else tuple(bias)
+        if interleaved:
+            parts, groups = [(parts[0][0], groups * sum(self.sizes))], 1
+        weights = tuple((f"{name}.weight", outputs) for name, outputs in parts)
+        biases = tuple((f"{name}.bias", outputs) for name, outputs in itertools.compress(parts, self.biased))
+        self.weight = parameter(Stored(weights, inputs, groups, transposed, is_projection=True, kernel=kernel))
+        self.bias = parameter(Stored(biases, None, groups) if biases else None)
+
+    def split_outputs(self, pieces: int) -> Self:
+        """In a blueprint: lets a mesh split the outputs, between so many equal pieces."""
+        self.weight, self.bias = (_restated(x, split=(0, pieces)) for x in (self.weight, self.bias))
+        return self
+
+    def split_inputs(self) -> Self:
+        """In a blueprint: lets a mesh split the inputs, so that devices sum their parts of the result."""
+        self.weight = _restated(self.weight, split=(1, self.weight.get_value().shape[1]))
+        return self
+
+    @property
+    def dtype(self) -> Any:
+        """The dtype in which what this layer computes is worth keeping."""
+        return self.weight.get_value().dtype
+
+    def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
+        y = project(x, self.weight.get_value())
+        return y if self.bias is None else y + self._whole_bias()
+
+    def _whole_bias(self) -> Float[Array, " outputs"]:
+        """With zeros for the maps that have none."""
+        bias = self.bias.get_value()
+        if all(self.biased):
+            return bias
+        held = iter(jax.lax.split(bias.reshape(self.groups, -1), list(itertools.compress(self.sizes, self.biased)), 1))
+        pairs = zip(self.sizes, self.biased, strict=True)
+        return jnp.hstack([next(held) if has else jnp.zeros((self.groups, size)) for size, has in pairs]).ravel()
+
+    def parts(self, x: Float[Array, "*rows inputs"]) -> list[Array]:
+        """The output of each fused map."""
+        y = self(x)
+        grouped = y.reshape(*y.shape[:-1], self.groups, sum(self.sizes))
+        return [part.reshape(*y.shape[:-1], -1) for part in jax.lax.split(grouped, self.sizes, axis=y.ndim)]
+
+
+class Embedding(nnx.Module):
+    """A table of vectors, which can also serve as the output projection."""
+
+    def __init__(self, name: str, rows: int, width: int) -> None:
+        self.weight = parameter(Stored.tensor(f"{name}.weight", rows, width))
+
+    def __call__(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
+        return look_up(self.weight.get_value(), ids)
+
+    def as_vocabulary(self) -> Self:
+        """In a blueprint: marks the table as one of tokens, which a mesh may split and which is worth quantising."""
+        self.weight = _restated(self.weight, split=(0, self.weight.get_value().shape[0]), is_projection=True)
+        return self
+
+    def attend(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
+        return project(x, self.weight.get_value())
+
+
+class Norm(nnx.Module):
+    """Layer normalisation or, with `rms`, its variant with no mean and no bias. `from_one` scales by `1 + weight`."""
+
+    def __init__(
+        self, name: str, width: int, epsilon: float, *, rms: bool = False, affine: bool = True, from_one: bool = False
+    ) -> None:
+        self.weight = parameter(Stored.tensor(f"{name}.weight", width) if affine else None)
+        self.bias = parameter(Stored.tensor(f"{name}.bias", width) if affine and not rms else None)
+        self.width, self.epsilon, self.rms, self.from_one = width, epsilon, rms, from_one
+
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        if not self.rms:
+            x = x - x.mean(axis=-1, keepdims=True)
+        x = x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
+        if self.weight is not None:
+            scale = self.weight.get_value().astype(jnp.float32)
+            x = x * (1 + scale if self.from_one else scale)
+        return x if self.bias is None else x + self.bias.get_value()
+
+
+class FeedForward(nnx.Module):
+    """`down(activation(up(x)))` or, given two names for `up`, `down(activation(gate(x)) * up(x))`."""
+
+    def __init__(
+        self,
+        up: Sequence[str],
+        down: str,
+        width: int,
+        inner: int,
+        activation: str,
+        *,
+        bias: bool,
+        transposed: bool = False,
+    ) -> None:
+        groups = math.gcd(inner, 16) if len(up) > 1 else 1
+        self.up = Linear([(name, inner) for name in up], width, bias=bias, groups=groups, transposed=transposed)
+        self.down = Linear([(down, width)], inner, bias=bias, transposed=transposed)
+        self.activation = activation_named(activation)
+        self.up.split_outputs(groups if len(up) > 1 else inner)
+        self.down.split_inputs()
+
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        gate, *up = self.up.parts(x)
+        # The `where` keeps the activation out of the CPU's matrix kernel, which takes each constant as a whole array.
+        activated = jnp.where(jnp.isneginf(gate), 0.0, self.activation(gate))
+        return self.down(functools.reduce(jnp.multiply, up, activated))

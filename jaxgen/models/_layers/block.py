@@ -1,0 +1,69 @@
+"""One layer of a transformer."""
+
+from typing import Any, TypeAlias
+
+from flax import nnx
+from jaxtyping import Array
+
+from jaxgen._core.types import Tree
+from jaxgen.models._caches import SourceCache
+from jaxgen.models._layers.attention import CrossAttention, SelfAttention
+from jaxgen.models._layers.basic import FeedForward, Norm, maybe
+from jaxgen.models._layers.delta_net import GatedDeltaNet
+from jaxgen.models._layers.experts import Experts
+
+Mixer: TypeAlias = SelfAttention | GatedDeltaNet
+"""The layer through which a token sees those before it. It makes its own cache."""
+
+
+class Block(nnx.Module):
+    """Attention, cross-attention if there is a source, and a feed-forward layer, each added to the residual stream.
+
+    Args:
+        attention: Its norm, if it has one, and the layer.
+        feed_forward: Likewise.
+        cross_attention: Likewise.
+        norm_first: Whether those norms apply to each layer's input, or else to the stream once its result is added.
+        update_norms: Applied to the results of attention and of the feed-forward layer, before they are added.
+        parallel: Whether the feed-forward layer reads the block's input, without what attention adds.
+    """
+
+    def __init__(
+        self,
+        attention: tuple[Norm | None, Mixer],
+        feed_forward: tuple[Norm | None, FeedForward | Experts],
+        cross_attention: tuple[Norm, CrossAttention] | None = None,
+        *,
+        norm_first: bool = True,
+        update_norms: tuple[Norm, Norm] | None = None,
+        parallel: bool = False,
+    ) -> None:
+        self.attention_norm, self.attention = attention
+        self.feed_forward_norm, self.feed_forward = feed_forward
+        self.cross_attention_norm: Any = cross_attention and cross_attention[0]
+        self.cross_attention: Any = cross_attention and cross_attention[1]
+        self.attention_update_norm: Norm | None = update_norms[0] if update_norms else None
+        self.feed_forward_update_norm: Norm | None = update_norms[1] if update_norms else None
+        self.norm_first, self.parallel = norm_first, parallel
+
+    def init_cache(self, batch: int, slots: int, source: SourceCache | None) -> Any:
+        """The cache of the attention layer; with a source, a pair of that and the source's."""
+        own = self.attention.init_cache(batch, slots)
+        return own if self.cross_attention is None else (own, source)
+
+    def __call__(self, x: Array, positions: Array, mask: Array, cache: Tree, bias: Array | None) -> tuple[Array, Tree]:
+        def before(norm: Norm | None, x: Array) -> Array:
+            return maybe(norm, x) if self.norm_first else x
+
+        def after(norm: Norm | None, x: Array) -> Array:
+            return x if self.norm_first else maybe(norm, x)
+
+        own, source = (cache, None) if self.cross_attention is None else cache
+        update, own = self.attention(before(self.attention_norm, x), positions, mask, own, bias)
+        y = after(self.attention_norm, x + maybe(self.attention_update_norm, update))
+        if self.cross_attention is not None:
+            update = self.cross_attention(before(self.cross_attention_norm, y), source)
+            y = after(self.cross_attention_norm, y + update)
+        update = self.feed_forward(before(self.feed_forward_norm, x if self.parallel else y))
+        y = after(self.feed_forward_norm, y + maybe(self.feed_forward_update_norm, update))
+        return y, own if source is None else (own, source)

@@ -1,0 +1,64 @@
+"""Convolutions along time."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxgen.models._formats.stored import Stored
+from jaxgen.models._layers.basic import Linear, parameter
+
+
+class CausalConvolution(nnx.Module):
+    """Mixes each channel with its own latest values. `parts` and `groups` are those of the map that it follows."""
+
+    def __init__(self, parts: Sequence[tuple[str, int]], kernel: int, groups: int) -> None:
+        weights = tuple((f"{name}.weight", channels) for name, channels in parts)
+        self.weight = parameter(Stored(weights, kernel, groups, split=(0, groups), kernel=kernel))
+        self.kernel = kernel
+
+    def __call__(
+        self,
+        x: Float[Array, "batch n groups new channels"],
+        recent: Float[Array, "batch n groups earlier channels"],
+        real: Int[Array, "batch n"],
+    ) -> tuple[Float[Array, "batch n groups new channels"], Float[Array, "batch n groups earlier channels"]]:
+        """The result, and what is recent after the first `real` of the new inputs."""
+        groups, new, channels = x.shape[2:]
+        taps = self.weight.get_value().astype(jnp.float32).reshape(groups, 1, channels, self.kernel)
+        joined = jnp.concatenate([recent, x], axis=3)
+        y = sum((joined[..., tap : tap + new, :] * taps[..., tap] for tap in range(self.kernel)), jnp.zeros(()))
+        latest = real[..., None, None, None] + jnp.arange(self.kernel - 1)[:, None]
+        return y, jnp.take_along_axis(joined, latest, axis=3, mode="clip")
+
+
+class SpectrogramEmbedding(nnx.Module):
+    """Two convolutions of three frames, each with a GELU, which make one vector of every two frames."""
+
+    def __init__(self, names: tuple[str, str], bands: int, width: int, positions: int) -> None:
+        self.first = Linear([(names[0], width)], 3 * bands, bias=True, kernel=3)
+        self.second = Linear([(names[1], width)], 3 * width, bias=True, kernel=3)
+        self.bands, self.positions = bands, positions
+
+    def check(self, source: object) -> None:
+        shape, dtype = getattr(source, "shape", ()), getattr(source, "dtype", None)
+        if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
+            raise TypeError(
+                f"source must be an array of floats, the input_features; got {dtype or type(source).__name__}"
+            )
+        if shape[1:] != (self.bands, 2 * self.positions):
+            raise ValueError(
+                f"source has shape {shape}, and this model reads [batch, {self.bands} bands, {2 * self.positions} "
+                "frames]: pad a shorter sound, and split a longer one"
+            )
+
+    def __call__(self, spectrogram: Float[Array, "*rows bands frames"]) -> Float[Array, "*rows positions width"]:
+        x = spectrogram.astype(jnp.float32).mT
+        for linear, stride in ((self.first, 1), (self.second, 2)):
+            # As a plain product over each frame's neighbours, so that it has every dtype and int8 as the others do.
+            frames, padded = x.shape[-2], jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(1, 1), (0, 0)])
+            patches = jnp.stack([padded[..., tap : tap + frames : stride, :] for tap in range(3)], axis=-1)
+            x = jax.nn.gelu(linear(patches.reshape(*patches.shape[:-2], -1)), approximate=False)
+        return x

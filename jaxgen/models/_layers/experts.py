@@ -1,0 +1,105 @@
+"""A feed-forward layer of routed experts."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from jaxgen.models._layers.basic import Embedding, FeedForward
+
+_LEAST_TILE, _LARGEST_TILE = 8, 256
+
+
+class Experts(nnx.Module):
+    """Sends each token to its `chosen` likeliest experts, and adds their results, weighted by their probabilities.
+
+    No token is dropped. Tokens are sorted into tiles that each belong to one expert, and only the tiles that hold a
+    token are run, so the time follows the experts that are chosen.
+
+    Args:
+        router: A vector for each expert. It is never quantised, since a small error can change the choice.
+        expert: The blueprint of one expert, with `{}` for its number in the names. A mesh splits each as it would this.
+        chosen: The number of experts per token.
+        normalize: Whether the chosen experts' weights are scaled to add up to 1.
+    """
+
+    def __init__(self, router: Embedding, expert: FeedForward, chosen: int, *, normalize: bool) -> None:
+        count = router.weight.get_value().shape[0]
+        if chosen > count:
+            raise ValueError(f"num_experts_per_tok in config.json is {chosen}, and there are {count} experts")
+        self.router, self.chosen, self.normalize = router, chosen, normalize
+        self.experts = jax.tree.map(lambda weight: dataclasses.replace(weight, copies=count), expert)
+
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        rows = x.reshape(-1, x.shape[-1])
+        probabilities = jax.nn.softmax(self.router.attend(rows))
+        weights, choices = jax.lax.top_k(probabilities, self.chosen)
+        if self.normalize:
+            weights /= weights.sum(axis=-1, keepdims=True)
+        results = jax.lax.platform_dependent(self.experts, rows, choices, cuda=_on_gpu, default=_in_tiles)
+        return (results * weights[..., None]).sum(axis=1).reshape(x.shape)
+
+
+def _in_tiles(
+    experts: FeedForward, rows: Float[Array, "rows width"], choices: Int[Array, "rows chosen"]
+) -> Float[Array, "rows chosen width"]:
+    places, tokens, owners = _tiling(choices, _count(experts))
+    return _run_tiles(experts, rows[tokens], owners).reshape(-1, rows.shape[-1])[places]
+
+
+def _on_gpu(
+    experts: FeedForward, rows: Float[Array, "rows width"], choices: Int[Array, "rows chosen"]
+) -> Float[Array, "rows chosen width"]:
+    """There a tile costs a copy of its expert and a wait for the host, which only full tiles are worth."""
+    if len(rows) > _LARGEST_TILE:
+        return _in_tiles(experts, rows, choices)
+    if choices.size <= _count(experts):
+        alone = rows.repeat(choices.shape[1], axis=0)[:, None]
+        return jax.vmap(_run_tile, (None, 0, 0))(experts, alone, choices.ravel()).reshape(*choices.shape, -1)
+    # Most experts are chosen, and reading one takes longer than multiplying all these rows by it.
+    return jax.vmap(lambda expert: expert(rows))(experts)[choices, jnp.arange(len(rows))[:, None]]
+
+
+def _count(experts: FeedForward) -> int:
+    return len(jax.tree.leaves(experts)[0])
+
+
+def _tiling(
+    choices: Int[Array, "rows chosen"], experts: int
+) -> tuple[Int[Array, "rows chosen"], Int[Array, "tiles size"], Int[Array, " tiles"]]:
+    """Each choice's place among the tiles, each place's token, and each tile's expert, or -1 if it is empty."""
+    rows, total = len(choices), choices.size
+    size = min(rows, max(_LEAST_TILE, min(_LARGEST_TILE, 1 << (total // experts).bit_length())))
+    # Only an expert's last tile can be partly filled, and no token chooses an expert twice.
+    tiles = min(total, experts + (total // size if size < rows else 0))
+
+    is_chosen = (choices[..., None] == jnp.arange(experts)).any(axis=1)
+    arrivals = is_chosen.cumsum(axis=0)
+    needed = -(-arrivals[-1] // size)
+    ends = needed.cumsum()
+    places = jnp.take_along_axis((ends - needed) * size + arrivals - 1, choices, axis=1)
+    tokens = jnp.zeros(tiles * size, jnp.int32).at[places].set(jnp.arange(rows, dtype=jnp.int32)[:, None])
+    owners = (jnp.arange(tiles)[:, None] >= ends).sum(axis=1)
+    return places, tokens.reshape(tiles, size), jnp.where(owners < experts, owners, -1)
+
+
+def _run_tile(experts: FeedForward, tile: Float[Array, "size width"], owner: Int[Array, ""]) -> Array:
+    return jax.tree.map(lambda stack: jax.lax.dynamic_index_in_dim(stack, owner, keepdims=False), experts)(tile)
+
+
+@jax.custom_jvp
+def _run_tiles(experts: FeedForward, tiles: Float[Array, "tiles size width"], owners: Int[Array, " tiles"]) -> Array:
+    def run(pair: tuple[Array, Array]) -> Array:
+        return jax.lax.cond(pair[1] >= 0, lambda: _run_tile(experts, *pair), lambda: pair[0])
+
+    return jax.lax.map(run, (tiles, owners))
+
+
+@_run_tiles.defjvp
+def _run_tiles_at_once(
+    primals: tuple[FeedForward, Array, Array], tangents: tuple[FeedForward, Array, Array]
+) -> tuple[Array, Array]:
+    """The loop's own derivative would add up a gradient as large as all the experts for each tile."""
+    return jax.jvp(jax.vmap(_run_tile, (None, 0, 0)), primals, tangents)

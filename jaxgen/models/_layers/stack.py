@@ -1,0 +1,125 @@
+"""A stack of blocks, run as one small program for each kind of block, however many blocks there are."""
+
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from flax import nnx
+from jaxtyping import Array
+
+from jaxgen._core.mesh import DATA, mesh_of, place
+from jaxgen._core.programs import Program
+from jaxgen._core.types import Tree
+from jaxgen.models._caches.trees import LazyFork
+from jaxgen.models._kernels.rematerialised import rematerialised
+from jaxgen.models._layers.basic import Embedding, Linear, Norm, maybe
+from jaxgen.models._layers.block import Block
+from jaxgen.models._layers.convolutions import SpectrogramEmbedding
+from jaxgen.models._layers.positions import RelativeBias
+
+
+class Stack(nnx.Module):
+    """An encoder or a decoder, from token vectors to hidden states. The optional layers apply in the order given.
+
+    `unplaced_token` gets no position vector, as fairseq's padding does not.
+    """
+
+    def __init__(
+        self,
+        blocks: Sequence[Block],
+        *,
+        embedding: Embedding | SpectrogramEmbedding | None = None,
+        input_scale: float = 1.0,
+        project_in: Linear | None = None,
+        positions: Callable[[Array], Array] | None = None,
+        unplaced_token: int | None = None,
+        input_norm: Norm | None = None,
+        relative_bias: RelativeBias | None = None,
+        output_norm: Norm | None = None,
+        project_out: Linear | None = None,
+    ) -> None:
+        self.blocks = nnx.List(blocks)
+        self.embedding, self.input_scale, self.project_in = embedding, input_scale, project_in
+        self.positions, self.input_norm, self.relative_bias = positions, input_norm, relative_bias
+        self.unplaced_token, self.output_norm, self.project_out = unplaced_token, output_norm, project_out
+
+    def __call__(
+        self,
+        shared: Embedding,
+        tokens: Array,
+        positions: Array,
+        mask: Array,
+        caches: Sequence[Any] | None,
+        *,
+        in_place: bool = False,
+        visit: Callable[[Array, int], Array] = lambda x, number: x,
+    ) -> tuple[Array, tuple[Tree, ...]]:
+        """The last block's output, and each one's new cache. With `in_place`, the old caches are used up.
+
+        `visit` replaces the first block's input, as number 0, and then each block's output.
+
+        Called from Python, blocks of one structure share a compiled program. Under `jit` they share a trace.
+        """
+        x, bias = _enter(self._without_blocks(), shared, tokens, positions)
+        run, updated = _block_in_place if in_place else _block, []
+        x = visit(x, 0)
+        for block, cache in zip(self.blocks, caches or [None] * len(self.blocks), strict=True):
+            cache, x = run(block, x, positions, mask, cache, bias)
+            updated.append(cache)
+            x = visit(x, len(updated))
+        return x, tuple(updated)
+
+    def hidden_states(self, x: Array) -> Array:
+        """`leave`, compiled."""
+        return _leave(self._without_blocks(), x)
+
+    def _without_blocks(self) -> "Stack":
+        ends = copy.copy(self)
+        vars(ends)["blocks"] = None  # NNX refuses an assignment to a module that an outer trace has made.
+        return ends
+
+    def embed(self, shared: Embedding, tokens: Array) -> Array:
+        return (shared if self.embedding is None else self.embedding)(tokens) * self.input_scale
+
+    def enter(self, shared: Embedding, tokens: Array, positions: Array) -> Array:
+        """The input of the first block, from tokens or from what `embed` makes of them."""
+        is_embedded = tokens.ndim > positions.ndim and not isinstance(self.embedding, SpectrogramEmbedding)
+        x = maybe(self.project_in, tokens if is_embedded else self.embed(shared, tokens))
+        if self.positions is not None:
+            is_placed = is_embedded or self.unplaced_token is None or (tokens != self.unplaced_token)[..., None]
+            x += self.positions(positions) * is_placed
+        return maybe(self.input_norm, x)
+
+    def leave(self, x: Array) -> Array:
+        """The hidden states, from the output of the last block."""
+        return maybe(self.project_out, maybe(self.output_norm, x))
+
+
+@Program
+def _enter(stack: Stack, shared: Embedding, tokens: Array, positions: Array) -> tuple[Array, Array | None]:
+    x = place(mesh_of(shared), stack.enter(shared, tokens, positions), DATA)
+    return x, None if stack.relative_bias is None else stack.relative_bias()
+
+
+def _run_block(
+    block: Block, x: Array, positions: Array, mask: Array, cache: Tree, bias: Array | None
+) -> tuple[Tree, Array]:
+    """The cache comes first, since XLA gives donated memory to the first result of its size."""
+    return rematerialised(_call_block, (x, cache), (block, positions, mask, bias))[::-1]
+
+
+def _call_block(given: tuple[Array, Any], rest: tuple[Block, Array, Array, Any]) -> tuple[Array, Any]:
+    (x, cache), (block, positions, mask, bias) = given, rest
+    if isinstance(cache, LazyFork):
+        x, _ = block(x, positions, mask, cache.forked(), bias)
+    else:
+        x, cache = block(x, positions, mask, cache, bias)
+    return place(mesh_of(block), x, DATA), cache
+
+
+_block, _block_in_place = Program(_run_block), Program(_run_block, donate=4)
+
+
+@Program
+def _leave(stack: Stack, x: Array) -> Array:
+    return stack.leave(x)

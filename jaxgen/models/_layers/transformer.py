@@ -1,0 +1,174 @@
+"""The transformer that every architecture is an arrangement of."""
+
+import dataclasses
+import json
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float
+
+from jaxgen._core.mesh import mesh_of
+from jaxgen._core.programs import Program
+from jaxgen._core.types import Tree
+from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.model import Edit, Model
+from jaxgen.models._caches import Caches, SourceCache
+from jaxgen.models._caches.attention import on_mesh
+from jaxgen.models._caches.trees import LazyFork
+from jaxgen.models._formats.stored import Stored
+from jaxgen.models._layers.attention import CrossAttention, SelfAttention
+from jaxgen.models._layers.basic import Embedding, parameter
+from jaxgen.models._layers.convolutions import SpectrogramEmbedding
+from jaxgen.models._layers.rotary import DynamicRotary, LongRotary
+from jaxgen.models._layers.stack import Stack
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """A checkpoint's Hub name or folder, and its revision."""
+
+    name: str
+    revision: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Origin:
+    """What it takes to write a model's checkpoint again. The configs are JSON text, so that they can be hashed."""
+
+    config: str
+    generation_config: str
+    optional_tensors: frozenset[str]
+    # Not compared, so that checkpoints of one config share their programs.
+    source: Source | None = dataclasses.field(default=None, compare=False)
+    adapts: Source | None = None  # With LoRA factors: the source again, compared, so that `jit` returns no other.
+
+
+class Transformer(nnx.Module, Model):
+    """A decoder, or an encoder and a decoder. With no `head`, the embedding is the output projection too."""
+
+    origin: Origin
+
+    def __init__(
+        self,
+        embedding: Embedding,
+        decoder: Stack,
+        *,
+        head: Embedding | None,
+        encoder: Stack | None = None,
+        output_scale: float = 1.0,
+        output_bias: Stored | None = None,
+        soft_cap: float | None = None,
+        max_positions: int | None = None,
+        trained_positions: int | None = None,
+    ) -> None:
+        self.embedding, self.decoder, self.encoder, self.head = embedding, decoder, encoder, head
+        self.output_scale, self.output_bias, self.soft_cap = output_scale, parameter(output_bias), soft_cap
+        mixers = (block.attention for block in decoder.blocks)
+        rotaries = {mixer.rotary for mixer in mixers if isinstance(mixer, SelfAttention) and mixer.rotary}
+        self.max_positions = max_positions
+        self.trained_positions = trained_positions and max([trained_positions, *(each.reach for each in rotaries)])
+        limits = [each.limit for each in rotaries if isinstance(each, LongRotary | DynamicRotary)]
+        self.rope_switch_length = min(limits, default=None)
+        self.rope_is_dynamic = any(isinstance(each, DynamicRotary) for each in rotaries)
+        for table in (embedding, head, decoder.embedding, None if encoder is None else encoder.embedding):
+            if isinstance(table, Embedding):
+                table.as_vocabulary()
+        self.vocab_size = embedding.weight.get_value().shape[0]
+        if encoder is not None and isinstance(encoder.embedding, Embedding):
+            self.source_vocab_size = encoder.embedding.weight.get_value().shape[0]
+
+    @property
+    def generation_config(self) -> dict[str, Any]:  # type: ignore[override]
+        """The checkpoint's own generation settings, as a new dict."""
+        return json.loads(self.origin.generation_config)
+
+    def encode(self, source: Tree, mask: Any) -> list[SourceCache]:
+        if self.encoder is None:
+            raise TypeError("this model is a decoder, and has no encoder")
+        if isinstance(ear := self.encoder.embedding, SpectrogramEmbedding):
+            if mask is not None:
+                raise ValueError("this encoder reads no tokens: pass its input_features to decode.generate as source")
+            ear.check(source)
+            mask = np.ones((len(source), ear.positions), bool)
+        elif mask is None:
+            raise ValueError("this model's encoder reads tokens: pass them as input_ids, not as source")
+        positions: Any = np.arange(mask.shape[1], dtype=np.int32)[None, None]
+        x, _ = self.encoder(self.embedding, source[:, None], positions, mask[:, None], None)
+        encoded = self.encoder.hidden_states(x)
+        return [_remember(block.cross_attention, encoded, mask) for block in self.decoder.blocks]
+
+    def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Caches:
+        pairs = zip(self.decoder.blocks, encoded or [None] * len(self.decoder.blocks), strict=True)
+        caches = Caches(tuple(block.init_cache(batch, slots, source) for block, source in pairs))
+        return on_mesh(mesh_of(self.embedding), caches)
+
+    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: Caches) -> tuple[Array, Caches]:
+        x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members)
+        return self.decoder.hidden_states(x), Caches(members)
+
+    def call_compiled(
+        self, tokens: Array, positions: Array, mask: Array, cache: Caches, *, hidden: bool
+    ) -> tuple[Tree, Cache]:
+        if type(self).__call__ is not Transformer.__call__:
+            return super().call_compiled(tokens, positions, mask, cache, hidden=hidden)
+        x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members, in_place=True)
+        return self.decoder.hidden_states(x) if hidden else None, Caches(members)
+
+    @property
+    def lazy_fork(self) -> Callable[[Caches, int, int], Cache] | None:
+        return LazyFork.of_each if type(self).__call__ is Transformer.__call__ else None
+
+    @property
+    def hidden_state_widths(self) -> tuple[int, ...]:  # type: ignore[override]
+        outer, project = self.embedding.weight.get_value().shape[1], self.decoder.project_in
+        return (outer if project is None else project.sizes[0],) * len(self.decoder.blocks) + (outer,)
+
+    def embeddings_for(self, tokens: Array) -> Array:
+        return self.decoder.embed(self.embedding, jnp.asarray(tokens))
+
+    def call_layers(
+        self, tokens: Array, positions: Array, mask: Array, cache: Caches, edit: Edit
+    ) -> tuple[Sequence[Array], Cache]:
+        layers = tuple(range(len(self.decoder.blocks) + 1))
+        states, cache = self.call_layers_compiled(tokens, positions, mask, cache, edit, layers=layers, in_place=False)
+        return [states[layer] for layer in layers], cache
+
+    def call_layers_compiled(
+        self,
+        tokens: Array,
+        positions: Array,
+        mask: Array,
+        cache: Caches,
+        edit: Edit,
+        *,
+        layers: tuple[int, ...],
+        in_place: bool = True,
+    ) -> tuple[dict[int, Array], Caches]:
+        count, states = len(self.decoder.blocks) + 1, {}
+
+        def visit(x: Array, number: int) -> Array:
+            x = edit(x, number - 1) if number else x
+            for layer in {number, number - count}.intersection(layers):
+                states[layer] = self.decoder.hidden_states(x) if number == count - 1 else x
+            return x
+
+        _, members = self.decoder(
+            self.embedding, tokens, positions, mask, cache.members, in_place=in_place, visit=visit
+        )
+        return states, Caches(members)
+
+    def encode_compiled(self, source: Tree, mask: Any) -> Tree:
+        return self.encode(source, mask)
+
+    def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
+        logits = (self.embedding if self.head is None else self.head).attend(hidden * self.output_scale)
+        logits = logits if self.output_bias is None else logits + self.output_bias.get_value()[0]
+        return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits / self.soft_cap)
+
+
+@Program
+def _remember(layer: CrossAttention, encoded: Float[Array, "batch 1 length width"], mask: Array) -> SourceCache:
+    return layer.remember(encoded[:, 0], mask)

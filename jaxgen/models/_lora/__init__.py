@@ -1,0 +1,1 @@
+"""Low-rank adapters (LoRA), and the format in which PEFT stores them."""

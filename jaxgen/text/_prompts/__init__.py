@@ -1,0 +1,1 @@
+"""Checks prompts and chats, and encodes them."""

@@ -1,0 +1,158 @@
+"""Checks a chat, and puts it through the tokenizer's template."""
+
+import dataclasses
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
+
+from jaxgen._core.warn import warn
+from jaxgen.text._tokens.tokenizer import Tokenizer
+
+Message: TypeAlias = Mapping[str, Any]
+Tool: TypeAlias = Mapping[str, Any] | Callable[..., object]
+
+_ROLES = ("system", "user", "assistant", "tool")
+_KEYS = ("messages", "tools", "chat_template_kwargs")
+# Arguments of `apply_chat_template` that never reach the template, and would change what it returns.
+_RESERVED = frozenset(
+    {"add_generation_prompt", "continue_final_message", "conversation", "max_length", "messages", "padding"}
+    | {"return_assistant_tokens_mask", "return_dict", "return_tensors", "tokenize", "tokenizer_kwargs", "truncation"}
+)
+
+
+def template_arguments(tools: Sequence[Tool] | None, others: Mapping[str, Any] | None) -> dict[str, Any]:
+    """What a template is given beside the messages."""
+    if others is not None and not isinstance(others, Mapping):
+        raise ValueError(f"chat_template_kwargs must be a dict, got {others!r:.60}")
+    arguments = dict(others or {})
+    if reserved := sorted(_RESERVED & arguments.keys()):
+        raise ValueError(f"chat_template_kwargs cannot set {reserved[0]}, which is no variable of the template")
+    if isinstance(switch := arguments.get("enable_thinking"), str):  # To a template, "false" is true.
+        raise ValueError(f"enable_thinking must be true or false, got the string {switch!r}")
+    if tools is None:
+        return arguments
+    if not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) or callable(tool) for tool in tools)):
+        raise ValueError(f"tools must be a list of JSON schemas or of functions, got {tools!r:.60}")
+    return {**arguments, "tools": list(tools) or None}
+
+
+@dataclasses.dataclass(frozen=True)
+class Chat:
+    """Checked messages, with the template's other arguments."""
+
+    tokenizer: Tokenizer
+    messages: list[Message]
+    arguments: dict[str, Any]
+
+    @classmethod
+    def read(cls, tokenizer: Tokenizer, prompt: object, arguments: Mapping[str, Any]) -> Self:
+        """Takes a list of messages, or a dict that has them beside arguments of their own."""
+        if isinstance(prompt, Mapping) and "messages" in prompt:
+            if unknown := [key for key in prompt if key not in _KEYS]:
+                raise ValueError(f"it has the key {unknown[0]!r}, and a chat's keys are {', '.join(_KEYS)}")
+            arguments = {**arguments, **template_arguments(prompt.get("tools"), prompt.get("chat_template_kwargs"))}
+            prompt = prompt["messages"]
+        if not (isinstance(prompt, Sequence) and prompt and all(isinstance(message, Mapping) for message in prompt)):
+            raise ValueError(f"it must be a string, a list of chat messages or a list of token ids, got {prompt!r:.60}")
+        for message in prompt:
+            _check(message)
+        chat = cls(tokenizer, list(prompt), dict(arguments))
+        chat._check_template()
+        if any(_has_parts(message) for message in prompt) and not chat._reads_parts():
+            return dataclasses.replace(chat, messages=[_with_one_string(message) for message in prompt])
+        return chat
+
+    @property
+    def is_continued(self) -> bool:
+        """Whether the model goes on with the last message, rather than writing a new one."""
+        return self.messages[-1]["role"] == "assistant"
+
+    @property
+    def characters(self) -> int:
+        return sum(len(text_of(message)) for message in self.messages)
+
+    def ids(self) -> list[int]:
+        """Not `text`, encoded: only the tokenizer can tell the template's control tokens from a user's words."""
+        return self._apply(self.arguments, tokenize=True, return_dict=False, tokenizer_kwargs={"verbose": False})
+
+    def text(self) -> str:
+        arguments = {name: value for name, value in self.arguments.items() if name != "sanitize_control_tokens"}
+        return self._apply(arguments, tokenize=False)
+
+    def answered(self, text: str) -> Self:
+        """The chat in which the assistant has written this, after what it had written already."""
+        if not self.is_continued:
+            parts = _has_parts(self.messages[-1])
+            answer = {"role": "assistant", "content": [{"type": "text", "text": text}] if parts else text}
+            return dataclasses.replace(self, messages=[*self.messages, answer])
+        return self.with_last_text(text_of(self.messages[-1]) + text)
+
+    def with_last_text(self, text: str) -> Self:
+        *before, last = self.messages
+        content = [{"type": "text", "text": text}] if _has_parts(last) else text
+        return dataclasses.replace(self, messages=[*before, {**last, "content": content}])
+
+    def _apply(self, arguments: Mapping[str, Any], **output: object) -> Any:
+        ending = {"add_generation_prompt": not self.is_continued, "continue_final_message": self.is_continued}
+        try:
+            return self.tokenizer.wrapped.apply_chat_template(self.messages, **ending, **output, **arguments)
+        except Exception as error:  # A template is a program, and may fail in any way.
+            raise ValueError(f"the chat template refuses it: {error}") from error
+
+    def _check_template(self) -> None:
+        if getattr(self.tokenizer.wrapped, "backend", None) == "mistral_common":  # Its template is code.
+            return
+        if not (template := self.arguments.get("chat_template") or self.tokenizer.wrapped.chat_template):
+            raise ValueError("it is a chat, and this model has no chat template; give it plain text")
+        source = f"{template} {self.tokenizer.wrapped.chat_template} chat_template sanitize_control_tokens"
+        if unused := [name for name, value in self.arguments.items() if value is not None and name not in source]:
+            warn(f"the chat template makes no use of {', '.join(unused)}")
+
+    def _reads_parts(self) -> bool:
+        """A template that expects a string may fail on a list, leave it out, or print it with its brackets."""
+        # Printing a list would escape the line break.
+        marks = {place: f"part\n{place}." for place, message in enumerate(self.messages) if _has_parts(message)}
+        marked = [
+            {**message, "content": [{"type": "text", "text": marks[place]}]} if place in marks else message
+            for place, message in enumerate(self.messages)
+        ]
+        try:
+            text = dataclasses.replace(self, messages=marked).text()
+        except ValueError:
+            return False
+        return all(mark in text for mark in marks.values())
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def require_unicode(text: str) -> str:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise ValueError(f"character {error.start} is {text[error.start]!r}, which is not valid Unicode") from None
+    return str(text)
+
+
+def _check(message: Message) -> None:
+    has_content = isinstance(message.get("content"), str) or _has_parts(message)
+    if "role" not in message or not (has_content or (message.get("content") is None and "tool_calls" in message)):
+        raise ValueError(f"a chat message needs a role and a string or text parts as its content, got {message!r:.60}")
+    for part in message["content"] if _has_parts(message) else ():
+        if not (isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)):
+            raise ValueError(f'a part of a message must be {{"type": "text", "text": ...}}, got {part!r:.60}')
+    require_unicode(text_of(message))
+    # Most templates copy any role into the prompt, so a misspelt one would only make the answer worse.
+    meant = unicodedata.normalize("NFKC", str(message["role"])).casefold().strip(" .:")
+    if meant in _ROLES and message["role"] != meant:
+        raise ValueError(f"a chat message has the role {message['role']!r}; write {meant!r}")
+
+
+def _has_parts(message: Message) -> bool:
+    return isinstance(message.get("content"), list | tuple)
+
+
+def _with_one_string(message: Message) -> Message:
+    return {**message, "content": text_of(message)} if _has_parts(message) else message

@@ -1,0 +1,98 @@
+"""Turns a prompt into the ids that a given model takes."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias, cast
+
+from jaxgen._protocols.model import Model
+from jaxgen.text._prompts.chats import Chat, require_unicode
+from jaxgen.text._prompts.forms import Prompt, is_id
+from jaxgen.text._tokens.languages import Languages
+from jaxgen.text._tokens.tokenizer import Tokenizer
+
+Checked: TypeAlias = str | Chat | list[int]
+
+_SHORT_TEXT = 2**16  # Characters that are tokenised in a moment.
+
+
+@dataclasses.dataclass(frozen=True)
+class Intake:
+    """Checks and encodes prompts for one call.
+
+    Attributes:
+        config: The generation config, which may name a start token.
+        template_arguments: What a chat's template is given beside the messages.
+    """
+
+    model: Model
+    tokenizer: Tokenizer
+    config: Mapping[str, Any]
+    template_arguments: Mapping[str, Any]
+    languages: Languages
+
+    @property
+    def context(self) -> int | None:
+        """The most tokens that the model is meant to see at once."""
+        return self.model.max_positions or self.model.trained_positions
+
+    def check(self, prompt: Prompt) -> Checked:
+        is_ids = isinstance(prompt, list | tuple) and bool(prompt) and all(map(is_id, prompt))
+        if not (is_ids or isinstance(prompt, str)):
+            return Chat.read(self.tokenizer, prompt, self.template_arguments)
+        if given := [name for name, value in self.template_arguments.items() if value is not None]:
+            raise ValueError(f"it is not a chat, so there is no template to take {', '.join(given)}")
+        return require_unicode(prompt) if isinstance(prompt, str) else list(map(int, cast(Sequence[int], prompt)))
+
+    def encode(self, prompt: Checked) -> list[int]:
+        """The ids, without any that would mark the end of a text."""
+        if isinstance(prompt, str):
+            return self.tokenizer.encode_from_start(prompt)
+        return prompt.ids() if isinstance(prompt, Chat) else prompt
+
+    def text(self, prompt: Checked) -> str:
+        if isinstance(prompt, str):
+            return prompt
+        return prompt.text() if isinstance(prompt, Chat) else self.tokenizer.decode(prompt)
+
+    def input_ids(self, prompt: Checked, max_length: int | None = None) -> list[int]:
+        """The prompt of a decoder, which is left open, or the source of an encoder-decoder."""
+        self.refuse_huge(prompt, max_length)
+        if self.model.is_encoder_decoder and isinstance(prompt, str):
+            ids = self.languages.source(prompt)
+        else:
+            ids = self.encode(prompt)
+        ids = ids or self.start("it is empty")
+        self.require_known(ids, self.model.source_vocab_size)
+        self.require_room(len(ids), f"it has {len(ids)} tokens")
+        return ids
+
+    def start(self, why: str) -> list[int]:
+        """The start token, as a prompt. `why` says what it is needed for."""
+        configs = self.config, self.model.generation_config, {"bos_token_id": self.tokenizer.wrapped.bos_token_id}
+        for config in configs:
+            if (token := config.get("bos_token_id")) is not None:
+                return [int(token)]
+        raise ValueError(f"{why}, and the model has no start token (bos_token_id) to begin from")
+
+    def refuse_huge(self, prompt: Checked, max_length: int | None = None) -> None:
+        """Raises for a text whose start is already far too long, since tokenising all of it could take minutes."""
+        limit = self.model.max_positions or max_length
+        if limit is None or (prompt.characters if isinstance(prompt, Chat) else len(prompt)) <= _SHORT_TEXT:
+            return
+        text, size = "" if isinstance(prompt, list) else self.text(prompt), _SHORT_TEXT
+        while size < len(text):
+            # What follows can change the last tokens of a start, but not half of them.
+            if (count := len(self.tokenizer.encode(text[:size]))) > 2 * limit:
+                room = f"the model has {limit} positions" if self.model.max_positions else f"the limit is {limit}"
+                raise ValueError(f"the first {size:,} of its {len(text):,} characters make {count} tokens, and {room}")
+            size *= 2
+
+    def require_known(self, ids: list[int], vocab_size: int | None = None) -> None:
+        vocab_size = vocab_size or self.model.vocab_size
+        if not 0 <= (token := min(ids) if min(ids) < 0 else max(ids)) < vocab_size:
+            text = f" ({self.tokenizer.decode([token])!r})" if 0 <= token < len(self.tokenizer.wrapped) else ""
+            raise ValueError(f"it holds the id {token}{text}, and the model's ids are 0 to {vocab_size - 1}")
+
+    def require_room(self, positions: int, what: str) -> None:
+        if self.model.max_positions is not None and positions > self.model.max_positions:
+            raise ValueError(f"{what}, and the model has {self.model.max_positions} positions")

@@ -1,0 +1,95 @@
+"""Scores many continuations in batches of few shapes. `Pipeline.score` and the harness both go through it."""
+
+import collections
+import dataclasses
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+
+from jaxgen import decode
+from jaxgen._core.buckets import power_of_two
+from jaxgen._protocols.model import Model
+from jaxgen.text._starts import Starts
+
+CALL_OVERHEAD = 64
+"""A call that scores a few short rows takes about as long as reading so many more tokens."""
+
+_TOKENS_PER_BATCH = 8192
+_SHORT = 16  # Targets up to this long run together, whatever their lengths.
+
+
+class Pair(NamedTuple):
+    """Tokens to score, after a decoder's prompt or for an encoder-decoder's source."""
+
+    context: list[int]
+    targets: list[int]
+
+
+class PairScores(NamedTuple):
+    """The fields of `decode.Scores`, for one pair."""
+
+    logprobs: list[float]
+    is_greedy: bool
+    top_tokens: list[list[int]] | None
+    top_logprobs: list[list[float]] | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Row:
+    """A context, and the targets that share one pass over it, each with its place among the pairs."""
+
+    context: list[int]
+    targets: dict[int, list[int]]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return power_of_two(max(map(len, self.targets.values())), _SHORT), power_of_two(len(self.targets))
+
+
+def score_pairs(
+    model: Model, pairs: Sequence[Pair], batch_size: int, starts: Starts, **arguments: Any
+) -> Iterator[tuple[int, PairScores]]:
+    """Yields each pair's place with its scores. `arguments` go to `decode.score`.
+
+    A start that contexts share is read once, and so is a context that several targets follow.
+    """
+    rows, longest = _rows(pairs, batch_size), max((len(pair.targets) for pair in pairs), default=0)
+    for start, places in starts.group([row.context for row in rows], lambda _: CALL_OVERHEAD, longest).items():
+        prefix, _ = starts.read(start)
+        rests = [_Row(rows[place].context[len(start.ids) :], rows[place].targets) for place in places]
+        for batch in _batches(rests, batch_size):
+            width = max(len(row.targets) for row in batch)
+            targets = [[*row.targets.values(), *[[]] * (width - len(row.targets))] for row in batch]
+            scores = decode.score(model, [row.context for row in batch], targets, prefix=prefix, **arguments)
+            yield from _by_pair(batch, jax.device_get(scores))
+
+
+def _rows(pairs: Sequence[Pair], most: int) -> list[_Row]:
+    by_context = collections.defaultdict(list)
+    for place, pair in enumerate(pairs):
+        by_context[tuple(pair.context)].append(place)
+    return [
+        _Row(list(context), {place: pairs[place].targets for place in places[start : start + most]})
+        for context, places in by_context.items()
+        for start in range(0, len(places), most)
+    ]
+
+
+def _batches(rows: Sequence[_Row], batch_size: int) -> Iterator[list[_Row]]:
+    """Rows of one shape; fewer at a time where they are long."""
+    # The longest go first, so that a batch that is too large for the memory fails early.
+    order = sorted(rows, key=lambda row: (row.shape, len(row.context)), reverse=True)
+    for (length, width), group in itertools.groupby(order, lambda row: row.shape):
+        for first in group:
+            size = min(batch_size // width, _TOKENS_PER_BATCH // (power_of_two(len(first.context)) + width * length))
+            yield [first, *itertools.islice(group, max(size - 1, 0))]  # noqa: B031
+
+
+def _by_pair(batch: Sequence[_Row], scores: decode.Scores) -> Iterator[tuple[int, PairScores]]:
+    for b, row in enumerate(batch):
+        for n, (place, tokens) in enumerate(row.targets.items()):
+            at = b, n, slice(len(tokens))
+            top = (None if field is None else field[at].tolist() for field in (scores.top_tokens, scores.top_logprobs))
+            yield place, PairScores(scores.logprobs[at].tolist(), bool(scores.is_greedy[b, n]), *top)

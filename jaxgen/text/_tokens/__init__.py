@@ -1,0 +1,1 @@
+"""Between text and token ids: tokenizers, detokenising and stop strings."""

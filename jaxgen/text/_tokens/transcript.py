@@ -1,0 +1,94 @@
+"""The text of one result as it grows. Streams and plain calls both use it, which is why they agree."""
+
+from collections.abc import Container, Iterable, Sequence
+from typing import NamedTuple
+
+from jaxgen.text._tokens.detokenize import Detokenizer
+
+
+class Likeliest(NamedTuple):
+    """The model's likeliest tokens at one place."""
+
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class Transcript:
+    """Takes tokens until one completes a stop string, or is one of the `last_tokens`.
+
+    Attributes:
+        tokens: Those taken so far, the one that completes a stop string included.
+        logprobs: The model's log-probability of each.
+        likeliest: For each, if they were asked for. It may go on past them.
+        texts: The text of the first few, which is final and holds no part of a stop string. In the end, of all.
+        stopped: Whether one of those has ended the text.
+    """
+
+    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], last_tokens: Container[int]) -> None:
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.likeliest: list[Likeliest] = []
+        self.texts: list[str] = []
+        self.stopped = False
+        self._detokenizer, self._scanner, self._last_tokens = detokenizer, StopScanner(stops), last_tokens
+        self._scanned = self._characters = 0
+
+    def extend(self, tokens: Iterable[int], logprobs: Iterable[float], likeliest: Iterable[Likeliest] = ()) -> None:
+        """Adds tokens. Those that come after the text has stopped are dropped."""
+        self.likeliest += likeliest
+        for token, logprob in zip(tokens, logprobs, strict=True):
+            if self.stopped:
+                return
+            self.tokens.append(int(token))
+            self.logprobs.append(float(logprob))
+            self._detokenizer.push(self.tokens[-1])
+            if self.tokens[-1] in self._last_tokens:
+                self.close()
+                self.stopped = True
+            self._scan()
+
+    def close(self) -> None:
+        """Lets go of the text that was held back, since no token follows."""
+        self._detokenizer.close()
+        self._scan()
+        if not self.stopped:
+            self.texts += self._detokenizer.pieces[len(self.texts) :]
+
+    def _scan(self) -> None:
+        pieces = self._detokenizer.pieces
+        while not self.stopped and self._scanned < self._detokenizer.settled:
+            self.stopped = self._scanner.finds_stop(pieces[self._scanned])
+            self._scanned += 1
+            if self.stopped:
+                del self.tokens[self._scanned :], self.logprobs[self._scanned :]
+        while len(self.texts) < self._scanned:
+            piece, room = pieces[len(self.texts)], self._scanner.safe - self._characters
+            if len(piece) > room and not self.stopped:
+                return
+            self.texts.append(piece[:room])
+            self._characters += len(self.texts[-1])
+
+
+class StopScanner:
+    """Keeps only the end of the text that may be the start of a stop string.
+
+    Attributes:
+        safe: How many characters are sure to be in no stop string. Once one is found, where it starts.
+    """
+
+    def __init__(self, stops: Sequence[str]) -> None:
+        self.safe = 0
+        self._stops, self._doubtful = stops, ""
+
+    def finds_stop(self, piece: str) -> bool:
+        """Reads the next piece, and says whether it completes a stop string."""
+        text = self._doubtful + piece
+        if starts := [text.index(stop) for stop in self._stops if stop in text]:
+            self.safe += min(starts)
+            return True
+        start = next((at for at in range(len(text)) if self._may_begin_stop(text[at:])), len(text))
+        self.safe, self._doubtful = self.safe + start, text[start:]
+        return False
+
+    def _may_begin_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) for stop in self._stops)

@@ -1,0 +1,36 @@
+"""A CPU multiplies in float32, and must not keep a float32 copy of narrower weights to do so."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from support import toys
+
+from jaxgen import decode
+from jaxgen.models._checkpoints.blueprint import blueprint
+from jaxgen.models._formats.int8 import Quantized, quantize_rows
+from jaxgen.models._kernels.matmul import project
+
+WIDTH, VOCAB = 256, 100_000
+
+
+@pytest.mark.parametrize("rows", [1, 12])
+def test_the_loop_never_widens_a_whole_bfloat16_table(rows):
+    config = toys.config("llama", hidden_size=WIDTH, vocab_size=VOCAB)
+    model = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, "bfloat16"), blueprint(config))
+    run = jax.jit(functools.partial(decode.generate, max_new_tokens=4)).lower(model, np.ones((rows, 4), np.int32))
+    assert run.compile().memory_analysis().temp_size_in_bytes < 4 * WIDTH * VOCAB / 2
+
+
+@pytest.mark.parametrize("kind", ["bfloat16", "int8"])
+def test_a_weight_that_is_widened_in_blocks_gives_the_whole_product(kind):
+    rng = np.random.default_rng(0)
+    floats, x = rng.normal(size=(25_001, WIDTH)), rng.integers(-8, 8, (70, WIDTH)).astype(np.float32)
+    if kind == "int8":
+        values, scales = quantize_rows(floats * rng.uniform(0.5, 2, (len(floats), 1)))
+        weight, exact = Quantized(values, scales, np.float32), values * scales[:, None].astype(float)
+    else:
+        weight = floats.astype("bfloat16")
+        exact = weight.astype(float)
+    np.testing.assert_allclose(jax.jit(project)(x, weight), x @ exact.T, atol=1e-3)

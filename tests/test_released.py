@@ -1,7 +1,11 @@
-"""What was written against release c6aee70, or saved by it, still works.
+"""What was written against releases c6aee70 and fc9dea2, or saved by them, still works.
 
-`released/` holds the examples of that release's docs, and checkpoints from its `save_model` with what it generated from
-them. Those files never change.
+The files in `released/` never change:
+
+- `*.py.txt` are the examples of c6aee70's docs.
+- `interface.json` has the names, arguments and flags of fc9dea2.
+- `llama` and `t5` are from c6aee70's `save_model`, and `mixtral` is from fc9dea2's. `gemma3` is a multimodal checkpoint
+  from transformers, and the adapters are from fc9dea2's `save_adapter`. `expected.json` is what was generated then.
 """
 
 import functools
@@ -11,12 +15,13 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support import toys
+from support import interface, toys
 
 import jaxgen
 from jaxgen import decode
 
 RELEASED = Path(__file__).parent / "released"
+INTERFACE = json.loads((RELEASED / "interface.json").read_text())
 
 
 @functools.cache
@@ -48,9 +53,41 @@ def test_filler_past_a_position_table_leaves_gradients_finite():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient(run("protocol")["transformer"])))
 
 
-@pytest.mark.parametrize("name", ["llama", "t5"])
-def test_saved_checkpoints_give_what_they_gave(name):
-    expected = json.loads((RELEASED / name / "expected.json").read_text())
-    result = decode.generate(jaxgen.load_model(RELEASED / name), [[5, 6, 7], [8]], max_new_tokens=6, eos_token_id=())
+@pytest.mark.parametrize("name", ["llama", "t5", "mixtral", "mixtral-adapter", "gemma3-adapter"])
+def test_saved_checkpoints_and_adapters_give_what_they_gave(name):
+    base, expected = name.removesuffix("-adapter"), json.loads((RELEASED / name / "expected.json").read_text())
+    model = jaxgen.load_model(RELEASED / base, adapter=None if name == base else RELEASED / name)
+    result = decode.generate(model, [[5, 6, 7], [8]], max_new_tokens=6, eos_token_id=())
     assert result.tolist() == expected["tokens"]
     np.testing.assert_allclose(result.logprobs, expected["logprobs"], atol=1e-5)
+
+
+def test_every_name_and_argument_is_kept():
+    old, new = INTERFACE["names"], interface.names()
+    assert sorted(old.keys() - new.keys()) == []
+    called = [name for name in old if old[name] is not None]
+    assert [f"{name}: {why}" for name in called for why in interface.broken_calls(old[name], new[name])] == []
+
+
+def test_every_flag_is_kept():
+    new = interface.flags()
+    assert sorted(INTERFACE["flags"].keys() - new.keys()) == []
+    for flag, (values, default, choices) in INTERFACE["flags"].items():
+        assert new[flag][:2] == [values, default], flag
+        assert new[flag][2] is None or (choices and set(choices) <= set(new[flag][2])), flag
+
+
+@pytest.mark.parametrize(
+    ("changed", "reasons"),
+    [
+        (lambda a, b=1, d=0, c=2, **more: 0, []),
+        (lambda a, b=1: 0, ["c is gone"]),
+        (lambda a, d=0, b=1, *, c=2: 0, ["b has moved"]),
+        (lambda a, *, b=1, c=2: 0, ["b is now KEYWORD_ONLY"]),
+        (lambda a, b=1, *, c=3: 0, ["c had the default 2, and has 3"]),
+        (lambda a, b=1, *, c=2, d: 0, ["d is new and required"]),
+    ],
+)
+def test_a_broken_call_would_be_noticed(changed, reasons):
+    old = interface.parameters(lambda a, b=1, *, c=2: 0)
+    assert list(interface.broken_calls(old, interface.parameters(changed))) == reasons

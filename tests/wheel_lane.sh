@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
 # Runs tests that need no PyTorch against the built wheel, outside the checkout, on a newer Python and JAX.
 # Usage: wheel_lane.sh WHEEL_FOLDER WORKERS TESTS...
-# Set NEW_PYTHON to choose the interpreter.
+# Set NEW_PYTHON to choose the interpreter. With none from 3.12 on, the lane is skipped, or fails under
+# REQUIRE_WHEEL_LANE=1.
 set -euo pipefail
 unset PYTHONPATH
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -17,8 +18,13 @@ for candidate in ${NEW_PYTHON:-} python3 python3.{14,13,12} "${PYENV_ROOT:-$HOME
   fi
 done
 if [ -z "$python" ]; then
-  echo "The wheel's tests need Python 3.12 or later: install one, or set NEW_PYTHON to its path." >&2
-  exit 1
+  reason="they need Python 3.12 or later. Install one, or set NEW_PYTHON to its path."
+  if [ "${REQUIRE_WHEEL_LANE:-0}" = 1 ]; then
+    echo "The wheel's tests are required here, but $reason" >&2
+    exit 1
+  fi
+  echo "SKIPPED the wheel's tests: $reason" >&2
+  exit 0
 fi
 
 "$python" -m venv "$work/venv"

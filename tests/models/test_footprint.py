@@ -12,7 +12,7 @@ from support import toys
 
 from jaxgen import decode, save_model
 from jaxgen.models._checkpoints.random import random_model
-from jaxgen.models._layers import stack as _stack
+from jaxgen.models._layers import stack
 
 MEASURE = """
 import json, re, sys
@@ -62,14 +62,14 @@ def test_decoding_needs_no_flax_and_loading_needs_no_torch(measured):
 
 @pytest.mark.parametrize("candidates", [None, 3])
 def test_scoring_holds_the_new_keys_of_one_layer_at_a_time(candidates, monkeypatch):
-    model, held, original = random_model(toys.config("gpt2", n_layer=12, n_positions=512)), [], _stack._block_in_place
+    model, held, original = random_model(toys.config("gpt2", n_layer=12, n_positions=512)), [], stack._block_in_place
     one_layer = sum(leaf.nbytes for leaf in jax.tree.leaves(model.init_cache(2 * (candidates or 1), 400))) / 12
 
     def block(*arguments):
         held.append(sum(array.nbytes for array in jax.live_arrays()))
         return original(*arguments)
 
-    monkeypatch.setattr(_stack, "_block_in_place", block)
+    monkeypatch.setattr(stack, "_block_in_place", block)
     gc.collect()
     before = sum(array.nbytes for array in jax.live_arrays())
     ids = [np.ones((2, 400), int)] if candidates is None else [np.ones((2, 3), int), np.ones((2, candidates, 400), int)]

@@ -12,7 +12,6 @@ from support import toys
 from support.checkpoints import INDEX, WEIGHTS, assert_same_weights, edit_json, edit_tensors, shard, tuned
 
 from jaxgen import load_model, save_model
-from jaxgen.models._checkpoints import tensors as _checkpoint
 
 NORM = "model.layers.1.input_layernorm.weight"
 
@@ -130,7 +129,7 @@ def test_a_tied_weight_is_one_array_under_whichever_names_it_is_stored(names, tm
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_a_weight_read_in_many_blocks(kind, tmp_path, monkeypatch):
     save_model(model := toys.transformer(kind), tmp_path)
-    monkeypatch.setattr(_checkpoint, "_NUMBERS_PER_READ", 100)
+    monkeypatch.setattr("jaxgen.models._checkpoints.tensors._NUMBERS_PER_READ", 100)
     assert_same_weights(load_model(tmp_path), model)
 
 

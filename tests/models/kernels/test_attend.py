@@ -9,7 +9,7 @@ from scipy.special import softmax
 from support import toys
 
 from jaxgen import decode
-from jaxgen.models._kernels import attention as _attend
+from jaxgen.models._kernels import attention
 
 
 def attend_and_expect(length, dtype):
@@ -18,9 +18,9 @@ def attend_and_expect(length, dtype):
     queries = rng.normal(size=(2, 1, length, 4, 8)).astype(dtype).astype(np.float32)
     keys, values = rng.normal(size=(2, 2, 2, 1, length, 8)).astype(dtype)
     at, visible = np.arange(length), np.arange(length) != np.array([[3], [5]])
-    segment = _attend.Segment(keys, values, at[None], visible[:, None])
-    pattern = _attend.Pattern(causal=True, window=9)
-    ours = jax.jit(lambda *arguments: _attend.attend(*arguments))(queries, at[None, None], [segment], pattern)
+    segment = attention.Segment(keys, values, at[None], visible[:, None])
+    pattern = attention.Pattern(causal=True, window=9)
+    ours = jax.jit(lambda *arguments: attention.attend(*arguments))(queries, at[None, None], [segment], pattern)
 
     keys, values = (array[:, :, 0].repeat(2, axis=1).astype(float) for array in (keys, values))
     seen = visible[:, None, None] & (at <= at[:, None]) & (at > at[:, None] - 9)
@@ -35,9 +35,9 @@ def test_attention_is_its_formula(length):
 
 def test_the_fused_call_is_the_same_formula(monkeypatch):
     """On a GPU this is cuDNN's kernel. Elsewhere, JAX's own implementation takes the same arguments."""
-    implementation, calls = _attend._fused_implementation() or "xla", []
-    monkeypatch.setattr(_attend, "_fused_implementation", lambda: calls.append(1) or implementation)
-    monkeypatch.setattr(_attend, "_at_once", _attend._fused)
+    implementation, calls = attention._fused_implementation() or "xla", []
+    monkeypatch.setattr(attention, "_fused_implementation", lambda: calls.append(1) or implementation)
+    monkeypatch.setattr(attention, "_at_once", attention._fused)
     # Weights and results are rounded to the 8 bits of bfloat16, and values reach 4.
     np.testing.assert_allclose(*attend_and_expect(32, jnp.bfloat16), atol=2 * 4 / 2**8)
     assert calls
@@ -46,7 +46,7 @@ def test_the_fused_call_is_the_same_formula(monkeypatch):
 @pytest.fixture
 def with_a_gpu(monkeypatch):
     """The host seems to have a GPU that cuDNN serves, so that programs can be lowered for one."""
-    monkeypatch.setattr(_attend, "_fused_implementation", lambda: "cudnn")
+    monkeypatch.setattr(attention, "_fused_implementation", lambda: "cudnn")
     monkeypatch.setattr(fused_attention_stablehlo, "check_cudnn_version", lambda: 91200)
     monkeypatch.setattr(fused_attention_stablehlo, "check_compute_capability", lambda capability: True)
     monkeypatch.setattr(fused_attention_stablehlo, "is_cuda_compute_capability_equal", lambda capability: True)
@@ -81,11 +81,11 @@ def test_skipping_empty_slots_changes_nothing(slots):
     rng, filled = np.random.default_rng(0), np.array([slots, 0, 130, 1])
     queries, at = rng.normal(size=(4, 1, 1, 4, 8)).astype(np.float32), np.arange(slots)[None]
     keys, values = rng.normal(size=(2, 4, 2, 1, slots, 8)).astype(np.float32)
-    shared = _attend.Segment(values[:1, ..., :5, :], keys[:1, ..., :5, :], at[:, :5] - 5, np.ones((1, 1, 5), bool))
+    shared = attention.Segment(values[:1, ..., :5, :], keys[:1, ..., :5, :], at[:, :5] - 5, np.ones((1, 1, 5), bool))
 
     def run(queries, skips):
-        own = _attend.Segment(keys, values, at, np.ones((1, 1, slots), bool), filled if skips else None)
-        return _attend.attend(queries, filled[:, None, None] - 1, [shared, own], _attend.Pattern(causal=True))
+        own = attention.Segment(keys, values, at, np.ones((1, 1, slots), bool), filled if skips else None)
+        return attention.attend(queries, filled[:, None, None] - 1, [shared, own], attention.Pattern(causal=True))
 
     for function in (run, jax.grad(lambda *arguments: jnp.square(run(*arguments)).sum())):
         ours, expected = (jax.jit(function, static_argnums=1)(queries, skips) for skips in (True, False))
@@ -96,12 +96,12 @@ def test_cudnn_can_be_turned_off(monkeypatch):
     card = types.SimpleNamespace(device_kind="NVIDIA H100", compute_capability="9.0")
     monkeypatch.setattr(jax, "local_devices", lambda: [card])
     monkeypatch.delenv("JAXGEN_CUDNN", raising=False)
-    assert _attend._fused_implementation() == "cudnn"
+    assert attention._fused_implementation() == "cudnn"
     monkeypatch.setenv("JAXGEN_CUDNN", "0")
-    assert _attend._fused_implementation() is None
+    assert attention._fused_implementation() is None
     monkeypatch.setenv("JAXGEN_CUDNN", "off")
     with pytest.raises(ValueError, match="JAXGEN_CUDNN must be 0 or 1, got 'off'"):
-        _attend._fused_implementation()
+        attention._fused_implementation()
 
 
 def test_a_few_rows_of_grouped_beams():
@@ -109,6 +109,6 @@ def test_a_few_rows_of_grouped_beams():
     rng, at = np.random.default_rng(0), np.arange(512)[None]
     queries = rng.normal(size=(2, 3, 1, 9, 64)).astype(np.float32) / 8
     keys, values = rng.normal(size=(2, 2, 3, 1, 512, 64)).astype(np.float32)
-    segment = _attend.Segment(keys, values, at, np.ones((1, 1, 512), bool), np.array([301, 301]))
-    arguments = queries, np.full((2, 3, 1), 300), [segment, segment.first(8)], _attend.Pattern(causal=True)
-    np.testing.assert_allclose(jax.jit(_attend.attend)(*arguments), jax.jit(_attend.plain)(*arguments), atol=1e-5)
+    segment = attention.Segment(keys, values, at, np.ones((1, 1, 512), bool), np.array([301, 301]))
+    arguments = queries, np.full((2, 3, 1), 300), [segment, segment.first(8)], attention.Pattern(causal=True)
+    np.testing.assert_allclose(jax.jit(attention.attend)(*arguments), jax.jit(attention.plain)(*arguments), atol=1e-5)

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 NEVER_FIRST = b"\xff"
-"""A byte that UTF-8 lacks. Automata pass over it, except at the start of the text."""
+"""Marks a token that may not start the text. UTF-8 never has this byte, and automata skip it except at the start."""
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
@@ -52,7 +52,11 @@ class Vocabulary:
 
     @functools.cached_property
     def marked_pieces(self) -> dict[int, bytes]:
-        """The pieces as automata read them. They know of a dropped space; what changes more may not come first."""
+        """The pieces as automata read them.
+
+        An automaton allows for one dropped leading space. A token that changes in any other way when it comes first is
+        marked with `NEVER_FIRST`.
+        """
         if self.openings is self.pieces:
             return self.pieces
         return {
@@ -82,19 +86,22 @@ def _is_made_of(text: bytes, openings: set[bytes], pieces: set[bytes]) -> bool:
     return len(text) in cuts
 
 
-_read: weakref.WeakKeyDictionary[Any, tuple[Any, Vocabulary]] = weakref.WeakKeyDictionary()
+_cache: weakref.WeakKeyDictionary[Any, tuple[Any, Vocabulary]] = weakref.WeakKeyDictionary()
 
 
 def vocabulary_of(tokenizer: "PreTrainedTokenizerBase") -> Vocabulary:
-    """Reads a tokenizer, or recalls it if it has gained no token since."""
+    """A tokenizer's vocabulary, which is cached until the tokenizer gains a token."""
     if not hasattr(tokenizer, "all_special_ids"):
         raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(tokenizer).__name__}")
     added = {} if _is_mistrals(tokenizer) else tokenizer.added_tokens_decoder
     special = {*tokenizer.all_special_ids, *(index for index, token in added.items() if token.special)}
     version = set(added), special
-    if tokenizer not in _read or _read[tokenizer][0] != version:
-        _read[tokenizer] = version, (_read_mistrals if _is_mistrals(tokenizer) else read_vocabulary)(tokenizer, special)
-    return _read[tokenizer][1]
+    if tokenizer not in _cache or _cache[tokenizer][0] != version:
+        _cache[tokenizer] = (
+            version,
+            (_read_mistrals if _is_mistrals(tokenizer) else _read_vocabulary)(tokenizer, special),
+        )
+    return _cache[tokenizer][1]
 
 
 def _is_mistrals(tokenizer: "PreTrainedTokenizerBase") -> bool:
@@ -113,13 +120,13 @@ def _read_mistrals(tokenizer: "PreTrainedTokenizerBase", special: set[int]) -> V
     return Vocabulary(pieces, pieces)
 
 
-def read_vocabulary(tokenizer: "PreTrainedTokenizerBase", special: set[int]) -> Vocabulary:
+def _read_vocabulary(tokenizer: "PreTrainedTokenizerBase", special: set[int]) -> Vocabulary:
     """Learns the tokenizer's conventions from how it joins a few made-up tokens, whatever its class or backend."""
 
     def join(*tokens: str) -> str:
         return tokenizer.convert_tokens_to_string(list(tokens))
 
-    tokenizer.decode([])  # Marian joins tokens in the language that it last decoded, and decodes the target's.
+    tokenizer.decode([])  # Marian joins tokens in the language that it last decoded: make that the target's.
     if join("a", "##b</w>", "c") != "a##b</w>c":
         raise ValueError(
             f"{type(tokenizer).__name__} adds or removes text between tokens as it decodes; "

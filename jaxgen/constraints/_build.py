@@ -1,7 +1,6 @@
-"""The three kinds of constraint. Each becomes an automaton over bytes, and then a table over tokens."""
+"""The public calls. Each checks its arguments, runs the compiler, and puts the table on the device."""
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,17 +8,11 @@ import numpy as np
 
 from jaxgen._core.arguments import whole_number
 from jaxgen._core.buckets import power_of_two
-from jaxgen._core.vocabulary import Vocabulary, vocabulary_of
+from jaxgen._core.vocabulary import vocabulary_of
 from jaxgen._core.warn import warn
-from jaxgen.constraints._automaton import START, Automaton
-from jaxgen.constraints._constraint import Constraint
-from jaxgen.constraints._distances import UNREACHABLE
-from jaxgen.constraints._language import Language, one_of
-from jaxgen.constraints._limits import MAX_DEPTH, time_limit
-from jaxgen.constraints._pattern import PatternReader, full_matches
-from jaxgen.constraints._pushdown import build_pushdown
-from jaxgen.constraints._reader import Reader
-from jaxgen.constraints._table import build_table
+from jaxgen.constraints._compiler import Compiled, compile_choice, compile_regex, compile_schema
+from jaxgen.constraints._device.constraint import Constraint
+from jaxgen.constraints._device.matcher import Matcher
 from jaxgen.transforms import Transform
 
 if TYPE_CHECKING:
@@ -49,15 +42,10 @@ def choice(tokenizer: "PreTrainedTokenizerBase", options: Iterable[str]) -> Tran
     options = list(options)
     if not options:
         raise ValueError("options is empty: a choice needs at least one")
-    vocabulary = vocabulary_of(tokenizer)
     for option in options:
         if not isinstance(option, str):
             raise TypeError(f"each option must be a string, got {option!r}")
-        vocabulary.require_characters(option, f"the option {option!r}")
-        if not vocabulary.spells(option):
-            raise ValueError(f"the tokenizer cannot spell the option {option!r}: no sequence of its tokens gives it")
-    with _within_limits("the choice"):
-        return _compile_text(one_of(options), vocabulary)
+    return _on_device(compile_choice(options, vocabulary_of(tokenizer)))
 
 
 def regex(tokenizer: "PreTrainedTokenizerBase", pattern: str) -> Transform:
@@ -79,9 +67,7 @@ def regex(tokenizer: "PreTrainedTokenizerBase", pattern: str) -> Transform:
     """
     if not isinstance(pattern, str):
         raise TypeError(f"pattern must be a string, with any flags inline as in '(?i)yes|no'; got {pattern!r}")
-    vocabulary, name = vocabulary_of(tokenizer), f"the pattern {pattern!r}"
-    with _within_limits(name):
-        return _compile_text(PatternReader(name, vocabulary).language(pattern), vocabulary)
+    return _on_device(compile_regex(pattern, vocabulary_of(tokenizer)))
 
 
 def json_schema(
@@ -104,54 +90,16 @@ def json_schema(
         transform = constraints.json_schema(tokenizer, tree, max_depth=6)
         ```
     """
-    try:
-        from jaxgen.constraints._grammar import Grammar
-        from jaxgen.constraints._schema import Document
-    except ModuleNotFoundError as error:
-        raise ImportError(f"JSON schemas need {error.name}: pip install 'jaxgen[constraints]'") from error
-
-    if (max_depth := whole_number("max_depth", max_depth, 0)) > MAX_DEPTH:
-        raise ValueError(f"max_depth must be at most {MAX_DEPTH:,}, got {max_depth:,}")
-    if isinstance(schema, type) and hasattr(schema, "model_json_schema"):
-        from jaxgen.constraints._pydantic import schema_of
-
-        schema = schema_of(schema)
-    if not isinstance(schema, Mapping | str | bool):
+    max_depth = whole_number("max_depth", max_depth, 0)
+    is_model = isinstance(schema, type) and hasattr(schema, "model_json_schema")
+    if not is_model and not isinstance(schema, Mapping | str | bool):
         raise TypeError(f"schema must be a dict, JSON text or a pydantic model class, got {schema!r}")
-    vocabulary = vocabulary_of(tokenizer)
-    with _within_limits("the schema"):
-        grammar = Grammar(Document(schema), vocabulary)
-        constraint = _compile(build_pushdown(grammar.start), vocabulary, max_depth)
-    for message in dict.fromkeys(grammar.warnings):
+    return _on_device(compile_schema(schema, vocabulary_of(tokenizer), max_depth))
+
+
+def _on_device(compiled: Compiled) -> Transform:
+    for message in compiled.warnings:
         warn(message)
-    return constraint
-
-
-@contextlib.contextmanager
-def _within_limits(name: str) -> Iterator[None]:
-    try:
-        with time_limit():
-            yield
-    except RecursionError:
-        raise ValueError(f"{name} is nested too deeply") from None
-
-
-def _compile_text(language: Language, vocabulary: Vocabulary) -> Transform:
-    if vocabulary.strips:
-        language &= full_matches(r"(?s)(?:\S(?:.*\S)?)?")
-    return _compile(Automaton.of(language), vocabulary)
-
-
-def _compile(automaton: Automaton, vocabulary: Vocabulary, max_depth: int = 0) -> Transform:
-    table = build_table(automaton, vocabulary)
-    if np.asarray(table.states.distances)[START] == UNREACHABLE:
-        raise ValueError(
-            "the tokenizer cannot spell any text that matches: no sequence of its tokens gives one, or none matches"
-        )
-    if (depth := np.asarray(table.states.depths)[START]) > max_depth:
-        raise ValueError(f"the schema's shortest value is nested {depth} deep, but max_depth is {max_depth}")
-    # A value that is not recursive is on the stack at most once.
-    others = len({call.entry for call in automaton.calls.values() if not call.deepens})
-    with jax.ensure_compile_time_eval():
-        reader = Reader(table, jax.device_put(np.int32(max_depth)))
-    return Constraint(reader, power_of_two(max_depth + others, _LEAST_STACK))
+    with jax.ensure_compile_time_eval():  # Inside the caller's jit, the table stays concrete, so `check` can read it.
+        matcher = Matcher(*jax.device_put((compiled.table, np.int32(compiled.max_depth))))
+    return Constraint(matcher, power_of_two(compiled.stack_size, _LEAST_STACK))

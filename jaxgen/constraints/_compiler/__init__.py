@@ -1,0 +1,26 @@
+"""Compiles choices, a pattern or a schema into a table of NumPy arrays. It runs on the host and uses no JAX.
+
+The rest of jaxgen uses only the names below: three functions, and the layout of the table that they return.
+"""
+
+from jaxgen.constraints._compiler.automata.pushdown import DEAD, ENDED, RETURN, START, UNCOUNTED
+from jaxgen.constraints._compiler.stages import Compiled, compile_choice, compile_regex, compile_schema
+from jaxgen.constraints._compiler.tables.layout import MOST_PARTS, NO_PART, NOWHERE, WORD_BITS, Action, Table
+
+__all__ = [
+    "DEAD",
+    "ENDED",
+    "MOST_PARTS",
+    "NOWHERE",
+    "NO_PART",
+    "RETURN",
+    "START",
+    "UNCOUNTED",
+    "WORD_BITS",
+    "Action",
+    "Compiled",
+    "Table",
+    "compile_choice",
+    "compile_regex",
+    "compile_schema",
+]

@@ -1,0 +1,1 @@
+"""Regular expressions, string formats and ranges of numbers, each as a `Language`."""

@@ -18,6 +18,7 @@ FEATURES = {
     **dict.fromkeys(("steering", "guidance"), "inside"),
     **dict.fromkeys(("gradient", "grpo"), "training"),
     "recursive_schema": "schemas",
+    "workarounds": "workarounds",
 }
 
 

@@ -17,8 +17,7 @@ def log_normalizer(logits: Float[Array, "*rows vocab"]) -> Float[Array, "*rows 1
     """`logsumexp`, but 0 for a row with every token banned, so that subtracting it keeps `-inf`."""
     top = jax.lax.stop_gradient(logits.max(axis=-1, keepdims=True))
     top = jnp.where(jnp.isneginf(top), 0.0, top)
-    # The `where` changes no value. It keeps the exponential out of the CPU's kernel for sums, where it is far slower.
-    total = jnp.where(jnp.isneginf(logits), 0.0, jnp.exp(logits - top)).sum(axis=-1, keepdims=True)
+    total = jnp.exp(logits - top).sum(axis=-1, keepdims=True)
     return top + jnp.log(jnp.where(total == 0, 1.0, total))
 
 
@@ -43,13 +42,13 @@ def largest(logits: Float[Array, "*rows vocab"], k: int) -> tuple[Float[Array, "
     block = power_of_two(math.isqrt(size // k))
     if block < _LEAST_BLOCK:
         return _top_k(logits, k)
-    # They lie in the k blocks with the largest maxima. A maximum is far cheaper than a selection, and unlike one it
-    # does not gather its operand from the devices of a mesh.
-    filler = [(0, 0)] * len(rows) + [(0, -size % block)]
-    blocks = jnp.pad(logits, filler, constant_values=-jnp.inf).reshape(*rows, -1, block)
+    # The k largest entries lie in the k blocks with the largest maxima. A maximum is cheaper than a top-k, and on a
+    # mesh it does not gather the whole vocabulary onto each device.
+    padding = [(0, 0)] * len(rows) + [(0, -size % block)]
+    blocks = jnp.pad(logits, padding, constant_values=-jnp.inf).reshape(*rows, -1, block)
     best = jnp.sort(_top_k(blocks.max(axis=-1), k)[1], axis=-1)
-    values, places = _top_k(jnp.take_along_axis(blocks, best[..., None], axis=-2, mode="clip").reshape(*rows, -1), k)
-    return values, jnp.take_along_axis(best, places // block, axis=-1) * block + places % block
+    values, within = _top_k(jnp.take_along_axis(blocks, best[..., None], axis=-2, mode="clip").reshape(*rows, -1), k)
+    return values, jnp.take_along_axis(best, within // block, axis=-1) * block + within % block
 
 
 def _top_k(logits: Array, k: int) -> tuple[Array, Array]:

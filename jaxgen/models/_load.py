@@ -1,4 +1,4 @@
-"""`load_model`."""
+"""Loads a checkpoint, and perhaps an adapter, as a model."""
 
 import dataclasses
 import os
@@ -12,9 +12,9 @@ from jaxgen._core.json import read_json
 from jaxgen._core.mesh import DATA, MODEL, automatic
 from jaxgen._protocols.model import Model
 from jaxgen.models._checkpoints.blueprint import architecture_of, blueprint, text_model
+from jaxgen.models._checkpoints.checkpoint import Checkpoint
 from jaxgen.models._checkpoints.files import Files
 from jaxgen.models._checkpoints.placement import read_weights
-from jaxgen.models._checkpoints.tensors import Checkpoint
 from jaxgen.models._lora.peft import base_and_adapter, source_of
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -41,7 +41,7 @@ def load_model(
             checkpoint's own. Sums, norms and log-probabilities are always float32.
         quantize: `"int8"` stores the projections and the embeddings as 8-bit integers, with a scale per output.
         mesh: A mesh with a `"data"` axis, a `"model"` axis or both. Heads, feed-forward widths and the vocabulary are
-            split over `"model"`, and prompts over `"data"`. Each device reads only its own slice of the checkpoint.
+            sharded over `"model"`, and prompts over `"data"`. Each device reads only its own slice of the checkpoint.
         revision: A branch, tag or commit on the Hub.
         subfolder: The folder inside `name` that holds the checkpoint.
         token: A Hub token, for a gated or private model. By default the one you logged in with; `False` for none.

@@ -1,4 +1,4 @@
-"""`save_model`."""
+"""Writes a model as a transformers checkpoint."""
 
 import json
 import os
@@ -88,7 +88,7 @@ def _tensors(model: Transformer, config: dict[str, Any]) -> dict[str, np.ndarray
 
 
 def _remove_shards(folder: Path) -> None:
-    """Nothing would read an earlier checkpoint's shards again, since the single file comes first."""
+    """Removes an earlier checkpoint's shards, which loaders ignore once there is a single file."""
     if (index := folder / f"{_WEIGHTS}.index.json").is_file():
         shards = set(read_json(index).get("weight_map", {}).values()) - {_WEIGHTS}
         index.unlink()

@@ -30,41 +30,41 @@ PLAIN_CASES: dict[tuple[str, str | None], str] = {
 }
 """The class that transformers 5's `AutoTokenizer` chooses, by the model's type and the class that the checkpoint names.
 
-To find that out it imports PyTorch, if that is installed, which takes longer than reading a small model. A test holds
-each row to `AutoTokenizer`, which every other case is left to.
+`AutoTokenizer` imports PyTorch if it is installed, which takes longer than loading a small model, so these common cases
+skip it. A test checks each row against it.
 """
 
 
 def load(
-    name: str | os.PathLike[str], place: dict[str, Any], **options: Any
+    name: str | os.PathLike[str], location: dict[str, Any], **options: Any
 ) -> tuple[Model, "PreTrainedTokenizerBase"]:
-    """Takes the arguments of `load_model`, of which `place` has those that say where the files are."""
+    """Takes the arguments of `load_model`, of which `location` has those that say where the files are."""
     from jaxgen.models import load_model
 
-    # Both threads use this package, and two that enter one circle of imports at once can see half-made modules.
+    # Import this first: it has circular imports, so two threads that import it at once can see half-made modules.
     importlib.import_module("huggingface_hub.hf_api")
-    place = {key: value for key, value in place.items() if value is not None}
+    location = {key: value for key, value in location.items() if value is not None}
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        tokenizer = pool.submit(load_tokenizer, name, **place)
-        # The weights stay on the caller's thread, to which JAX's default device and mesh belong.
-        model: Any = load_model(name, **place, **options)
-    if tokenizer.exception() and _is_adapter_alone(name, place):
+        tokenizer = pool.submit(load_tokenizer, name, **location)
+        # The weights load in the caller's thread, because JAX's default device and mesh are thread-local.
+        model: Any = load_model(name, **location, **options)
+    if tokenizer.exception() and _is_adapter_alone(name, location):
         base = model.origin.source
-        return model, load_tokenizer(base.name, **place | {"revision": base.revision, "subfolder": ""})
+        return model, load_tokenizer(base.name, **location | {"revision": base.revision, "subfolder": ""})
     return model, tokenizer.result()
 
 
-def _is_adapter_alone(name: str | os.PathLike[str], place: dict[str, Any]) -> bool:
+def _is_adapter_alone(name: str | os.PathLike[str], location: dict[str, Any]) -> bool:
     """Whether a folder that a model has been loaded from holds neither a checkpoint nor a tokenizer."""
     from jaxgen.models._checkpoints.files import Files
 
-    return not any(map(Files(name, **place).find, ("config.json", "tokenizer_config.json")))
+    return not any(map(Files(name, **location).find, ("config.json", "tokenizer_config.json")))
 
 
-def load_tokenizer(name: str | os.PathLike[str], **place: Any) -> "PreTrainedTokenizerBase":
+def load_tokenizer(name: str | os.PathLike[str], **location: Any) -> "PreTrainedTokenizerBase":
     source = str(folder) if (folder := Path(name).expanduser()).is_dir() else str(name)
     try:
-        tokenizer = tokenizer_class(source, **place).from_pretrained(source, trust_remote_code=False, **place)
+        tokenizer = tokenizer_class(source, **location).from_pretrained(source, trust_remote_code=False, **location)
     except Exception as error:  # The tokenizers library raises a bare Exception for a damaged file.
         reason = " ".join(str(error).split())
         raise ValueError(f"the tokenizer of {name} could not be loaded: {reason}") from error
@@ -74,11 +74,11 @@ def load_tokenizer(name: str | os.PathLike[str], **place: Any) -> "PreTrainedTok
     return tokenizer
 
 
-def tokenizer_class(source: str, **place: Any) -> "type[PreTrainedTokenizerBase]":
+def tokenizer_class(source: str, **location: Any) -> "type[PreTrainedTokenizerBase]":
     import transformers
 
     def read(filename: str) -> dict[str, Any]:
-        path = transformers.utils.cached_file(source, filename, _raise_exceptions_for_missing_entries=False, **place)
+        path = transformers.utils.cached_file(source, filename, _raise_exceptions_for_missing_entries=False, **location)
         return {} if path is None else read_json(Path(path))
 
     if transformers.__version__.startswith("5."):

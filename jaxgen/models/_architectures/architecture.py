@@ -23,14 +23,14 @@ class Architecture:
         sizes: The fields that a config must have, all whole numbers.
         defaults: What transformers assumes for the fields that a config may leave out. A value must have its
             default's type, and `None` stands for a whole number.
-        prefix: What the checkpoint of a bare model leaves off its names.
-        tied: The embedding's name, then the names that are usually copies of it, the head last. One that differs is
-            optional.
+        prefix: The start of the tensor names that a checkpoint of the base model, with no head, leaves out.
+        tied: The embedding's name, then the tensors that are usually tied to it, the head last. One whose values
+            differ from the embedding's is loaded as an optional tensor.
         optional: Other tensors that a checkpoint may lack.
         ignored: A regular expression for the ends of the names of buffers that are not weights.
-        renames: Regular expressions for other spellings of the start of a name, each with ours.
-        aliases: Other names of config fields, each with ours. As in transformers, the alias wins.
-        refused: Switches that would make it a model that we do not have.
+        renames: Maps a regular expression for another spelling of a name's start to our spelling.
+        aliases: Maps another name of a config field to ours. As in transformers, the alias wins.
+        refused: Config fields that are not supported, and must be off.
     """
 
     build: Callable[[Config, frozenset[str]], Transformer]

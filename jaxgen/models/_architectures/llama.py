@@ -13,7 +13,7 @@ from jaxgen.models._layers.transformer import Transformer
 
 
 class Llama:
-    """Builds the blueprint a part at a time, so that a descendant overrides only the parts that it changes.
+    """Builds the blueprint a part at a time, so that a subclass overrides only the parts that it changes.
 
     `at` is the checkpoint's name for the part, and `index` is its layer.
     """

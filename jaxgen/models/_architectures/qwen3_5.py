@@ -43,7 +43,7 @@ class Qwen35(qwen3.Qwen3):
         return [(queries, 2 * width), *others]
 
     def rotary(self, index: int) -> Rotary:
-        # Its RoPE has three axes, for images. In a text all three count the tokens, which makes it the usual one.
+        # Its RoPE has three axes, for images. For text all three hold the same position, so it is plain RoPE.
         return rotary_of(self.config, self.head_size, partial=True)
 
     def window(self, index: int) -> None:

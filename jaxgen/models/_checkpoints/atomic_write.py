@@ -17,7 +17,7 @@ def written_aside(folder: Path) -> Iterator[Path]:
     """Gives a scratch folder, whose files are flushed and moved into `folder` if the block succeeds."""
     folder.mkdir(parents=True, exist_ok=True)
     for left in {path.with_suffix("") for path in folder.glob(f"{_PREFIX}*")}:
-        # The lock is free only if its process is gone. What belongs to another user is not ours to clear.
+        # Remove what a killed save left. A running save holds its lock, and another user's files are left alone.
         with contextlib.suppress(filelock.Timeout, PermissionError), _owned(left):
             pass
     with _owned(aside := folder / f"{_PREFIX}{uuid.uuid4().hex}"):
@@ -33,7 +33,7 @@ def written_aside(folder: Path) -> Iterator[Path]:
 
 @contextlib.contextmanager
 def _owned(scratch: Path) -> Iterator[None]:
-    """Holds a scratch folder's lock, and then removes both. The lock is beside it, so that it can be taken first."""
+    """Holds a scratch folder's lock, and then removes both. The lock file is outside, to exist before the folder."""
     lock = filelock.FileLock(path := scratch.with_suffix(".lock"))
     lock.acquire(blocking=False)
     try:

@@ -1,6 +1,7 @@
-"""Builds a model from its config, with a `Stored` in place of each weight."""
+"""Checks a `config.json`, and builds its blueprint: the model with a `Stored` in place of each weight."""
 
 import json
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,8 +9,10 @@ from jaxgen._core.arguments import token_ids
 from jaxgen.config._fields import SUPPORTED
 from jaxgen.models._architectures import ARCHITECTURES, MULTIMODAL
 from jaxgen.models._architectures.architecture import Architecture, Config
-from jaxgen.models._checkpoints.config import complete
 from jaxgen.models._layers.transformer import Origin, Transformer
+
+_NULL_IS_A_VALUE = ("attn_logit_softcapping", "final_logit_softcapping", "num_key_value_heads", "sliding_window")
+_MAY_BE_ZERO = ("max_window_layers",)
 
 
 def text_model(config: Config) -> Config:
@@ -25,7 +28,7 @@ def architecture_of(config: Config) -> tuple[Architecture, Config]:
         )
     if config.get("quantization_config"):
         raise ValueError("checkpoints with a quantization_config are not supported; load the float checkpoint")
-    return ARCHITECTURES[kind], complete(config, ARCHITECTURES[kind])
+    return ARCHITECTURES[kind], _complete(config, ARCHITECTURES[kind])
 
 
 def blueprint(
@@ -39,7 +42,7 @@ def blueprint(
 
     if generation_config is None:
         generation_config = _generation_fields(fields)
-    # transformers refuses 32.0 for a size, so a saved config has the values as they were understood.
+    # transformers refuses 32.0 for a size, so a saved config has the converted values.
     understood = {name: fields[name] for name, value in config.items() if value is not None or fields[name] is None}
     model.origin = Origin(json.dumps(understood), json.dumps(generation_config), optional)
 
@@ -64,3 +67,40 @@ def _generation_fields(config: Config) -> dict[str, Any]:
     if config.get("force_bos_token_to_be_generated"):
         fields.setdefault("forced_bos_token_id", config.get("bos_token_id"))
     return fields
+
+
+def _complete(config: Config, architecture: Architecture) -> Config:
+    """Fills in the defaults, and checks that each field has its default's type. With no default, that is an int."""
+    if config.get("is_causal") not in (None, True):
+        raise ValueError("is_causal=false in config.json is not supported: a decoder must not see later tokens")
+    for name in ("per_layer_config", *architecture.refused):
+        if config.get(name):
+            raise ValueError(f"{name}={config[name]!r} in config.json is not supported")
+    config = {**config, **{ours: config[alias] for alias, ours in architecture.aliases.items() if config.get(alias)}}
+    if missing := [name for name in architecture.sizes if config.get(name) is None]:
+        raise ValueError(f"config.json lacks {', '.join(missing)}, which a {config['model_type']} model needs")
+    fields = {**architecture.defaults, **config}
+    for name, default in {**dict.fromkeys(architecture.sizes), **architecture.defaults}.items():
+        if name.endswith("_token_id"):  # The generation config may override these, so `blueprint` checks them.
+            continue
+        if fields[name] is not None:
+            fields[name] = _checked(name, fields[name], int if default is None else type(default))
+        elif name not in _NULL_IS_A_VALUE:
+            fields[name] = default
+    return fields
+
+
+def _checked(name: str, value: Any, kind: type) -> Any:
+    is_number = isinstance(value, int | float) and not isinstance(value, bool) and math.isfinite(value)
+    least = 0 if name in _MAY_BE_ZERO else 1
+    allowed, is_allowed = {
+        bool: ("true or false", isinstance(value, bool)),
+        dict: ("an object", isinstance(value, dict)),
+        float: ("a number, 0 or more", is_number and value >= 0),
+        int: (f"a whole number, {least} or more", is_number and value >= least and value == int(value)),
+        list: ("a list", isinstance(value, list)),
+        str: ("a string", isinstance(value, str)),
+    }[kind]
+    if not is_allowed:
+        raise ValueError(f"{name} in config.json must be {allowed}, got {value!r}")
+    return kind(value)

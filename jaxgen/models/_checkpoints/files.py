@@ -12,7 +12,7 @@ _INDEX = ".index.json"
 
 
 class Files:
-    """The files of one checkpoint. From the Hub they all come from one commit, that of the first to be found."""
+    """The files of one checkpoint. On the Hub, the first file that is found pins the commit for the rest."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Files:
         self._subfolder, self._token = PurePosixPath(subfolder), token
         self._cache = None if cache_dir is None else Path(cache_dir).expanduser()
         self._commit: str | None = None
-        self._unreachable: dict[str, str] = {}  # Files that may or may not exist, each with why the Hub did not say.
+        self._unreachable: dict[str, str] = {}  # For each file that the Hub gave no answer about, the reason.
 
     def find(self, filename: str) -> Path | None:
         if self.folder is None:
@@ -81,25 +81,25 @@ class Files:
     def _contents(self, path: Path) -> dict[Path, list[str] | None]:
         if not path.name.endswith(_INDEX):
             return {path: None}
-        if not isinstance(places := read_json(path).get("weight_map"), dict):
+        if not isinstance(weight_map := read_json(path).get("weight_map"), dict):
             raise ValueError(f"{path.name} of {self.name} has no weight_map")
         shards: dict[str, list[str]] = {}
-        for tensor, shard in places.items():
+        for tensor, shard in weight_map.items():
             if not _is_inside(shard):
                 raise ValueError(f"{path.name} of {self.name} places {tensor} in {shard!r}, outside the checkpoint")
             shards.setdefault(shard, []).append(tensor)
         return {self.require(shard): tensors for shard, tensors in shards.items()}
 
     def _download(self, filename: str) -> Path | None:
-        # Here, so that loading a folder does not wait for an HTTP client to be imported.
+        # Imported late, so that loading a folder does not wait for an HTTP client to be imported.
         from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
 
-        place = self._subfolder / filename
-        if self._commit and (known := try_to_load_from_cache(self.name, str(place), self._cache, self._commit)):
+        remote = self._subfolder / filename
+        if self._commit and (known := try_to_load_from_cache(self.name, str(remote), self._cache, self._commit)):
             return Path(known) if isinstance(known, str) else None  # The cache also records what a commit lacks.
         revision = self._commit or self.revision
         try:
-            found = hf_hub_download(self.name, str(place), revision=revision, token=self._token, cache_dir=self._cache)
+            found = hf_hub_download(self.name, str(remote), revision=revision, token=self._token, cache_dir=self._cache)
         except errors.LocalEntryNotFoundError as error:
             # A mirror may answer a bare 404, where the Hub says that the commit has no such file.
             status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
@@ -110,9 +110,9 @@ class Files:
             return None
         except Exception as error:  # A cut download raises the HTTP library's own errors, and that library varies.
             if isinstance(error, OSError) and error.errno is not None:
-                raise  # A full or read-only disk is not the Hub's doing.
+                raise  # A full or read-only disk is not a Hub error.
             raise self._not_fetched(filename, _reason(error)) from error
-        self._commit = self._commit or Path(found).parents[len(place.parts) - 1].name
+        self._commit = self._commit or Path(found).parents[len(remote.parts) - 1].name
         return Path(found)
 
     def _not_fetched(self, what: str, reason: str) -> ValueError:

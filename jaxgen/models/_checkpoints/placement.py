@@ -1,4 +1,4 @@
-"""Puts the weights of a checkpoint on their devices, in the form that was asked for."""
+"""Puts the weights of a checkpoint on their devices, converted or quantised as requested."""
 
 import collections
 import math
@@ -13,7 +13,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxgen._core.mesh import MODEL, spec
-from jaxgen.models._checkpoints.tensors import Checkpoint
+from jaxgen.models._checkpoints.checkpoint import Checkpoint
 from jaxgen.models._formats.int8 import Quantized, quantize_rows
 from jaxgen.models._formats.stored import Stored
 
@@ -33,19 +33,19 @@ def sharding_of(weight: Stored, mesh: Mesh) -> NamedSharding:
 def read_weights(
     checkpoint: Checkpoint, weights: Sequence[Stored], dtype: np.dtype, quantize: bool, mesh: Mesh | None
 ) -> Iterator[jax.Array | Quantized]:
-    """Threads read only a few weights ahead, so a host never holds the whole model on its way to an accelerator."""
+    """Yields the weights in order. Threads read only a few ahead, so the host never holds a whole model for a GPU."""
     threads = min(_MOST_THREADS, os.cpu_count() or 1)
     ahead: collections.deque[Future[_Shards]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
         for index, weight in enumerate(weights):
             for later in weights[index + len(ahead) : index + 2 * threads]:
                 ahead.append(pool.submit(_read, checkpoint, later, dtype, quantize and later.is_projection, mesh))
-            # In the caller's thread, which alone sees its `jax.default_device`.
-            arrays = _placed(ahead.popleft().result(), weight, mesh)
+            # Transfer in the caller's thread, because `jax.default_device` is thread-local.
+            arrays = _on_devices(ahead.popleft().result(), weight, mesh)
             yield arrays[0] if len(arrays) == 1 else Quantized(arrays[0], arrays[1], dtype)
 
 
-def _placed(shards: _Shards, weight: Stored, mesh: Mesh | None) -> list[jax.Array]:
+def _on_devices(shards: _Shards, weight: Stored, mesh: Mesh | None) -> list[jax.Array]:
     held = jax.block_until_ready([jax.device_put(arrays, device, may_alias=True) for device, arrays in shards.items()])
     if mesh is None:
         return held[0]
@@ -59,7 +59,7 @@ def _placed(shards: _Shards, weight: Stored, mesh: Mesh | None) -> list[jax.Arra
 
 
 def _read(checkpoint: Checkpoint, weight: Stored, dtype: np.dtype, quantize: bool, mesh: Mesh | None) -> _Shards:
-    """Reads each slice that this host's devices hold once, a block at a time, so no second copy is ever whole."""
+    """Reads the shards of this host's devices, each distinct one once. It reads in blocks, to avoid a second copy."""
 
     def read(ranges: tuple[range, ...]) -> list[np.ndarray]:
         shape = tuple(map(len, ranges))
@@ -78,9 +78,9 @@ def _read(checkpoint: Checkpoint, weight: Stored, dtype: np.dtype, quantize: boo
     if mesh is None:
         return {None: read(whole)}
     indices = sharding_of(weight, mesh).addressable_devices_indices_map(weight.shape)
-    places = {device: tuple(a[b] for a, b in zip(whole, index or (), strict=True)) for device, index in indices.items()}
-    slices = {ranges: read(ranges) for ranges in set(places.values())}
-    return {device: slices[ranges] for device, ranges in places.items()}
+    shards = {device: tuple(a[b] for a, b in zip(whole, index or (), strict=True)) for device, index in indices.items()}
+    slices = {ranges: read(ranges) for ranges in set(shards.values())}
+    return {device: slices[ranges] for device, ranges in shards.items()}
 
 
 def _fill(checkpoint: Checkpoint, weight: Stored, ranges: tuple[range, ...], array: np.ndarray) -> None:
@@ -97,7 +97,7 @@ def _fill_quantized(
     checkpoint: Checkpoint, weight: Stored, ranges: tuple[range, ...], values: np.ndarray, scales: np.ndarray
 ) -> None:
     rows, columns = ranges
-    # Whole rows, so that a scale does not depend on how the columns are split.
+    # Whole rows, so that a scale does not depend on how the columns are sharded.
     for start, block in checkpoint.blocks(weight, rows):
         part = slice(start - rows.start, start - rows.start + len(block))
         integers, scales[part] = quantize_rows(block)

@@ -1,4 +1,4 @@
-"""The two file formats that hold tensors. Both read a slice at a time, with the axes after the first as one."""
+"""The two file formats that hold tensors. Both read slices of a tensor, flattened to at most two axes."""
 
 import json
 import math
@@ -13,7 +13,7 @@ _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat
 
 
 class SafetensorsFile:
-    """safetensors checks the file. Its own reader copies each slice and holds the GIL, so slices are mapped here."""
+    """Validated by safetensors, but read with `np.memmap`: the library's reader copies each slice and holds the GIL."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

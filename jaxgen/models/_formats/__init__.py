@@ -1,1 +1,1 @@
-"""The forms that a weight takes: a place in a checkpoint, or quantised."""
+"""What can stand in for a weight array: its location in a checkpoint, or its quantised form."""

@@ -27,12 +27,12 @@ class Stored:
         parts: Each part's tensor and number of rows. Parts with the same name follow each other in that tensor.
         columns: The size of the second axis, or `None` for a vector.
         groups: Each part is cut into this many pieces, and the pieces are interleaved. A fused projection can then be
-            split across devices along its rows, with every device holding some of each part.
+            sharded along its rows, with every device holding some of each part.
         transposed: Whether the checkpoint has the rows on its second axis.
-        split: The axis that a mesh may split, and the number of pieces that must each stay on one device.
+        split: The axis that a mesh may shard, and how many indivisible pieces (such as heads) it has.
         is_projection: Whether activations are multiplied by it, which makes it worth quantising.
         kernel: For a convolution, the size of a third axis in the checkpoint, which is part of `columns` here.
-        copies: Stacks this many such weights on a new first axis. The `{}` in each name stands for their number.
+        copies: Stacks this many such weights on a new first axis. The `{}` in each name stands for the index.
     """
 
     parts: tuple[tuple[str, int], ...]
@@ -62,7 +62,7 @@ class Stored:
         return {name: self._tensor_shape(count) for name, count in rows.items()}
 
     def unstacked(self) -> list[Self]:
-        """Each of the copies, or the weight itself if it is no stack."""
+        """Each of the copies, or the weight itself if it is not stacked."""
         if self.copies is None:
             return [self]
         numbered = (tuple((name.format(index), rows) for name, rows in self.parts) for index in range(self.copies))

@@ -15,7 +15,7 @@ _CHUNK = 32
 
 
 class HeadInputs(PyTree):
-    """What each token brings to each head."""
+    """The inputs of each head, for each new token."""
 
     queries: Float[Array, "*heads new key"]
     keys: Float[Array, "*heads new key"]
@@ -42,7 +42,7 @@ def delta_rule(
 
 
 def _step(state: Array, token: HeadInputs) -> tuple[Array, Array]:
-    # Both products read the old state, so it is passed over once for them and once to be written.
+    # Rearranged so that the key and the query multiply the old state in one product, which saves a pass over it.
     decay = jnp.exp(token.log_decays)
     recalled, answered = jnp.split(decay * (jnp.concatenate([token.keys, token.queries], axis=-2) @ state), 2, axis=-2)
     correction = token.rates * (token.values - recalled)
@@ -63,9 +63,9 @@ def _chunk(state: Array, tokens: HeadInputs) -> tuple[Array, Array]:
 
 
 def _unit_lower_inverse(matrix: Float[Array, "*heads size size"]) -> Float[Array, "*heads size size"]:
-    """The inverse of the identity plus what lies below the diagonal, from those of diagonal blocks that double in size.
+    """Inverts `I + tril(matrix, -1)`, by joining the inverses of diagonal blocks of size 1, 2, 4 and so on.
 
-    Plain products, where `triangular_solve` on a CPU is a call to BLAS, which brings threads of its own.
+    It uses only matrix products. On a CPU `triangular_solve` calls BLAS, whose threads compete with XLA's.
     """
     size = matrix.shape[-1]
     inverse = jnp.eye(size, dtype=matrix.dtype)

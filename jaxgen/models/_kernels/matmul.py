@@ -1,4 +1,8 @@
-"""The product of activations and weights, in the form that is fastest on each platform."""
+"""The product of activations and weights, in the form that is fastest on each platform.
+
+"Narrow" weights are bfloat16, float16 or int8, and to "widen" them is to convert them to float32. Each work-around here
+has a test in `test_workarounds.py` or `test_narrow_weights.py`, or a row in `benchmarks/workarounds.py`.
+"""
 
 import math
 from collections.abc import Callable
@@ -36,12 +40,16 @@ def look_up(weight: Array | Quantized, ids: Int[Array, "*rows"]) -> Float[Array,
     def take(ids: Array) -> Array:
         return weight.values.take(ids, axis=0, mode="clip") * weight.scales.take(ids, mode="clip")[..., None]
 
-    # For a single row, a TPU copies the table.
+    # To gather a single row, a TPU copies the whole table. For two it does not.
     return _doubled(take, ids.ravel()).reshape(*ids.shape, -1) if _is_single(ids.size, weight.values) else take(ids)
 
 
 def _kept_narrow(weight: Array, index: Array) -> tuple[Array, Array]:
-    """A CPU widens bfloat16 before it takes a part. Unless tied to the index, it widens the whole, outside any loop."""
+    """Makes a bfloat16 weight seem to depend on the index that is about to slice it.
+
+    XLA's CPU compiler widens bfloat16 before it slices. Without the barrier it moves that conversion out of the
+    decoding loop, and keeps a float32 copy of the whole weight.
+    """
     if weight.dtype != jnp.bfloat16:
         return weight, index
     return jax.lax.platform_dependent((weight, index), cpu=jax.lax.optimization_barrier, default=lambda both: both)
@@ -61,12 +69,12 @@ def _float(x: Array, weight: Array) -> Array:
 
 
 def _two_rows_or_more(x: Array, weight: Array) -> Array:
-    """A single row misses the matrix kernel: a CPU takes ten times as long, and a TPU widens the weight in memory."""
+    """Doubles a single row. For one row XLA does not use its matrix kernel, and widens the weight in memory."""
     return _doubled(lambda rows: _plain(rows, weight), x) if _is_single(len(x), weight) else _plain(x, weight)
 
 
 def _is_single(rows: int, weight: Array) -> bool:
-    """Whether a device gets only one of the rows."""
+    """Whether each device gets at most one row, once the batch is sharded."""
     return rows <= rows_for(mesh_of(weight), 1)
 
 
@@ -88,14 +96,14 @@ _summed_or_batched = jax.custom_batching.custom_vmap(_summed)
 
 @_summed_or_batched.def_vmap
 def _batched(size: int, is_mapped: list[bool], x: Array, weight: Array) -> tuple[Array, bool]:
-    """Mapped rows that share a weight belong in the matrix kernel."""
+    """Under `vmap`, single rows that share a weight are many rows again, so they use the matrix kernel."""
     axes = [0 if mapped else None for mapped in is_mapped]
     return jax.vmap(_summed if is_mapped[1] else _plain, axes)(x, weight), True
 
 
 @jax.custom_jvp
 def _one_row(x: Array, weight: Array) -> Array:
-    """As a sum, a GPU needs one kernel for it, and picks out an expert without a copy. See `make check-gpu`."""
+    """One row's product as a multiply and a sum. A GPU fuses that into one kernel, with the slicing of an expert."""
     return _summed_or_batched(x, weight)
 
 
@@ -108,14 +116,18 @@ def _few_rows_on_cpu(x: Array, weight: Array) -> Array:
     if weight.dtype != jnp.float32:
         return _two_rows_or_more(x, weight)
     if rows == 1 and weight.size < _LEAST_THREADED_SIZE and len(weight) % 4 == 0:
-        # A small product runs on one core, but a batch of four quarters is shared out: 23 GB/s against 16.
+        # A small product runs on one core, but a batch of its four quarters is spread over the cores.
         quarters = weight.reshape(4, -1, weight.shape[1])
         return barrier(quarters @ barrier(jnp.broadcast_to(x.T, (4, *x.T.shape)))).reshape(1, -1)
     # The kernels repack their right operand, which for a few rows costs more than the product, so the weight on the
-    # left is twice as fast. The barriers keep XLA from folding the transposes back in. Whole vectors are faster than
-    # partial ones: 8 rows take 0.7 times as long as 5.
-    x = jnp.pad(x, ((0, -rows % (8 if rows > 4 else 4) if rows > 2 else 0), (0, 0)))
+    # left is twice as fast. The barriers keep XLA from folding the transposes back in.
+    x = jnp.pad(x, ((0, _padded_rows(rows) - rows), (0, 0)))
     return barrier(weight @ barrier(x.T)).T[:rows]
+
+
+def _padded_rows(rows: int) -> int:
+    """The kernel is faster on rows that fill its SIMD vectors: 8 rows take less time than 5."""
+    return rows if rows <= 2 else rows + -rows % (8 if rows > 4 else 4)
 
 
 def _int8(x: Array, weight: Quantized) -> Array:
@@ -126,7 +138,7 @@ def _int8(x: Array, weight: Quantized) -> Array:
         return scaled(lambda x, values: product(x.astype(weight.dtype), values))
 
     def tied(product: Callable[..., Array]) -> Callable[..., Array]:
-        """To x, so that XLA cannot hoist a conversion out of the loop and hold the whole model widened."""
+        """Makes the weight seem to depend on x. Otherwise XLA widens every weight once, before the decoding loop."""
         return lambda x, values, scales: product(*jax.lax.optimization_barrier((x, values)), scales)
 
     on_cpu = tied(scaled(_integer_product) if len(x) <= _FEW_NARROW_ROWS else _widened_on_cpu)
@@ -139,9 +151,9 @@ def _widened_on_cpu(x: Array, values: Array, scales: Array | None = None) -> Arr
 
     It converts a block of the weight at a time, so that the floats are still in the cache when they are read.
     """
-    # Barriers are gone before the schedule is made, so a condition that is computed from x, and always true, keeps a
-    # conversion in its place. Unlike a factor of 1, a `where` is never moved into the matrix kernel.
-    # One element of many float32 rows would make XLA store what they are computed from too, which a sum does not.
+    # XLA removes barriers before it orders the operations, and may then widen all the weights first. A `where` whose
+    # condition is computed from x, and is always true, makes each conversion wait for its own input.
+    # With many float32 rows the condition uses their sum: to read one element, XLA would also store x's own inputs.
     probe = x.sum() if len(x) > _FEW_ROWS and x.dtype == jnp.float32 else x[0, 0]
     always = jnp.minimum(jnp.isnan(probe).astype(jnp.float32), 0) == 0
     x = x.astype(jnp.float32)
@@ -153,7 +165,7 @@ def _widened_on_cpu(x: Array, values: Array, scales: Array | None = None) -> Arr
     count = values.size // _WIDENED_AT_ONCE
     if count < 2 or mesh_of(values) is not None:
         return widened(values, scales)
-    size = -(-len(values) // count)  # The last block is moved back to fit.
+    size = -(-len(values) // count)  # The last block overlaps the one before it, so that all have one size.
 
     def block(index: Array, product: Array) -> Array:
         whole, start = _kept_narrow(values, index * size)
@@ -167,14 +179,14 @@ def _widened_on_cpu(x: Array, values: Array, scales: Array | None = None) -> Arr
 def _integer_product(x: Array, values: Array) -> Array:
     """Multiplies in integers, with each row of activations in fixed point.
 
-    A row's magnitudes add up to 2**24, the most that cannot overflow 32 bits. So an outlier does not swamp the other
-    activations, and the result is the float product up to rounding, whichever form a batch's size selects.
+    Each row is scaled so that its magnitudes add up to 2**24, the most at which a product with int8 fits in 32 bits.
+    That is as precise as float32, so the result does not depend on whether the batch size selects this form.
     """
     unit = jnp.maximum(jnp.abs(x).sum(axis=-1, keepdims=True), 1e-30) / 2**24
-    # The divisor is 1. XLA stores the result of a division, where it would round x again for each weight.
+    # Dividing by 1 makes XLA store the rounded x. Otherwise it rounds x again for each row of the weight.
     fixed = jax.lax.div(jnp.rint(x / unit).astype(jnp.int32), 1 + jnp.isnan(x).astype(jnp.int32))
-    # For one row this is three times as fast as the integer matrix kernel, which repacks the weights. With few rows,
-    # parts of the matrix make up the number of sums.
+    # Plain sums are faster than the integer matrix kernel, which repacks the weights. `sums` needs several terms to
+    # avoid storing them, so for few rows of x the weight is cut into parts that each give one.
     count = max(1, _SUMS_PER_LOOP // len(x))
     size = -(-len(values) // count)
     starts = [min(index * size, len(values) - size) for index in range(count)]

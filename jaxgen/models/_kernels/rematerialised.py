@@ -16,24 +16,24 @@ _KEEP_THE_LOOP = {"skip-simplify-while-loops_trip-count-one": "true"}
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def rematerialised(function: Callable[[T, U], T], value: T, rest: U) -> T:
-    """`function(value, rest)`, which is shaped like `value`. A gradient keeps only the arguments, and runs it again."""
+    """Returns `function(value, rest)`, which must be shaped like `value`. The backward pass recomputes it."""
     return function(value, rest)
 
 
 @functools.partial(rematerialised.defjvp, symbolic_zeros=True)
 def _in_a_loop(function: Callable[[T, U], T], primals: tuple[T, U], tangents: tuple[T, U]) -> tuple[T, T]:
-    """A loop of one pass ties the second run to the gradient that needs it.
+    """Wraps the checkpoint in a loop of one iteration, so that it is recomputed only when its gradient is due.
 
     XLA's CPU compiler drops the barrier of `jax.checkpoint` before it makes its schedule, and then holds the
     activations of all the blocks at once: 490 MB for each of SmolLM2-135M's, at 16 x 512 tokens.
     """
     leaves, structure = jax.tree.flatten(primals)
     # Frozen weights are left out, so that no product is spent on them.
-    moving = {i: leaf for i, leaf in enumerate(jax.tree.leaves(tangents)) if not isinstance(leaf, SymbolicZero)}
+    varying = {i: leaf for i, leaf in enumerate(jax.tree.leaves(tangents)) if not isinstance(leaf, SymbolicZero)}
 
-    def run(moved: dict[int, jax.Array]) -> T:
-        value, rest = jax.tree.unflatten(structure, [moved.get(i, leaf) for i, leaf in enumerate(leaves)])
+    def run(inputs: dict[int, jax.Array]) -> T:
+        value, rest = jax.tree.unflatten(structure, [inputs.get(i, leaf) for i, leaf in enumerate(leaves)])
         with set_xla_metadata(**_KEEP_THE_LOOP):
             return jax.lax.scan(lambda value, _: (jax.checkpoint(function)(value, rest), None), value, length=1)[0]
 
-    return jax.jvp(run, ({i: leaves[i] for i in moving},), (moving,))
+    return jax.jvp(run, ({i: leaves[i] for i in varying},), (varying,))

@@ -40,20 +40,20 @@ def parameter(stored: Stored | None) -> Any:
     return None if stored is None else nnx.Param(stored)
 
 
-def _restated(param: Any, **changes: Any) -> Any:
+def _with_stored(param: Any, **changes: Any) -> Any:
     return None if param is None else parameter(dataclasses.replace(param.get_value(), **changes))
 
 
 class Linear(nnx.Module):
-    """An affine map, or several of one input fused into one product.
+    """A linear layer, or several with the same input fused into one product, such as the queries, keys and values.
 
     Args:
-        parts: The name and the number of outputs of each map.
+        parts: Each fused layer's name in the checkpoint, and its number of outputs.
         inputs: The number of inputs.
-        bias: Whether there is one: for all the maps, or for each.
+        bias: Whether the layers have a bias: one flag for all, or one for each.
         groups: As in `Stored`.
         transposed: Whether the checkpoint holds `[inputs, outputs]`.
-        interleaved: Whether the checkpoint has all the maps in one tensor, and in their groups already.
+        interleaved: Whether the checkpoint has all the layers in one tensor, with their groups interleaved already.
         kernel: As in `Stored`.
     """
 
@@ -78,18 +78,18 @@ class Linear(nnx.Module):
         self.bias = parameter(Stored(biases, None, groups) if biases else None)
 
     def split_outputs(self, pieces: int) -> Self:
-        """In a blueprint: lets a mesh split the outputs, between so many equal pieces."""
-        self.weight, self.bias = (_restated(x, split=(0, pieces)) for x in (self.weight, self.bias))
+        """In a blueprint: lets a mesh shard the outputs, in whole pieces of `outputs / pieces` rows."""
+        self.weight, self.bias = (_with_stored(x, split=(0, pieces)) for x in (self.weight, self.bias))
         return self
 
     def split_inputs(self) -> Self:
-        """In a blueprint: lets a mesh split the inputs, so that devices sum their parts of the result."""
-        self.weight = _restated(self.weight, split=(1, self.weight.get_value().shape[1]))
+        """In a blueprint: lets a mesh shard the inputs. The devices then add up their partial results."""
+        self.weight = _with_stored(self.weight, split=(1, self.weight.get_value().shape[1]))
         return self
 
     @property
     def dtype(self) -> Any:
-        """The dtype in which what this layer computes is worth keeping."""
+        """The weight's float dtype, in which a cache stores this layer's outputs."""
         return self.weight.get_value().dtype
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
@@ -97,7 +97,7 @@ class Linear(nnx.Module):
         return y if self.bias is None else y + self._whole_bias()
 
     def _whole_bias(self) -> Float[Array, " outputs"]:
-        """With zeros for the maps that have none."""
+        """The fused bias, with zeros for the layers that have none."""
         bias = self.bias.get_value()
         if all(self.biased):
             return bias
@@ -106,7 +106,7 @@ class Linear(nnx.Module):
         return jnp.hstack([next(held) if has else jnp.zeros((self.groups, size)) for size, has in pairs]).ravel()
 
     def parts(self, x: Float[Array, "*rows inputs"]) -> list[Array]:
-        """The output of each fused map."""
+        """The output of each fused layer."""
         y = self(x)
         grouped = y.reshape(*y.shape[:-1], self.groups, sum(self.sizes))
         return [part.reshape(*y.shape[:-1], -1) for part in jax.lax.split(grouped, self.sizes, axis=y.ndim)]
@@ -122,8 +122,8 @@ class Embedding(nnx.Module):
         return look_up(self.weight.get_value(), ids)
 
     def as_vocabulary(self) -> Self:
-        """In a blueprint: marks the table as one of tokens, which a mesh may split and which is worth quantising."""
-        self.weight = _restated(self.weight, split=(0, self.weight.get_value().shape[0]), is_projection=True)
+        """In a blueprint: marks this as a table of tokens, which may be sharded and quantised."""
+        self.weight = _with_stored(self.weight, split=(0, self.weight.get_value().shape[0]), is_projection=True)
         return self
 
     def attend(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
@@ -173,6 +173,4 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         gate, *up = self.up.parts(x)
-        # The `where` keeps the activation out of the CPU's matrix kernel, which takes each constant as a whole array.
-        activated = jnp.where(jnp.isneginf(gate), 0.0, self.activation(gate))
-        return self.down(functools.reduce(jnp.multiply, up, activated))
+        return self.down(functools.reduce(jnp.multiply, up, self.activation(gate)))

@@ -13,7 +13,7 @@ from jaxgen.models._layers.delta_net import GatedDeltaNet
 from jaxgen.models._layers.experts import Experts
 
 Mixer: TypeAlias = SelfAttention | GatedDeltaNet
-"""The layer through which a token sees those before it. It makes its own cache."""
+"""The layer that mixes information across positions: attention, or a recurrent layer. It makes its own cache."""
 
 
 class Block(nnx.Module):
@@ -23,7 +23,7 @@ class Block(nnx.Module):
         attention: Its norm, if it has one, and the layer.
         feed_forward: Likewise.
         cross_attention: Likewise.
-        norm_first: Whether those norms apply to each layer's input, or else to the stream once its result is added.
+        norm_first: Whether those norms apply to each layer's input (pre-norm), or after its residual (post-norm).
         update_norms: Applied to the results of attention and of the feed-forward layer, before they are added.
         parallel: Whether the feed-forward layer reads the block's input, without what attention adds.
     """

@@ -12,7 +12,7 @@ from jaxgen.models._layers.basic import Linear, parameter
 
 
 class CausalConvolution(nnx.Module):
-    """Mixes each channel with its own latest values. `parts` and `groups` are those of the map that it follows."""
+    """A causal depthwise convolution. `parts` and `groups` are those of the `Linear` whose output it takes."""
 
     def __init__(self, parts: Sequence[tuple[str, int]], kernel: int, groups: int) -> None:
         weights = tuple((f"{name}.weight", channels) for name, channels in parts)
@@ -25,7 +25,7 @@ class CausalConvolution(nnx.Module):
         recent: Float[Array, "batch n groups earlier channels"],
         real: Int[Array, "batch n"],
     ) -> tuple[Float[Array, "batch n groups new channels"], Float[Array, "batch n groups earlier channels"]]:
-        """The result, and what is recent after the first `real` of the new inputs."""
+        """The output, and the last `kernel - 1` inputs as the next `recent`. After `real` tokens, `x` is padding."""
         groups, new, channels = x.shape[2:]
         taps = self.weight.get_value().astype(jnp.float32).reshape(groups, 1, channels, self.kernel)
         joined = jnp.concatenate([recent, x], axis=3)
@@ -35,7 +35,7 @@ class CausalConvolution(nnx.Module):
 
 
 class SpectrogramEmbedding(nnx.Module):
-    """Two convolutions of three frames, each with a GELU, which make one vector of every two frames."""
+    """Two convolutions of three frames, each with a GELU, which give one vector for every two frames."""
 
     def __init__(self, names: tuple[str, str], bands: int, width: int, positions: int) -> None:
         self.first = Linear([(names[0], width)], 3 * bands, bias=True, kernel=3)
@@ -57,7 +57,7 @@ class SpectrogramEmbedding(nnx.Module):
     def __call__(self, spectrogram: Float[Array, "*rows bands frames"]) -> Float[Array, "*rows positions width"]:
         x = spectrogram.astype(jnp.float32).mT
         for linear, stride in ((self.first, 1), (self.second, 2)):
-            # As a plain product over each frame's neighbours, so that it has every dtype and int8 as the others do.
+            # Written as a `Linear` over each frame and its neighbours, which gives it half precision and int8.
             frames, padded = x.shape[-2], jnp.pad(x, [(0, 0)] * (x.ndim - 2) + [(1, 1), (0, 0)])
             patches = jnp.stack([padded[..., tap : tap + frames : stride, :] for tap in range(3)], axis=-1)
             x = jax.nn.gelu(linear(patches.reshape(*patches.shape[:-2], -1)), approximate=False)

@@ -16,7 +16,7 @@ from jaxgen.models._layers.convolutions import CausalConvolution
 class GatedDeltaNet(nnx.Module):
     """Gated DeltaNet (Yang et al. 2024): a short convolution, the gated delta rule for each head, and a gated norm.
 
-    Everything is grouped by key head, which is how a mesh splits it.
+    Everything is grouped by key head, which is the axis that a mesh shards.
 
     Args:
         projection: Queries, keys, values, gates, rates and decays, fused, with one group per key head.

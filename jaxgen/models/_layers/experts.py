@@ -20,7 +20,7 @@ class Experts(nnx.Module):
 
     Args:
         router: A vector for each expert. It is never quantised, since a small error can change the choice.
-        expert: The blueprint of one expert, with `{}` for its number in the names. A mesh splits each as it would this.
+        expert: The blueprint of one expert, with `{}` for its number in the names. Each expert is sharded like it.
         chosen: The number of experts per token.
         normalize: Whether the chosen experts' weights are scaled to add up to 1.
     """
@@ -45,20 +45,20 @@ class Experts(nnx.Module):
 def _in_tiles(
     experts: FeedForward, rows: Float[Array, "rows width"], choices: Int[Array, "rows chosen"]
 ) -> Float[Array, "rows chosen width"]:
-    places, tokens, owners = _tiling(choices, _count(experts))
-    return _run_tiles(experts, rows[tokens], owners).reshape(-1, rows.shape[-1])[places]
+    slots, tokens, owners = _tiling(choices, _count(experts))
+    return _run_tiles(experts, rows[tokens], owners).reshape(-1, rows.shape[-1])[slots]
 
 
 def _on_gpu(
     experts: FeedForward, rows: Float[Array, "rows width"], choices: Int[Array, "rows chosen"]
 ) -> Float[Array, "rows chosen width"]:
-    """There a tile costs a copy of its expert and a wait for the host, which only full tiles are worth."""
+    """On a GPU each tile copies its expert and waits for the host, so tiles are used only for many rows."""
     if len(rows) > _LARGEST_TILE:
         return _in_tiles(experts, rows, choices)
     if choices.size <= _count(experts):
         alone = rows.repeat(choices.shape[1], axis=0)[:, None]
         return jax.vmap(_run_tile, (None, 0, 0))(experts, alone, choices.ravel()).reshape(*choices.shape, -1)
-    # Most experts are chosen, and reading one takes longer than multiplying all these rows by it.
+    # Most experts are chosen by some row, and loading the weights is the main cost, so each runs on all the rows.
     return jax.vmap(lambda expert: expert(rows))(experts)[choices, jnp.arange(len(rows))[:, None]]
 
 
@@ -69,7 +69,10 @@ def _count(experts: FeedForward) -> int:
 def _tiling(
     choices: Int[Array, "rows chosen"], experts: int
 ) -> tuple[Int[Array, "rows chosen"], Int[Array, "tiles size"], Int[Array, " tiles"]]:
-    """Each choice's place among the tiles, each place's token, and each tile's expert, or -1 if it is empty."""
+    """Sorts the (token, expert) pairs into tiles of one expert each.
+
+    Returns each pair's slot in the flattened tiles, each slot's token, and each tile's expert (-1 for an empty tile).
+    """
     rows, total = len(choices), choices.size
     size = min(rows, max(_LEAST_TILE, min(_LARGEST_TILE, 1 << (total // experts).bit_length())))
     # Only an expert's last tile can be partly filled, and no token chooses an expert twice.
@@ -79,10 +82,10 @@ def _tiling(
     arrivals = is_chosen.cumsum(axis=0)
     needed = -(-arrivals[-1] // size)
     ends = needed.cumsum()
-    places = jnp.take_along_axis((ends - needed) * size + arrivals - 1, choices, axis=1)
-    tokens = jnp.zeros(tiles * size, jnp.int32).at[places].set(jnp.arange(rows, dtype=jnp.int32)[:, None])
+    slots = jnp.take_along_axis((ends - needed) * size + arrivals - 1, choices, axis=1)
+    tokens = jnp.zeros(tiles * size, jnp.int32).at[slots].set(jnp.arange(rows, dtype=jnp.int32)[:, None])
     owners = (jnp.arange(tiles)[:, None] >= ends).sum(axis=1)
-    return places, tokens.reshape(tiles, size), jnp.where(owners < experts, owners, -1)
+    return slots, tokens.reshape(tiles, size), jnp.where(owners < experts, owners, -1)
 
 
 def _run_tile(experts: FeedForward, tile: Float[Array, "size width"], owner: Int[Array, ""]) -> Array:
@@ -101,5 +104,5 @@ def _run_tiles(experts: FeedForward, tiles: Float[Array, "tiles size width"], ow
 def _run_tiles_at_once(
     primals: tuple[FeedForward, Array, Array], tangents: tuple[FeedForward, Array, Array]
 ) -> tuple[Array, Array]:
-    """The loop's own derivative would add up a gradient as large as all the experts for each tile."""
+    """Differentiates a batched form. The loop's own derivative would add a gradient of all experts for each tile."""
     return jax.jvp(jax.vmap(_run_tile, (None, 0, 0)), primals, tangents)

@@ -1,4 +1,4 @@
-"""What a transformer adds to its embeddings or to its scores, so that it knows where a token is."""
+"""Position encodings that are added to the embeddings or to the attention scores."""
 
 import dataclasses
 import math
@@ -25,9 +25,9 @@ class LearnedPositions(nnx.Module):
 
 @dataclasses.dataclass(frozen=True)
 class SinusoidalPositions:
-    """Fixed waves, with the sines in the first half of the vector and the cosines in the second.
+    """Sinusoidal position embeddings, with the sines in the first half of the vector and the cosines in the second.
 
-    Wave number `span` is 10,000 times as long as the first, and positions count from `offset`.
+    The sinusoid at index `span` has 10,000 times the wavelength of the first, and positions count from `offset`.
     """
 
     positions: int

@@ -14,12 +14,12 @@ _Rope: TypeAlias = Mapping[str, Any]
 
 @dataclasses.dataclass(frozen=True)
 class Rotary:
-    """Turns dimension i of a head with dimension i + `len(frequencies)`. Any that are left over stay as they are.
+    """Rotates dimension i of a head with dimension i + `len(frequencies)`. Any that are left over stay as they are.
 
     Attributes:
         frequencies: The angle per position of each pair.
-        scale: Multiplies the dimensions that are turned.
-        reach: The length that the frequencies were stretched for, if the type says.
+        scale: Multiplies the dimensions that are rotated.
+        reach: The context length that the frequencies were scaled for, or 0 if the RoPE type gives none.
     """
 
     frequencies: tuple[float, ...]
@@ -34,7 +34,7 @@ class Rotary:
         positions: Int[Array, "*rows"],
         lengths: Int[Array, "*#rows"] | int = 0,
     ) -> Float[Array, "*rows heads size"]:
-        """`lengths` is that of the whole text that each token is read with, where that goes on past the token."""
+        """`lengths` has the length of the whole text for each token of a prompt, which some variants depend on."""
         angles = positions[..., None, None] * self._frequencies(jnp.maximum(lengths, positions + 1)[..., None, None])
         cos, sin = jnp.cos(angles) * self.scale, jnp.sin(angles) * self.scale
         low, high, rest = jnp.split(x, [len(self.frequencies), 2 * len(self.frequencies)], axis=-1)
@@ -61,7 +61,7 @@ class LongRotary(Rotary):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class DynamicRotary(Rotary):
-    """Dynamic NTK scaling: past `limit` tokens the slowest wave stretches with the text, and the fastest not at all."""
+    """Dynamic NTK scaling: past `limit` tokens the lowest frequency falls as the text grows; the highest stays."""
 
     limit: int
     factor: float
@@ -121,7 +121,7 @@ def _fixed(frequencies: np.ndarray) -> tuple[float, ...]:
 
 
 def _blended(frequencies: np.ndarray, kept: np.ndarray, factor: float) -> tuple[float, ...]:
-    """Waves are kept where `kept` is 1 or more, stretched by `factor` where it is 0 or less, and blended between."""
+    """Keeps a frequency where `kept` >= 1, divides it by `factor` where `kept` <= 0, and interpolates between."""
     kept = np.clip(kept, 0, 1)
     return _fixed(frequencies * (kept + (1 - kept) / factor))
 

@@ -36,7 +36,7 @@ class Projection:
 
     @property
     def takes_factors(self) -> bool:
-        """Routed experts and convolutions do not."""
+        """Whether LoRA can adapt it. Routed experts and convolutions cannot be adapted."""
         return self.stored.copies is None and self.stored.kernel is None
 
 
@@ -112,13 +112,13 @@ _merged = Program(Adapted.merged)
 
 @Program
 def _uniform(key: Array, index: Array, *, shape: tuple[int, int]) -> Array:
-    """As PEFT starts `a`."""
+    """Initialises `a` as PEFT does."""
     bound = shape[1] ** -0.5
     return jax.random.uniform(jax.random.fold_in(key, index), shape, np.float32, -bound, bound)
 
 
 def projections(model: Transformer) -> dict[str, Projection]:
-    """By their names in the checkpoint. An expert's number is `{}`."""
+    """The model's linear modules, by their names in the checkpoint. `{}` stands for an expert's index."""
     found = {}
     for path, layer in _layers(blueprint(json.loads(model.origin.config), None, model.origin.optional_tensors)).items():
         stored = layer.weight.get_value()
@@ -139,7 +139,7 @@ def with_factors(model: Transformer, modules: Mapping[str, Projection], factors:
 
 
 def factors_of(model: Transformer, modules: Mapping[str, Projection]) -> dict[str, Factors]:
-    """By their modules' names in the checkpoint."""
+    """The model's factors, by their modules' names in the checkpoint."""
     held = {path: layer.factors for path, layer in _layers(model).items() if isinstance(layer, Adapted)}
     found = {name: dict(held[at.path].items()).get(last_word(name)) for name, at in modules.items() if at.path in held}
     return {name: pair for name, pair in found.items() if pair is not None}

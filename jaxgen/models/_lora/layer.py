@@ -30,12 +30,12 @@ class Adapted(Linear):
     Args:
         base: The layer.
         stored: Where its weight is in the checkpoint.
-        factors: By their module's name there.
+        factors: The factors, by their module's name in the checkpoint.
     """
 
     def __init__(self, base: Linear, stored: Stored, factors: Mapping[str, Factors]) -> None:
         self.base, self.groups, self.sizes = base, base.groups, base.sizes
-        # Only the last word of a name is kept, so that the blocks stay of one structure and share their programs.
+        # Only the last word of a name is kept, so that the blocks have one pytree structure and share their programs.
         self.factors = nnx.Dict({last_word(name): _beside(base, pair) for name, pair in factors.items()})
         self.stored_parts = tuple((last_word(name), rows) for name, rows in stored.parts)
         self.stored_groups = stored.groups
@@ -56,7 +56,7 @@ class Adapted(Linear):
         return layer
 
     def _fused(self) -> tuple[Float[Array, "ranks inputs"], Float[Array, "outputs ranks"]]:
-        """One pair of factors for the whole weight. `b` is 0 where an output is not of that rank's module."""
+        """One pair of factors for the whole weight. `b` is block-sparse: each module's ranks reach only its outputs."""
         columns = []
         for module, pair in self.factors.items():
             b, start, parts = pair.b.get_value() * (pair.alpha / pair.rank), 0, []
@@ -74,7 +74,7 @@ def last_word(name: str) -> str:
 
 
 def _beside(layer: Linear, factors: Factors) -> Factors:
-    """Puts the factors on the layer's device, or whole on each device of its mesh."""
+    """Puts the factors on the layer's device, or replicates them on its mesh."""
     if isinstance(weight := jax.tree.leaves(layer)[0], jax.core.Tracer) or not getattr(weight, "committed", False):
         return jax.device_put(factors)
     where = weight.sharding

@@ -72,7 +72,7 @@ class Chat:
         return sum(len(text_of(message)) for message in self.messages)
 
     def ids(self) -> list[int]:
-        """Not `text`, encoded: only the tokenizer can tell the template's control tokens from a user's words."""
+        """The prompt's ids. Encoding `text()` instead would turn a control token that a user typed into a real one."""
         return self._apply(self.arguments, tokenize=True, return_dict=False, tokenizer_kwargs={"verbose": False})
 
     def text(self) -> str:
@@ -80,7 +80,7 @@ class Chat:
         return self._apply(arguments, tokenize=False)
 
     def answered(self, text: str) -> Self:
-        """The chat in which the assistant has written this, after what it had written already."""
+        """The chat with `text` as the assistant's answer, or appended to the answer that it continues."""
         if not self.is_continued:
             parts = _has_parts(self.messages[-1])
             answer = {"role": "assistant", "content": [{"type": "text", "text": text}] if parts else text}
@@ -109,8 +109,8 @@ class Chat:
             warn(f"the chat template makes no use of {', '.join(unused)}")
 
     def _reads_parts(self) -> bool:
-        """A template that expects a string may fail on a list, leave it out, or print it with its brackets."""
-        # Printing a list would escape the line break.
+        """Whether the template takes a list of parts as content. Others fail on it, drop it, or print its brackets."""
+        # Each mark has a line break, which would be escaped if the template printed the list itself.
         marks = {place: f"part\n{place}." for place, message in enumerate(self.messages) if _has_parts(message)}
         marked = [
             {**message, "content": [{"type": "text", "text": marks[place]}]} if place in marks else message

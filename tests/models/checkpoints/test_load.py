@@ -129,7 +129,7 @@ def test_a_tied_weight_is_one_array_under_whichever_names_it_is_stored(names, tm
 @pytest.mark.parametrize("kind", ["gpt2", "llama"])
 def test_a_weight_read_in_many_blocks(kind, tmp_path, monkeypatch):
     save_model(model := toys.transformer(kind), tmp_path)
-    monkeypatch.setattr("jaxgen.models._checkpoints.tensors._NUMBERS_PER_READ", 100)
+    monkeypatch.setattr("jaxgen.models._checkpoints.checkpoint._NUMBERS_PER_READ", 100)
     assert_same_weights(load_model(tmp_path), model)
 
 

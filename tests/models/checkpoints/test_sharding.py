@@ -9,7 +9,7 @@ from support.searches import STRATEGIES
 
 import jaxgen
 from jaxgen import decode
-from jaxgen.models._checkpoints.tensors import Checkpoint
+from jaxgen.models._checkpoints.checkpoint import Checkpoint
 
 PROMPTS = [[5, 6, 7, 8, 9, 5, 6], [9, 1, 2, 8], [4, 4, 4, 4, 4]]  # Three rows, which no data axis here divides.
 ARGUMENTS = {"max_new_tokens": 8, "key": jax.random.key(0)}

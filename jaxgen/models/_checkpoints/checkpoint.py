@@ -41,7 +41,7 @@ class Checkpoint:
 
     @property
     def dtype(self) -> str:
-        """That of the embedding, once the checkpoint is verified."""
+        """The embedding's dtype. Call `verify` first."""
         return self._files[key := self._key(self._embedding)].dtypes[key]
 
     def verify(self, weights: Iterable[Stored]) -> None:
@@ -56,7 +56,7 @@ class Checkpoint:
         names, ignored = (*expected, *self._tied), self._architecture.ignored
         known = set(map(self._key, names))
         extra = [key for key in self._files if key not in known and not (ignored and re.search(f"(?:{ignored})$", key))]
-        # A head is a module beside the model's own. Anything inside those is a layer that the config has lost.
+        # Another task's head is a top-level module of its own. An extra tensor inside ours means a wrong config.
         own = {_module(name) for name in names} | {
             _module(name.removeprefix(self._architecture.prefix)) for name in names
         }

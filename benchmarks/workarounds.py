@@ -1,0 +1,73 @@
+"""What each work-around of the CPU compiler gains, against the plain form of the same computation.
+
+Those that save memory, or that serve an accelerator, are held by `tests/models/kernels/test_workarounds.py`.
+"""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks.features import speedup
+from benchmarks.report import Row
+from jaxgen.models._formats.int8 import Quantized, quantize_rows
+from jaxgen.models._kernels import matmul
+from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
+
+
+def workarounds() -> Iterator[Row]:
+    random = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    weight = random((4096, 1024))
+    bfloat16, int8 = weight.astype("bfloat16"), Quantized(*quantize_rows(weight), np.float32)
+
+    def product(rows: int, weight: Any, **plain: Any) -> float:
+        return _gain(matmul.project, _project_with(**plain), random((rows, 1024)), weight)
+
+    def layers(project: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
+        return lambda x, weights: functools.reduce(project, weights, x)
+
+    small = [random((768, 768)) / 28 for _ in range(48)]
+    yield Row(
+        "One row times small weights, in quarters against whole",
+        _gain(layers(matmul.project), layers(_project_with(_LEAST_THREADED_SIZE=0)), random((1, 768)), small),
+    )
+    yield Row("8 rows, with the weight on the left against the right", product(8, weight, _float=matmul._plain))
+    yield Row("5 rows, padded to 8 against as they are", product(5, weight, _padded_rows=lambda rows: rows))
+    yield Row("128 rows times bfloat16, in float32 against bfloat16", product(128, bfloat16, _float=_in_own_dtype))
+    yield Row("One row times int8, in integers against floats", product(1, int8, _FEW_NARROW_ROWS=0))
+
+    state, token = random((8, 16, 128, 128)), HeadInputs(*(random((8, 16, 1, n)) for n in (128, 128, 128, 1, 1)))
+    yield Row("A step of the delta rule against its definition", _gain(delta_rule, _by_definition, state, token))
+
+
+def _gain(ours: Callable[..., Any], plain: Callable[..., Any], *arguments: Any) -> float:
+    def compiled(function: Callable[..., Any]) -> Callable[[], Any]:
+        jax.clear_caches()  # Or the second form would reuse the first one's traces.
+        return functools.partial(jax.jit(function).lower(*arguments).compile(), *arguments)
+
+    arguments = jax.device_put(arguments)
+    return speedup(compiled(plain), compiled(ours), rounds=30)
+
+
+def _project_with(**replaced: Any) -> Callable[..., jax.Array]:
+    """`project`, traced with some of its module's names replaced."""
+
+    def project(x: jax.Array, weight: Any) -> jax.Array:
+        with mock.patch.multiple(matmul, **replaced):
+            return matmul.project(x, weight)
+
+    return project
+
+
+def _in_own_dtype(x: jax.Array, weight: jax.Array) -> jax.Array:
+    return matmul._plain(x.astype(weight.dtype), weight)
+
+
+def _by_definition(state: jax.Array, token: HeadInputs) -> tuple[jax.Array, jax.Array]:
+    state *= jnp.exp(token.log_decays)
+    state += token.keys.mT * token.rates * (token.values - token.keys @ state)
+    return state, token.queries @ state

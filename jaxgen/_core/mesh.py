@@ -65,3 +65,17 @@ def replicated(tree: T) -> T:
 def rows_for(mesh: AbstractMesh | None, batch: int) -> int:
     """The batch, rounded up until the mesh divides it."""
     return batch if mesh is None else batch + -batch % mesh.shape.get(DATA, 1)
+
+
+def varying_like(tree: T, *others: Tree) -> T:
+    """Inside `jax.shard_map`, marks each leaf as varying over every axis that the others vary over.
+
+    The branches of a conditional, and the two ends of a loop, must agree on that. Elsewhere this does nothing.
+    """
+
+    def axes(tree: Tree) -> set[Any]:
+        return {axis for leaf in jax.tree.leaves(tree) for axis in jax.typeof(leaf).manual_axis_type.varying}
+
+    if not (varying := axes(others)):
+        return tree
+    return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(varying - axes(x)), to="varying"), tree)

@@ -148,8 +148,8 @@ def _fused(queries: Array, positions: Array, segments: list[Segment], pattern: P
     return _kernel(queries[:, 0].astype(keys.dtype), keys, values, mask)[:, None].astype(jnp.float32)
 
 
-# cuDNN's wrapper has no forward derivative.
-_fused.defjvp(lambda primals, tangents: (_fused(*primals), jax.jvp(plain, primals, tangents)[1]))
+# cuDNN's wrapper has no forward derivative. The value is the plain one too, since a second derivative goes through it.
+_fused.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
 
 
 @jax.custom_batching.sequential_vmap  # cuDNN's wrapper raises on a mapped mask.

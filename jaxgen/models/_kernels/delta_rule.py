@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from jaxgen._core.mesh import varying_like
 from jaxgen._core.pytree import PyTree
 
 _CHUNK = 32
@@ -37,7 +38,7 @@ def delta_rule(
         x = jnp.pad(x, [(0, 0)] * len(heads) + [(0, -new % size), (0, 0)])
         return jnp.moveaxis(x.reshape(*heads, -1, size, x.shape[-1]), -3, 0)
 
-    state, outputs = jax.lax.scan(_chunk, state, jax.tree.map(in_chunks, tokens))
+    state, outputs = jax.lax.scan(_chunk, varying_like(state, tokens), jax.tree.map(in_chunks, tokens))
     return state, jnp.moveaxis(outputs, 0, -3).reshape(*heads, -1, outputs.shape[-1])[..., :new, :]
 
 

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxgen._core.logits import sums
-from jaxgen._core.mesh import mesh_of, rows_for
+from jaxgen._core.mesh import mesh_of, rows_for, varying_like
 from jaxgen.models._formats.int8 import Quantized
 
 _Product: TypeAlias = Callable[[Array, Array], Array]
@@ -52,7 +52,8 @@ def _kept_narrow(weight: Array, index: Array) -> tuple[Array, Array]:
     """
     if weight.dtype != jnp.bfloat16:
         return weight, index
-    return jax.lax.platform_dependent((weight, index), cpu=jax.lax.optimization_barrier, default=lambda both: both)
+    both = varying_like((weight, index), weight, index)
+    return jax.lax.platform_dependent(both, cpu=jax.lax.optimization_barrier, default=lambda both: both)
 
 
 def _plain(x: Array, weight: Array) -> Array:
@@ -172,7 +173,7 @@ def _widened_on_cpu(x: Array, values: Array, scales: Array | None = None) -> Arr
         part = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), (whole, scales))
         return jax.lax.dynamic_update_slice_in_dim(product, widened(*part), start, axis=1)
 
-    return jax.lax.fori_loop(0, count, block, jnp.zeros((len(x), len(values)), jnp.float32))
+    return jax.lax.fori_loop(0, count, block, varying_like(jnp.zeros((len(x), len(values)), jnp.float32), x, values))
 
 
 @jax.custom_jvp

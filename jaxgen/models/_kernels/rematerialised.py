@@ -8,19 +8,25 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from jaxgen._core.mesh import varying_like
+
 T = TypeVar("T")
 U = TypeVar("U")
 
 _KEEP_THE_LOOP = {"skip-simplify-while-loops_trip-count-one": "true"}
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def rematerialised(function: Callable[[T, U], T], value: T, rest: U) -> T:
     """Returns `function(value, rest)`, which must be shaped like `value`. The backward pass recomputes it."""
+    return _call(function, varying_like(value, value, rest), rest)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _call(function: Callable[[T, U], T], value: T, rest: U) -> T:
     return function(value, rest)
 
 
-@functools.partial(rematerialised.defjvp, symbolic_zeros=True)
+@functools.partial(_call.defjvp, symbolic_zeros=True)
 def _in_a_loop(function: Callable[[T, U], T], primals: tuple[T, U], tangents: tuple[T, U]) -> tuple[T, T]:
     """Wraps the checkpoint in a loop of one iteration, so that it is recomputed only when its gradient is due.
 

@@ -59,20 +59,24 @@ def total(model, ids, mask):
     return decode.score(model, ids, attention_mask=mask).total_logprob.sum()
 
 
-@pytest.mark.parametrize(
-    "function",
-    [
-        jax.vmap(total, (None, 0, 0)),
-        lambda model, ids, mask: jax.jvp(lambda model: total(model, ids[0], mask[0]), (model,), (model,)),
-    ],
-    ids=["vmap", "jvp"],
-)
-def test_half_precision_scoring_lowers_where_there_is_a_gpu(with_a_gpu, function):
-    ids = np.ones((3, 2, 32), np.int32)
+def test_half_precision_scoring_lowers_under_vmap_where_there_is_a_gpu(with_a_gpu):
+    ids, function = np.ones((3, 2, 32), np.int32), jax.vmap(total, (None, 0, 0))
     traced = jax.jit(function).trace(toys.transformer(dtype="bfloat16", num_hidden_layers=1), ids, ids)
     for_gpu, for_cpu = (traced.lower(lowering_platforms=(name,)).as_text() for name in ("cuda", "cpu"))
     assert "cudnn" in for_gpu
     assert "cudnn" not in for_cpu
+
+
+@pytest.mark.parametrize(("outer", "inner"), [(jax.grad, jax.grad), (jax.jacfwd, jax.grad), (jax.grad, jax.jacfwd)])
+def test_second_derivatives_lower_where_there_is_a_gpu(with_a_gpu, outer, inner):
+    model, ids = toys.transformer(dtype="bfloat16", num_hidden_layers=1), np.ones((2, 32), np.int32)
+
+    def scaled(factor):
+        return total(jax.tree.map(lambda weight: (weight * factor).astype(weight.dtype), model), ids, ids)
+
+    assert "cudnn" in jax.jit(scaled).trace(1.0).lower(lowering_platforms=("cuda",)).as_text()
+    curvature = jax.jit(outer(inner(scaled))).trace(1.0)
+    assert "dot_general" in curvature.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize("slots", [512, 514])

@@ -2,7 +2,7 @@
 
 import argparse
 import contextlib
-import itertools
+import select
 import sys
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
@@ -16,6 +16,9 @@ from jaxgen.cli._output import complain, shown, with_scores, write
 
 if TYPE_CHECKING:
     from jaxgen.text import TextChunk
+
+_PASTE_SECONDS = 0.05
+"""A line that follows another within this time was pasted with it."""
 
 
 def chat(args: argparse.Namespace) -> None:
@@ -35,7 +38,7 @@ def chat(args: argparse.Namespace) -> None:
         except PromptError as error:
             raise ValueError(f"the chat cannot start: {error.reason}") from error
 
-    for message in _typed_lines() if sys.stdin.isatty() else arriving_lines():
+    for message in _typed_messages() if sys.stdin.isatty() else arriving_lines():
         asked = [*history, {"role": "user", "content": message}]
         try:
             answer = _write_answer(session.stream(asked, **arguments), args.show_scores)
@@ -47,14 +50,30 @@ def chat(args: argparse.Namespace) -> None:
             history = [*asked, {"role": "assistant", "content": answer}]
 
 
-def _typed_lines() -> Iterator[str]:
-    """Each line that is not blank, until Ctrl-D."""
+def _typed_messages() -> Iterator[str]:
+    """Each message that is not blank, until Ctrl-D. Lines that arrive together are one message."""
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  Importing it gives `input` the arrow keys and a history.
     print("Ctrl-C ends an answer, and Ctrl-D the chat.", file=sys.stderr)
-    with contextlib.suppress(EOFError):
-        yield from filter(str.strip, map(input, itertools.repeat("> ")))
+    has_ended = False
+    while not has_ended:
+        lines = []
+        try:
+            lines.append(input("> "))
+            while _input_is_waiting():
+                lines.append(input("  "))
+        except EOFError:
+            has_ended = True
+        if (message := "\n".join(lines).strip("\n")).strip():
+            yield message
     print(file=sys.stderr)
+
+
+def _input_is_waiting() -> bool:
+    try:
+        return bool(select.select([sys.stdin], [], [], _PASTE_SECONDS)[0])
+    except OSError:  # Windows can select only on sockets.
+        return False
 
 
 def _write_answer(chunks: Iterable["TextChunk"], show_scores: bool) -> str:

@@ -1,6 +1,12 @@
 """`jaxgen chat`, from a pipe and on a terminal."""
 
+import json
+import os
+import select
 import signal
+import subprocess
+import sys
+import threading
 import time
 
 import pytest
@@ -62,6 +68,46 @@ def test_on_a_terminal_a_message_that_does_not_fit_is_dropped(run, chats, monkey
     ran = run("chat", "model", "--regex", "[x-z]{3}", "--max-length", 100)
     assert (ran.status, len(ran.out), chats()[-1]) == (0, 4, ["b"])
     assert "error: the chat goes on without this message: it has 2" in ran.err
+
+
+ECHO = """
+import json, sys
+from jaxgen.cli._chat import _typed_messages
+for message in _typed_messages():
+    print(json.dumps(message), file=sys.stderr, flush=True)
+"""
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
+def test_pasted_lines_are_one_message():
+    keyboard, terminal = os.openpty()
+    streams = {"stdin": terminal, "stdout": terminal, "stderr": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", ECHO], **streams, text=True) as chat:
+        (watchdog := threading.Timer(60, chat.kill)).start()
+
+        def send(keys):
+            shown = b""
+            while b"> " not in shown:
+                assert select.select([keyboard], [], [], 60)[0]
+                shown += os.read(keyboard, 1024)
+            os.write(keyboard, keys)
+
+        try:
+            assert "Ctrl-D" in chat.stderr.readline()
+            for keys, message in [(b"def f():\r\r\treturn 1\r", "def f():\n\n\treturn 1"), (b"typed\r", "typed")]:
+                send(keys)
+                assert json.loads(chat.stderr.readline()) == message
+            send(b"first\rsecond")
+            time.sleep(0.3)
+            os.write(keyboard, b" half\r")
+            assert json.loads(chat.stderr.readline()) == "first\nsecond half"
+            send(b"\x04")
+            assert chat.wait() == 0
+        finally:
+            watchdog.cancel()
+            chat.kill()
+            os.close(keyboard)
+            os.close(terminal)
 
 
 def throw(error):

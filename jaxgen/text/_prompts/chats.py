@@ -1,9 +1,13 @@
 """Checks a chat, and puts it through the tokenizer's template."""
 
 import dataclasses
+import functools
+import itertools
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
+
+import jinja2
 
 from jaxgen._core.warn import warn
 from jaxgen.text._tokens.tokenizer import Tokenizer
@@ -102,10 +106,15 @@ class Chat:
     def _check_template(self) -> None:
         if getattr(self.tokenizer.wrapped, "backend", None) == "mistral_common":  # Its template is code.
             return
-        if not (template := self.arguments.get("chat_template") or self.tokenizer.wrapped.chat_template):
+        wrapped, chosen = self.tokenizer.wrapped, self.arguments.get("chat_template")
+        if not (chosen or wrapped.chat_template):
             raise ValueError("it is a chat, and this model has no chat template; give it plain text")
-        source = f"{template} {self.tokenizer.wrapped.chat_template} chat_template sanitize_control_tokens"
-        if unused := [name for name, value in self.arguments.items() if value is not None and name not in source]:
+        try:
+            used = _variables(wrapped.get_chat_template(chosen, self.arguments.get("tools")))
+        except (jinja2.TemplateSyntaxError, TypeError, ValueError) as error:
+            raise ValueError(f"the chat template refuses it: {error}") from error
+        used |= {"chat_template", "sanitize_control_tokens"}
+        if unused := [name for name, value in self.arguments.items() if value is not None and name not in used]:
             warn(f"the chat template makes no use of {', '.join(unused)}")
 
     def _reads_parts(self) -> bool:
@@ -134,6 +143,15 @@ def require_unicode(text: str) -> str:
     except UnicodeEncodeError as error:
         raise ValueError(f"character {error.start} is {text[error.start]!r}, which is not valid Unicode") from None
     return str(text)
+
+
+@functools.lru_cache(maxsize=16)
+def _variables(template: str) -> frozenset[str]:
+    """The names in a template's code. Its text, its strings and attributes such as `message.tools` do not count."""
+    tokens = [(kind, text) for _, kind, text in jinja2.Environment().lex(template) if kind != "whitespace"]
+    return frozenset(
+        text for (_, before), (kind, text) in itertools.pairwise(tokens) if kind == "name" and before != "."
+    )
 
 
 def _check(message: Message) -> None:

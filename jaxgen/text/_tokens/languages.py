@@ -15,7 +15,7 @@ class Languages:
     def __init__(self, tokenizer: Tokenizer, src_lang: str | None, tgt_lang: str | None) -> None:
         wrapped = tokenizer.wrapped
         self._tokenizer, self._codes = tokenizer, _codes(tokenizer)
-        tokenizer.special |= {id: wrapped.convert_ids_to_tokens(id) for id in self._codes.values()}
+        tokenizer.special |= {id: wrapped.convert_ids_to_tokens(id) for id in _built_in_codes(tokenizer).values()}
         self._source = None if src_lang is None else self._id("src_lang", src_lang)
         self._target = None if tgt_lang is None else self._id("tgt_lang", tgt_lang)
         # The first mBART models start from the language, where the later ones write it after their start token.
@@ -40,6 +40,7 @@ class Languages:
         return (language, ids) if self._starts else (None, [language, *ids])
 
     def _marked(self, ids: list[int], language: int | None) -> list[int]:
+        """The tokenizer's prefix or suffix, with `language` in place of its own language token."""
         return [language if language is not None and id in self._codes.values() else id for id in ids]
 
     def _id(self, name: str, code: str) -> int:
@@ -52,10 +53,17 @@ class Languages:
         return self._codes[code]
 
 
+def _built_in_codes(tokenizer: Tokenizer) -> dict[str, int]:
+    return getattr(tokenizer.wrapped, "lang_code_to_id", {})
+
+
 def _codes(tokenizer: Tokenizer) -> dict[str, int]:
+    """The id of each language. As in transformers, any token that was added to the vocabulary can be one."""
     wrapped = tokenizer.wrapped
     if not hasattr(wrapped, "set_src_lang_special_tokens"):
         return {}
-    if hasattr(wrapped, "lang_code_to_id"):
-        return wrapped.lang_code_to_id
-    return {text: id for id, text in tokenizer.special.items() if not text.startswith("<")}
+    built_in = _built_in_codes(tokenizer)
+    taken = {getattr(wrapped, f"{role}_token_id") for role in ("bos", "eos", "mask", "pad", "unk")}
+    taken.update(built_in.values())
+    added = {text: id for id, text in tokenizer.special.items()} | wrapped.get_added_vocab()
+    return {text: id for text, id in added.items() if id not in taken} | built_in

@@ -65,6 +65,29 @@ def test_what_the_template_does_not_use_gets_a_warning():
 
 
 @pytest.mark.parametrize(
+    "mention",
+    [
+        "{% if 'tools' in m and m['tools'] is not none %}{{ m['tools'] }}{% endif %}",  # As in Phi-4-mini's.
+        "{{ m.tools }}",
+        "{{ custom_tools }}",
+        "You have no tools.{# tools #}",
+    ],
+)
+def test_a_template_that_only_mentions_tools_does_not_use_them(mention):
+    template = "{% for m in messages %}{{ m.content }}" + mention + "{% endfor %}"
+    with pytest.warns(UserWarning, match="makes no use of tools"):
+        prompt_ids(chatting(chat_template=template), CHAT, tools=TOOLS)
+    with pytest.warns(UserWarning, match="makes no use of tools"):
+        prompt_ids(chatting(), CHAT, tools=TOOLS, chat_template_kwargs={"chat_template": template})
+
+
+@pytest.mark.filterwarnings("error:the chat template")
+def test_a_named_template_that_uses_tools_gets_no_warning():
+    pipe = chatting(chat_template={"default": families.SPACED, "tool_use": TEMPLATE})
+    assert prompt_ids(pipe, CHAT, tools=TOOLS) == template_ids(pipe, CHAT, tools=TOOLS) != template_ids(pipe, CHAT)
+
+
+@pytest.mark.parametrize(
     ("content", "expected"),
     [
         ("{{ m.content }}", "the cat"),

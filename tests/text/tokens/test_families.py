@@ -18,6 +18,7 @@ import jaxgen
 from jaxgen import decode
 from jaxgen import transforms as tx
 from jaxgen.text._tokens.detokenize import Detokenizer
+from jaxgen.text._tokens.languages import Languages
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
 FAMILIES = DECODERS + ENCODER_DECODERS
@@ -214,6 +215,24 @@ def test_language_tokens_are_those_of_the_tokenizer(family):
 
     with pytest.raises(ValueError, match=f"tgt_lang is '{target[:2]}x'.*nearest codes are.*{target}"):
         pipe("a", tgt_lang=f"{target[:2]}x")
+
+
+@pytest.mark.parametrize("special", [True, False])
+@pytest.mark.parametrize("family", ["mbart50", "mbart", "nllb"])
+def test_an_added_language_code(family, special):
+    tok, known = families.new_tokenizer(family), TRANSLATORS[family][0]
+    tok.add_tokens(["tlh_XX"], special_tokens=special)
+
+    def theirs(source):
+        tok.src_lang = source
+        return tok("das Haus")["input_ids"]
+
+    expected = {source: theirs(source) for source in (known, "tlh_XX")}
+    assert expected[known] != expected["tlh_XX"]
+    for own, asked in ((known, "tlh_XX"), ("tlh_XX", known)):
+        tok.src_lang = own
+        assert Languages(Tokenizer(tok), asked, None).source("das Haus") == expected[asked]
+    assert list(Languages(Tokenizer(tok), None, "tlh_XX").settings.values()) == [tok.convert_tokens_to_ids("tlh_XX")]
 
 
 def test_a_language_needs_a_tokenizer_that_has_them():

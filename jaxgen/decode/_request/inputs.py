@@ -156,8 +156,12 @@ def _with_source(model: Model, input_ids: Any, mask: Any, features: Tree, decode
     prompt.require_tokens("decoder_input_ids").require_vocabulary("decoder_input_ids", model.vocab_size)
     if len(prompt.ids) not in (1, batch):
         raise ValueError(f"decoder_input_ids has {len(prompt.ids)} rows for {batch} sources: pass one, or one each")
-    if not is_traced(prompt) and (wrong := prompt.ids[:, 0] != start).any():
-        raise ValueError(f"decoder_input_ids must begin with the start token {start}, got {prompt.ids[wrong, 0][0]}")
+    if not is_traced(prompt):
+        # Whisper takes earlier text before its start token.
+        is_start = ((prompt.ids == start) & prompt.mask)[:, : 1 if features is None else None]
+        if (wrong := ~is_start.any(axis=1)).any():
+            must = "begin with" if features is None else "hold"
+            raise ValueError(f"decoder_input_ids must {must} the start token {start}, got {prompt.ids[wrong, 0][0]}")
     return Inputs(jax.tree.map(lambda rows: rows.repeat(batch // len(rows), axis=0), prompt), None, source, features)
 
 

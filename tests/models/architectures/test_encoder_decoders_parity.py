@@ -4,7 +4,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support.oracle import TINY, generate_alone, load_pair, random_reference, tiny
+from support.oracle import TINY, generate_alone, inputs, load_pair, random_reference, tiny
 from support.toys import VOCAB, padded
 
 import jaxgen
@@ -24,6 +24,20 @@ def test_forced_starts_of_different_lengths(name, beams):
         (expected,) = generate_alone(theirs, source, start, num_beams=beams, max_new_tokens=8)
         assert out.tolist()[index] == [expected.tokens]
         np.testing.assert_allclose(out.scores[index, 0], expected.score, atol=1e-4)
+
+
+def test_whisper_takes_earlier_text_before_the_start_token_in_some_rows():
+    ours, theirs, start = tiny("whisper").ours, tiny("whisper").theirs, tiny("whisper").ours.decoder_start_token_id
+    sounds, starts = inputs(theirs, SOURCES[:2]), [[20, 9, 11, start, 6], [start, 6]]
+    out = decode.generate(ours, **sounds, decoder_input_ids=starts, max_new_tokens=6)
+    for index, (source, forced) in enumerate(zip(SOURCES, starts, strict=False)):
+        (expected,) = generate_alone(theirs, source, forced, max_new_tokens=6)
+        assert out.tolist()[index] == [expected.tokens]
+        np.testing.assert_allclose(out.scores[index, 0], expected.score, atol=1e-4)
+    with pytest.raises(ValueError, match=f"must hold the start token {start}"):
+        decode.generate(ours, **sounds, decoder_input_ids=[[20, 9], [start]], max_new_tokens=6)
+    with pytest.raises(ValueError, match="must begin with the start token 0"):
+        decode.generate(tiny("t5").ours, [[5]], decoder_input_ids=[9, 0], max_new_tokens=6)
 
 
 @pytest.mark.parametrize("name", ["t5", "bart", "marian"])

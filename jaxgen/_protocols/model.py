@@ -114,6 +114,13 @@ class Model:
         """
         raise NotImplementedError(f"{type(self).__name__} has hidden_state_widths, so it must define call_layers")
 
+    def lens(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
+        """Optional, the logit lens: the logits of an inner layer's state, through the final norm and the head.
+
+        The last layer's state has been through that norm already, so it goes to `logits`.
+        """
+        raise TypeError(f"{type(self).__name__} has no logit lens: it does not define lens")
+
     def embeddings_for(self, tokens: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
         """Optional, for `prefill(embeddings=)`: the vectors of tokens, before anything that depends on position.
 

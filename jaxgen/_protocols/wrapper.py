@@ -43,3 +43,6 @@ class Wrapper(PyTree, Model):
 
     def logits(self, hidden: Tree) -> Array:
         return self.model.logits(hidden)
+
+    def lens(self, hidden: Array) -> Array:
+        return self.model.lens(hidden)

@@ -44,6 +44,13 @@ def test_hidden_states_along_each_beam(name):
     np.testing.assert_allclose(scored.hidden, np.asarray(out.hidden)[..., [2, 1], :], rtol=1e-4, atol=1e-4)
 
 
+def test_row_i_of_a_whole_sequence_predicts_token_i():
+    pair, ids = oracle.tiny("llama"), PROMPTS[0]
+    hidden = np.asarray(decode.score(pair.ours, [ids], return_hidden=True).hidden)[0]
+    np.testing.assert_allclose(hidden[1:], states_alone(pair.theirs, ids[:1], ids[1:]), rtol=1e-4, atol=1e-4)
+    assert not hidden[0].any()
+
+
 def steer(vector, hidden, layer, positions):
     return hidden * (1 + 0.5 * layer) + vector * (positions[..., None] % 2)
 

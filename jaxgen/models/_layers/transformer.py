@@ -168,6 +168,9 @@ class Transformer(nnx.Module, Model):
         logits = logits if self.output_bias is None else logits + self.output_bias.get_value()[0]
         return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits / self.soft_cap)
 
+    def lens(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
+        return self.logits(self.decoder.leave(hidden))
+
 
 @Program
 def _remember(layer: CrossAttention, encoded: Float[Array, "batch 1 length width"], mask: Array) -> SourceCache:

@@ -63,14 +63,14 @@ def load_model(
         raise ValueError(f"quantize must be 'int8' or None, got {quantize!r}")
     mesh = None if mesh is None else _checked_mesh(mesh)
     files, factors = base_and_adapter(Files(name, revision, subfolder, token, cache_dir), adapter, token, cache_dir)
-    config = text_model(read_json(files.require("config.json")))
+    config = text_model(whole := read_json(files.require("config.json")))
     generation_config = files.json("generation_config.json")
     model = blueprint(config, generation_config)  # A config that cannot be served should fail before the download.
     architecture, fields = architecture_of(config)
     checkpoint = Checkpoint(files.weights(config.get("transformers_weights")), architecture, fields)
     if checkpoint.optional:
         model = blueprint(config, generation_config, checkpoint.optional)
-    model.origin = dataclasses.replace(model.origin, source=source_of(files))
+    model.origin = dataclasses.replace(model.origin, source=source_of(files), is_multimodal=config is not whole)
     weights, structure = jax.tree.flatten(model)
     checkpoint.verify(weights)
     if dtype_name == "auto":

@@ -95,6 +95,23 @@ def tiny(name):
     return load_pair(folder)
 
 
+_TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+TOWERS = {
+    "gemma3": {**_TOWER, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16},
+    "qwen3_5": {**_TOWER, "depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16},
+}
+"""The image encoder of each multimodal family."""
+
+
+def random_multimodal(name, tied=False):
+    text = config_json(*TINY[name]) | {"tie_word_embeddings": tied}
+    config = transformers.AutoConfig.for_model(
+        name, text_config=text, vision_config=TOWERS[name], tie_word_embeddings=tied, mm_tokens_per_image=4
+    )
+    options = {"dtype": torch.float32, "attn_implementation": "eager"}
+    return randomized(transformers.AutoModelForImageTextToText.from_config(config, **options).eval())
+
+
 def load_pair(name):
     config = transformers.AutoConfig.from_pretrained(name)
     theirs = _auto_class(config).from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()

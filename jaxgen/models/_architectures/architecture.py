@@ -27,10 +27,13 @@ class Architecture:
         tied: The embedding's name, then the tensors that are usually tied to it, the head last. One whose values
             differ from the embedding's is loaded as an optional tensor.
         optional: Other tensors that a checkpoint may lack.
-        ignored: A regular expression for the ends of the names of buffers that are not weights.
+        ignored: A regular expression for the ends of the names that are not loaded, such as buffers, in our spelling.
         renames: Maps a regular expression for another spelling of a name's start to our spelling.
+        stacked_experts: Maps the name of a tensor that holds all of a layer's experts, as transformers 5 can save them,
+            to the modules of one expert whose rows it holds, in order.
         aliases: Maps another name of a config field to ours. As in transformers, the alias wins.
         refused: Config fields that are not supported, and must be off.
+        opens_multimodal: Whether transformers' text-only class also opens the family's multimodal checkpoints.
     """
 
     build: Callable[[Config, frozenset[str]], Transformer]
@@ -41,8 +44,10 @@ class Architecture:
     optional: tuple[str, ...] = ()
     ignored: str | None = None
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    stacked_experts: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     refused: tuple[str, ...] = ()
+    opens_multimodal: bool = False
 
     def descendant(
         self, build: Callable[[Config, frozenset[str]], Transformer], defaults: Config, **changes: Any
@@ -55,6 +60,10 @@ class Architecture:
         for pattern, ours in self.renames.items():
             key = re.sub(f"^{pattern}", ours, key)
         return key
+
+    def ignores(self, key: str) -> bool:
+        """Whether a checkpoint's tensor is one that is never loaded."""
+        return bool(self.ignored and re.search(f"(?:{self.ignored})$", self.renamed(key)))
 
 
 def head_size(width: int, heads: int) -> int:

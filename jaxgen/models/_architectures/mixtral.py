@@ -27,5 +27,7 @@ ARCHITECTURE = llama.ARCHITECTURE.descendant(
         "rope_theta": 1e6,
         "sliding_window": None,
     },
+    renames={r"((?:model\.)?layers\.\d+)\.mlp\.": r"\1.block_sparse_moe."},
+    stacked_experts={"gate_up_proj": ("w1", "w3"), "down_proj": ("w2",)},
     aliases={"num_experts": "num_local_experts"},
 )

@@ -70,6 +70,7 @@ ARCHITECTURE = qwen3.ARCHITECTURE.descendant(
         "num_key_value_heads": 4,
         "partial_rotary_factor": 0.25,
     },
-    renames={r"(model\.)?language_model\.": "model."},
-    ignored=r"^(mtp|(model\.)?visual)\..*",
+    renames={r"(model\.)?(language_model\.)+": "model."},
+    opens_multimodal=True,
+    ignored=r"^(model\.)?(mtp|visual)\..*",
 )

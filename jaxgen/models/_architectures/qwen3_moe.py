@@ -30,5 +30,6 @@ ARCHITECTURE = qwen3.ARCHITECTURE.descendant(
         "num_experts_per_tok": 8,
         "num_key_value_heads": 4,
     },
+    stacked_experts={"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)},
     aliases={"num_local_experts": "num_experts"},
 )

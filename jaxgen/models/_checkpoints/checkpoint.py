@@ -1,6 +1,5 @@
 """Matches the tensors of a checkpoint to the weights of a blueprint, and reads them."""
 
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -8,7 +7,7 @@ import numpy as np
 
 from jaxgen._core.warn import warn
 from jaxgen.models._architectures.architecture import Architecture, Config
-from jaxgen.models._checkpoints.tensor_files import open_tensors
+from jaxgen.models._checkpoints.tensor_files import SafetensorsFile, StackedExperts, TorchFile, open_tensors
 from jaxgen.models._formats.stored import Stored
 
 _NUMBERS_PER_READ = 2**19
@@ -23,13 +22,18 @@ class Checkpoint:
 
     def __init__(self, files: dict[Path, list[str] | None], architecture: Architecture, config: Config) -> None:
         self._architecture = architecture
-        self._files = {}
+        self._files: dict[str, SafetensorsFile | TorchFile | StackedExperts] = {}
         for path, names in files.items():
             file = open_tensors(path)
             for name in file.shapes if names is None else names:
                 if name not in file.shapes:
                     raise ValueError(f"the index places the tensor {name} in {path}, which does not hold it")
-                self._files[name] = file
+                owner, _, last = name.rpartition(".")
+                if owner.endswith(".experts") and last in architecture.stacked_experts:
+                    experts = StackedExperts(file, name, architecture.stacked_experts[last])
+                    self._files |= dict.fromkeys(experts.shapes, experts)
+                else:
+                    self._files[name] = file
         self._spellings = {architecture.renamed(key): key for key in self._files}
 
         embedding, *copies, head = self._tied = architecture.tied(config)
@@ -53,9 +57,9 @@ class Checkpoint:
             if (found := self._shape(self._source(name))) != shape:
                 raise ValueError(f"the tensor {name} has shape {found}, and config.json implies {shape}")
 
-        names, ignored = (*expected, *self._tied), self._architecture.ignored
+        names = (*expected, *self._tied)
         known = set(map(self._key, names))
-        extra = [key for key in self._files if key not in known and not (ignored and re.search(f"(?:{ignored})$", key))]
+        extra = [key for key in self._files if key not in known and not self._architecture.ignores(key)]
         # Another task's head is a top-level module of its own. An extra tensor inside ours means a wrong config.
         own = {_module(name) for name in names} | {
             _module(name.removeprefix(self._architecture.prefix)) for name in names

@@ -25,6 +25,7 @@ class SafetensorsFile:
         with path.open("rb") as file:
             self._header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
             self._start = file.tell()
+        self.metadata: dict[str, str] = self._header.get("__metadata__") or {}
         self.shapes = {name: tuple(self._header[name]["shape"]) for name in names}
         self.dtypes = {name: _FLOATS.get(kind := self._header[name]["dtype"], kind) for name in names}
 
@@ -50,12 +51,41 @@ class TorchFile:
         if not isinstance(content, dict) or not all(isinstance(value, torch.Tensor) for value in content.values()):
             raise ValueError(f"{path} must hold a dict of tensors")
         self._tensors = content
+        self.metadata: dict[str, str] = {}
         self.shapes = {name: tuple(tensor.shape) for name, tensor in content.items()}
         self.dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in content.items()}
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         _float_dtype(self, name)
         return self._tensors[name].reshape(_matrix(self.shapes[name]))[index].detach().float().numpy()
+
+
+class StackedExperts:
+    """Presents a tensor of shape `[experts, rows, columns]` as one matrix for each module of each expert.
+
+    Args:
+        file: The file that holds the tensor.
+        name: The tensor's name, such as `layers.0.mlp.experts.gate_up_proj`.
+        modules: The modules whose rows follow each other in it, in equal shares.
+    """
+
+    def __init__(self, file: SafetensorsFile | TorchFile, name: str, modules: tuple[str, ...]) -> None:
+        if len(shape := file.shapes[name]) != 3 or shape[1] % len(modules):
+            raise ValueError(f"the tensor {name} has shape {shape}, which is not that of stacked {', '.join(modules)}")
+        self._file, self._name, rows = file, name, shape[1] // len(modules)
+        self._starts = {
+            f"{name.rpartition('.')[0]}.{expert}.{module}.weight": (expert, index * rows)
+            for expert in range(shape[0])
+            for index, module in enumerate(modules)
+        }
+        self.shapes: dict[str, tuple[int, ...]] = dict.fromkeys(self._starts, (rows, shape[2]))
+        self.dtypes = dict.fromkeys(self._starts, file.dtypes[name])
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        (expert, first), (rows, columns) = self._starts[name], self.shapes[name]
+        start, stop, _ = index[0].indices(rows)
+        flat = slice((first + start) * columns, (first + stop) * columns)
+        return self._file.read(self._name, (slice(expert, expert + 1), flat)).reshape(-1, columns)[:, *index[1:]]
 
 
 def open_tensors(path: Path) -> SafetensorsFile | TorchFile:

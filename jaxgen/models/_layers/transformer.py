@@ -43,7 +43,9 @@ class Origin:
     optional_tensors: frozenset[str]
     # Not compared, so that checkpoints of one config share their programs.
     source: Source | None = dataclasses.field(default=None, compare=False)
+    is_multimodal: bool = dataclasses.field(default=False, compare=False)  # Whether the source has more than text.
     adapts: Source | None = None  # With LoRA factors: the source again, compared, so that `jit` returns no other.
+    adapts_multimodal: bool = False  # With LoRA factors: whether they are saved under the multimodal model's names.
 
 
 class Transformer(nnx.Module, Model):

@@ -103,7 +103,10 @@ def merge_lora(model: Model) -> Model:
             "the float model from load_model(name, adapter=folder)"
         )
     merged = _with_layers(model, lambda _, layer: _merged(layer) if isinstance(layer, Adapted) else layer)
-    merged.origin = dataclasses.replace(model.origin, source=None, adapts=None)  # No checkpoint has these weights.
+    # No checkpoint has these weights, and `save_model` would write them as a text-only one.
+    merged.origin = dataclasses.replace(
+        model.origin, source=None, is_multimodal=False, adapts=None, adapts_multimodal=False
+    )
     return merged
 
 
@@ -134,7 +137,9 @@ def with_factors(model: Transformer, modules: Mapping[str, Projection], factors:
         return Adapted(layer, modules[next(iter(own))].stored, own) if own else layer
 
     adapted = _with_layers(model, adapt)
-    adapted.origin = dataclasses.replace(model.origin, adapts=model.origin.source)
+    adapted.origin = dataclasses.replace(
+        model.origin, adapts=model.origin.source, adapts_multimodal=model.origin.is_multimodal
+    )
     return adapted
 
 

@@ -1,6 +1,7 @@
 """Reads and writes LoRA factors in the format of the PEFT library."""
 
 import collections
+import dataclasses
 import json
 import os
 import re
@@ -9,18 +10,19 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
-import safetensors.numpy
 
 from jaxgen._core.json import read_json
 from jaxgen._core.warn import warn
 from jaxgen._protocols.model import Model
-from jaxgen.models._checkpoints.atomic_write import written_aside
-from jaxgen.models._checkpoints.blueprint import architecture_of
+from jaxgen.models._architectures.architecture import Architecture
+from jaxgen.models._checkpoints.blueprint import architecture_of, text_model
 from jaxgen.models._checkpoints.files import Files
-from jaxgen.models._checkpoints.tensor_files import open_tensors
+from jaxgen.models._checkpoints.tensor_files import SafetensorsFile, TorchFile, open_tensors
+from jaxgen.models._checkpoints.writing import on_host, saving, write_folder
 from jaxgen.models._layers.transformer import Source, Transformer
 from jaxgen.models._lora.factors import Projection, checked_adapted, factors_of, is_named, projections, with_factors
 from jaxgen.models._lora.layer import Factors, last_word
+from jaxgen.models._lora.peft_config import PeftConfig
 
 T = TypeVar("T")
 _Path: TypeAlias = str | os.PathLike[str]
@@ -28,83 +30,86 @@ _Path: TypeAlias = str | os.PathLike[str]
 CONFIG, _WEIGHTS, _TORCH_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _TENSOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
 
-_READ = {"r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "base_model_name_or_path", "revision"}
-_SHOWN_BY_TENSORS = {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "fan_in_fan_out"}
-_OF_NO_EFFECT = {
-    *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout", "eva_config"),
-    *("megatron_core", "qalora_group_size", "ensure_weight_tying"),  # Each serves only an option that is refused.
-}
-_ALLOWED = {
-    "peft_type": ("LORA",),
-    "bias": ("none",),
-    "init_lora_weights": (True, "gaussian", "eva", "orthogonal"),  # The others also change the base's weights.
-}
-"""Any other option must be off, so that one which PEFT adds later is refused too."""
+_VERSION_KEY, _VERSION = "jaxgen_adapter_version", 2
+"""The version of what `save_adapter` writes, in the weights' metadata, since PEFT warns of unknown keys in a config.
+
+Version 1 has no such key, and names the modules of a multimodal checkpoint as if its text model stood alone.
+"""
+
+# Where a multimodal class of transformers has what its text-only class has under "model.".
+_TEXT_MODEL = "model.language_model."
+_OUTSIDE_TEXT_MODEL = r"(?!model\.(language_model\.)?layers\.).*"
 
 
 class Adapter:
     """A PEFT folder whose config has been checked."""
 
     def __init__(self, files: Files) -> None:
-        self._files, self._config = files, read_json(files.require(CONFIG))
-        for name, value in self._config.items():
-            if value and name not in _READ | _SHOWN_BY_TENSORS | _OF_NO_EFFECT and value not in _ALLOWED.get(name, ()):
-                raise ValueError(
-                    f"the adapter {files.name} sets {name}={value!r}, which is not supported; merge it into its base "
-                    "with PEFT's merge_and_unload, and load that checkpoint"
-                )
+        self._files, self._config = files, PeftConfig(files.name, read_json(files.require(CONFIG)))
 
     @property
     def base(self) -> Source:
         """The checkpoint that it was trained on."""
-        if not (name := self._config.get("base_model_name_or_path")):
+        if not (name := self._config.fields.get("base_model_name_or_path")):
             raise ValueError(
                 f"the adapter {self._files.name} does not name its base; "
                 f"call load_model(base, adapter={self._files.name!r})"
             )
-        return Source(name, self._config.get("revision"))
+        return Source(name, self._config.fields.get("revision"))
 
     def added_to(self, model: Transformer) -> Transformer:
+        architecture, files = architecture_of(json.loads(model.origin.config))[0], self._files
+        file = open_tensors(files.find(_WEIGHTS) or files.find(_TORCH_WEIGHTS) or files.require(_WEIGHTS))
+        if (version := file.metadata.get(_VERSION_KEY)) not in (None, str(_VERSION)):
+            raise ValueError(f"the adapter {files.name} is in version {version} of the format; upgrade jaxgen")
         modules, factors = projections(model), {}
-        for name, pair in self._tensors(model, modules).items():
-            rank, alpha = self._setting("r", "rank_pattern", name), self._setting("lora_alpha", "alpha_pattern", name)
+        for (name, theirs), pair in self._tensors(file, architecture, modules).items():
+            rank = self._config.rank(theirs)
             for factor, shape in (("A", (rank, modules[name].inputs)), ("B", (modules[name].outputs, rank))):
                 if factor not in pair or pair[factor].shape != shape:
                     found = f"has shape {pair[factor].shape}" if factor in pair else "is missing"
                     raise ValueError(
-                        f"in the adapter {self._files.name}, {name}.lora_{factor} {found}; "
+                        f"in the adapter {self._files.name}, {theirs}.lora_{factor} {found}; "
                         f"its config and this model imply {shape}"
                     )
-            scale = rank**0.5 if self._config.get("use_rslora") else 1.0
-            factors[name] = Factors(pair["A"], pair["B"], alpha * scale)
-        return with_factors(model, modules, factors)
+            factors[name] = Factors(pair["A"], pair["B"], self._config.alpha(theirs))
+        adapted = with_factors(model, modules, factors)
+        is_version_1 = version is None and "peft_version" not in self._config.fields
+        if architecture.opens_multimodal and not is_version_1 and not any("language_model" in k for k in file.shapes):
+            # It was trained on the text-only class, so it keeps that class's names.
+            adapted.origin = dataclasses.replace(adapted.origin, adapts_multimodal=False)
+        return adapted
 
-    def _setting(self, name: str, exceptions: str, module: str) -> Any:
-        patterns = (self._config.get(exceptions) or {}).items()
-        matching = (value for pattern, value in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
-        value = next(matching, self._config.get(name))
-        if not isinstance(value, int | float) or not value > 0:
-            raise ValueError(f"{name} in the adapter {self._files.name} must be a positive number, got {value!r}")
-        return value
-
-    def _tensors(self, model: Transformer, modules: Mapping[str, Projection]) -> dict[str, dict[str, Any]]:
-        architecture, files = architecture_of(json.loads(model.origin.config))[0], self._files
-        file = open_tensors(files.find(_WEIGHTS) or files.find(_TORCH_WEIGHTS) or files.require(_WEIGHTS))
-        pairs: dict[str, dict[str, Any]] = collections.defaultdict(dict)
+    def _tensors(
+        self, file: SafetensorsFile | TorchFile, architecture: Architecture, modules: Mapping[str, Projection]
+    ) -> dict[tuple[str, str], dict[str, Any]]:
+        """The factors A and B of each targeted module, by our name for it and the adapter's."""
+        files = self._files
+        pairs: dict[tuple[str, str], dict[str, Any]] = collections.defaultdict(dict)
+        untargeted = set()
         for key in file.shapes:
-            match = _TENSOR.fullmatch(key)
-            name = architecture.renamed(match["module"]) if match else key
-            if architecture.ignored and re.search(f"(?:{architecture.ignored})$", name):
+            theirs = match["module"] if (match := _TENSOR.fullmatch(key)) else key
+            if architecture.ignores(theirs):
                 continue  # Such as an image encoder's, which is not loaded either.
+            name = architecture.renamed(theirs)
             name = name if name in modules else architecture.prefix + name
-            if not match or name not in modules:
+            if match and not self._config.targets(theirs):
+                untargeted.add(theirs)
+            elif match and name in modules:
+                pairs[name, theirs][match["factor"]] = np.array(file.read(key, (slice(None),)), np.float32)
+            else:
                 raise ValueError(
                     f"the adapter {files.name} holds {key}, which is no factor of a projection of this model; "
                     "embeddings, the output head and routed experts take none"
                 )
-            pairs[name][match["factor"]] = np.array(file.read(key, (slice(None),)), np.float32)
         if not pairs:
-            raise ValueError(f"the adapter {files.name} holds no factors for this model")
+            targeted = " that its target_modules selects" if untargeted else ""
+            raise ValueError(f"the adapter {files.name} holds no factors for this model{targeted}")
+        if untargeted:
+            warn(
+                f"leaving out the factors of {len(untargeted)} modules, such as {min(untargeted)}, as PEFT does: "
+                f"the config of the adapter {files.name} does not target them"
+            )
         return pairs
 
 
@@ -122,9 +127,13 @@ def base_and_adapter(
         return files, None
     base = (found := Adapter(files)).base
     try:
-        (of_base := Files(base.name, base.revision, token=token, cache_dir=cache_dir)).require("config.json")
+        of_base = Files(base.name, base.revision, token=token, cache_dir=cache_dir)
+        architecture_of(text_model(read_json(of_base.require("config.json"))))
     except ValueError as error:
-        raise ValueError(f"the base that the adapter {files.name} names cannot be loaded: {error}") from error
+        raise ValueError(
+            f"the base that the adapter {files.name} names cannot be loaded: {base.name}: {error}. "
+            f"To use another copy of that base, call load_model(base, adapter={files.name!r})"
+        ) from error
     return of_base, found
 
 
@@ -140,6 +149,7 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
 
     The folder gets `adapter_model.safetensors` and `adapter_config.json`, which names the checkpoint that the model was
     loaded from. As with `save_model`, a failed write leaves an earlier adapter whole, and other files are kept.
+    If the factors are sharded over several hosts, every host must call this, and host 0 writes.
 
     Raises:
         TypeError: The model did not come from `load_model`.
@@ -154,22 +164,25 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
     """
     model = checked_adapted("save_adapter", model)
     factors = factors_of(model, modules := projections(model))
-    tensors = {
-        f"base_model.model.{name}.lora_{factor}.weight": np.ascontiguousarray(parameter.get_value())
+    start = _TEXT_MODEL if model.origin.adapts_multimodal else "model."
+    arrays = {
+        f"base_model.model.{re.sub('^model[.]', start, name)}.lora_{factor}.weight": parameter.get_value()
         for name, pair in factors.items()
         for factor, parameter in (("A", pair.a), ("B", pair.b))
     }
-    folder = Path(folder).expanduser()
-    with written_aside(folder) as aside:
-        try:
-            safetensors.numpy.save_file(tensors, aside / _WEIGHTS, metadata={"format": "pt"})
-        except safetensors.SafetensorError as error:
-            raise OSError(f"could not write {folder / _WEIGHTS}: {error}") from error
-        (aside / CONFIG).write_text(json.dumps(_config(model, modules, factors), indent=2) + "\n", encoding="utf-8")
-        (aside / _WEIGHTS).chmod((aside / CONFIG).stat().st_mode)
+    configs, metadata = {CONFIG: _config(model, modules, factors)}, {_VERSION_KEY: str(_VERSION)}
+    with saving(arrays.values()) as writes:
+        tensors = {name: on_host(array) for name, array in arrays.items()}
+        if writes:
+            write_folder(Path(folder).expanduser(), _WEIGHTS, tensors, configs, metadata)
 
 
 def _config(model: Transformer, modules: Mapping[str, Projection], factors: Mapping[str, Factors]) -> dict[str, Any]:
+    transposed = any(modules[name].stored.transposed for name in factors)
+    if model.origin.adapts_multimodal:
+        # PEFT matches the ends of names, and these fit the text model both by itself and inside the multimodal one.
+        factors = {name.removeprefix("model."): pair for name, pair in factors.items()}
+        modules = {name.removeprefix("model."): module for name, module in modules.items()}
     rank, rank_pattern = _usual_and_others({name: pair.rank for name, pair in factors.items()})
     alpha, alpha_pattern = _usual_and_others({name: pair.alpha for name, pair in factors.items()})
     words = sorted(set(map(last_word, factors)))
@@ -181,11 +194,12 @@ def _config(model: Transformer, modules: Mapping[str, Projection], factors: Mapp
         "base_model_name_or_path": model.origin.adapts and model.origin.adapts.name,
         "revision": model.origin.adapts and model.origin.adapts.revision,
         "target_modules": words if words_suffice else list(factors),
+        **({"exclude_modules": _OUTSIDE_TEXT_MODEL} if model.origin.adapts_multimodal else {}),
         "r": rank,
         "rank_pattern": rank_pattern,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,
         "alpha_pattern": alpha_pattern,
-        "fan_in_fan_out": any(modules[name].stored.transposed for name in factors),
+        "fan_in_fan_out": transposed,
         "bias": "none",
     }
 

@@ -13,7 +13,7 @@ from support import toys
 from support.checkpoints import WEIGHTS, assert_same_weights, shard, tuned
 
 from jaxgen import load_model, save_model
-from jaxgen.models._checkpoints import atomic_write
+from jaxgen.models._checkpoints import writing
 
 
 def contents(folder):
@@ -87,7 +87,7 @@ with runpy.run_path(sys.argv[1])["written_aside"](Path(sys.argv[2])) as aside:
 
 def test_a_save_clears_up_after_killed_saves_and_not_after_running_ones(tmp_path):
     (unlocked := tmp_path / ".saving-a1b2_c3d").mkdir()
-    command = [sys.executable, "-c", HALF_WAY, atomic_write.__file__, tmp_path]
+    command = [sys.executable, "-c", HALF_WAY, writing.__file__, tmp_path]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as other:
         aside = Path(other.stdout.readline().strip())
         save_model(toys.transformer(), tmp_path)

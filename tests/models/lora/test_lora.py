@@ -185,12 +185,63 @@ def test_calls_in_the_wrong_order_say_what_to_call(model, adapter, tmp_path):
         ("modules_to_save", ["lm_head"]),
         ("init_lora_weights", "pissa"),
         ("layer_replication", [[0, 2]]),
-        ("a_later_invention", 3),
     ],
 )
 def test_an_option_that_we_lack_is_refused_by_name(adapter, option, value):
     edit_json(adapter / CONFIG, **{option: value})
     with pytest.raises(ValueError, match=f"sets {option}="):
+        jaxgen.load_model(adapter)
+
+
+def test_an_unknown_key_is_ignored_with_a_warning_as_in_peft(model, adapter):
+    edit_json(adapter / CONFIG, unsloth_fixed=True, a_later_option=None)
+    with pytest.warns(UserWarning, match="ignoring unsloth_fixed in the adapter"):
+        assert_same_weights(jaxgen.load_model(adapter), model)
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("rank_pattern", {"(": 2}),
+        ("rank_pattern", ["q_proj"]),
+        ("alpha_pattern", {"never_matched[": 2}),
+        ("alpha_pattern", {"q_proj": "2"}),
+        ("target_modules", "*_proj"),
+        ("target_modules", [3]),
+        ("exclude_modules", {"q_proj": True}),
+        ("layers_to_transform", "0"),
+        ("layers_pattern", ["("]),
+        ("r", True),
+        ("lora_alpha", None),
+    ],
+)
+def test_a_malformed_field_is_named(adapter, field, value):
+    edit_json(adapter / CONFIG, **{field: value})
+    with pytest.raises(ValueError, match=f"^{field} in the adapter .* must be"):
+        jaxgen.load_model(adapter)
+
+
+def test_an_adapter_that_targets_none_of_its_tensors(adapter):
+    edit_json(adapter / CONFIG, target_modules=["c_attn"])
+    with pytest.raises(ValueError, match="holds no factors for this model that its target_modules selects"):
+        jaxgen.load_model(adapter)
+
+
+def test_a_quantised_base_is_named_with_the_way_round_it(base, model, adapter, tmp_path):
+    jaxgen.save_model(toys.transformer(), small := tmp_path / "base-bnb-4bit")
+    edit_json(small / "config.json", quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    edit_json(adapter / CONFIG, base_model_name_or_path=str(small))
+    with pytest.raises(ValueError, match=r"base-bnb-4bit: .*quantization_config.*load_model\(base, adapter="):
+        jaxgen.load_model(adapter)
+    assert_same_weights(jaxgen.load_model(base, adapter=adapter), model)
+
+
+def test_the_format_has_a_version_and_a_later_one_is_refused(adapter):
+    with safetensors.safe_open(adapter / WEIGHTS, "numpy") as file:
+        assert file.metadata() == {"format": "pt", "jaxgen_adapter_version": "2"}
+    tensors = safetensors.numpy.load_file(adapter / WEIGHTS)
+    safetensors.numpy.save_file(tensors, adapter / WEIGHTS, metadata={"jaxgen_adapter_version": "3"})
+    with pytest.raises(ValueError, match="version 3 of the format; upgrade jaxgen"):
         jaxgen.load_model(adapter)
 
 
@@ -206,6 +257,7 @@ def test_an_option_that_we_lack_is_refused_by_name(adapter, option, value):
     ids=["missing", "shape", "layer", "head", "empty"],
 )
 def test_tensors_that_do_not_fit(adapter, edit, message):
+    edit_json(adapter / CONFIG, target_modules=".*(_proj|lm_head)")
     safetensors.numpy.save_file(edit(safetensors.numpy.load_file(adapter / WEIGHTS)), adapter / WEIGHTS)
     with pytest.raises(ValueError, match=message):
         jaxgen.load_model(adapter)

@@ -1,4 +1,4 @@
-"""Checks that a model of your own keeps the promises of `decode.Model`."""
+"""Checks that a model of your own follows the `decode.Model` protocol."""
 
 import dataclasses
 import functools
@@ -24,7 +24,7 @@ _LONGEST = 12
 _SHORTEST = 6
 _LONGEST_FOR_GRADIENTS = 64
 
-# Each prompt's beams swap and duplicate, and no two prompts' do so alike.
+# The parent of each beam: beams are swapped and duplicated, differently for each prompt.
 _PARENTS = np.array([[1, 0, 0], [2, 2, 1], [2, 0, 1]], np.int32)
 
 
@@ -39,8 +39,8 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
     | shapes | Logits are finite and `vocab_size` wide. The cache has the prompts first, and a call keeps its shapes. |
     | causality | A token does not change the logits before it. |
     | cache | Tokens fed one at a time, or several to each of a prompt's hypotheses, give the uncached logits. |
-    | beams | After `Cache.follow`, each hypothesis goes on from its parent. |
-    | padding | Masked tokens, in a prompt, a source or a step, leave no trace. |
+    | beams | After `Cache.follow`, each hypothesis continues from its parent. |
+    | padding | Masked tokens, in a prompt, a source or a step, affect no other token's logits. |
     | row independence | A row's logits depend neither on the other rows' tokens nor on their lengths. |
     | prefixes | Rows that `Cache.take` picks, and `Cache.place` puts in a larger cache, go on as before. |
     | gradients | The gradient of `score` is finite, with padding and at the end of the position table. |
@@ -81,7 +81,7 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
 
 
 def _in_training_mode(model: Model) -> str | None:
-    """The name of a module, as NNX has them, with dropout or batch statistics turned on."""
+    """Names the first NNX module that has dropout or batch statistics turned on, if there is one."""
     found = []
 
     def look(node: object) -> bool:
@@ -109,7 +109,7 @@ class _Rows:
 
 
 class _Trial:
-    """Random sequences, their uncached logits, and the other ways of arriving at those."""
+    """Random sequences and their uncached logits, with methods that compute the same logits through the cache."""
 
     def __init__(self, model: Model, length: int) -> None:
         self.model, self.rng = model, np.random.default_rng(0)
@@ -121,7 +121,7 @@ class _Trial:
             raise AssertionError("shapes: the logits of an unpadded sequence are not finite")
 
     def comparisons(self) -> Iterator[tuple[str, str, np.ndarray, np.ndarray]]:
-        """Each check's name, what its failure means, and the logits to compare. Each relies on the earlier ones."""
+        """Each check's name, its failure message, and the two logits to compare. A check assumes earlier ones pass."""
         tokens, source, expected, half = self.tokens, self.source, self.expected, self.half
         prompts, steps = _Rows(tokens[:, :half], half), self.length - half
 
@@ -129,7 +129,7 @@ class _Trial:
         rewritten = self.uncached(other_end, source)
         yield "causality", "later tokens change earlier logits", rewritten[:, :half], expected[:, :half]
 
-        # Rows that mix would fail the checks of the cache too, so that is ruled out before them.
+        # A model that mixes rows would also fail the cache's checks, with a misleading message, so this comes first.
         strangers = _Rows(self.among_strangers(source.tokens, source=True), half)
         moved = self.uncached(self.among_strangers(tokens), strangers)
         yield "row independence", "a row's logits change with the other rows' tokens", moved[1], expected[1]
@@ -150,7 +150,7 @@ class _Trial:
             stepped = self.stepwise(prompts, source, tokens[:, half:])
             yield "padding", "masked tokens after a source leave a trace", stepped, expected[:, half:]
 
-        # The middle row stays as it is, between a longer and a shorter stranger.
+        # The middle row is unchanged; the others get new tokens, and are longer and shorter than it.
         prompts = _Rows(self.among_strangers(tokens[:, :half]), [half, short, short - 1])
         source = _Rows(self.among_strangers(source.tokens, source=True), [half + 2, half, half - 2])
         stepped = self.stepwise(prompts, source, self.among_strangers(rest))
@@ -158,7 +158,7 @@ class _Trial:
 
         if not self.model.is_encoder_decoder:
             rows = _PARENTS[0]
-            kept = self.read(_Rows(tokens[:, :half], half), self.source)
+            kept = self.prefilled(_Rows(tokens[:, :half], half), self.source)
             cache = _moved(self.empty(self.length, self.source), kept, rows)
             went_on = self.feed(cache, tokens[rows, None, half:], half)[0][:, 0]
             yield "prefixes", "after Cache.take and Cache.place, a row does not go on", went_on, expected[rows, half:]
@@ -188,10 +188,10 @@ class _Trial:
         return self.feed(self.empty(self.length, source), tokens[:, None], 0)[0][:, 0]
 
     def stepwise(self, prompts: _Rows, source: _Rows, tokens: np.ndarray, idle: bool = False) -> np.ndarray:
-        cache, logits = _fork(self.read(prompts, source), 1, tokens.shape[1], False), []
+        cache, logits = _fork(self.prefilled(prompts, source), 1, tokens.shape[1], False), []
         for index, column in enumerate(tokens.T):
             position = np.add(prompts.lengths, index)
-            if idle:  # A masked token must leave no trace, whatever its position.
+            if idle:  # Feed a padding token first. It must have no effect, even at a position past the table.
                 beyond = self.model.max_positions if index % 2 and self.model.max_positions else position
                 _, cache = self.feed(cache, self.draw(_BATCH, 1, 1), beyond, mask=False)
             step, cache = self.feed(cache, column[:, None, None], position)
@@ -200,15 +200,15 @@ class _Trial:
 
     def candidates(self, prompts: _Rows) -> tuple[np.ndarray, np.ndarray]:
         tokens = self.draw(_BATCH, _WIDTH, self.length - self.half)
-        cache = _fork(self.read(prompts, self.source), _WIDTH, tokens.shape[2], False)
+        cache = _fork(self.prefilled(prompts, self.source), _WIDTH, tokens.shape[2], False)
         return self.feed(cache, tokens, self.half)[0], self.continuations(prompts.tokens, tokens)
 
     def beams(self, prompts: _Rows) -> tuple[np.ndarray, np.ndarray]:
-        if self.model.is_encoder_decoder:  # Its search starts from a cache with no slots.
+        if self.model.is_encoder_decoder:  # Its beam search starts with an empty decoder cache.
             prompts = _Rows(prompts.tokens[:, :0], 0)
         tokens = self.draw(_BATCH, _WIDTH, self.length - prompts.lengths)
         logits = np.zeros((*tokens.shape, self.model.vocab_size), np.float32)
-        cache = _fork(self.read(prompts, self.source), _WIDTH, tokens.shape[2], True)
+        cache = _fork(self.prefilled(prompts, self.source), _WIDTH, tokens.shape[2], True)
         for index in range(tokens.shape[2]):
             logits[:, :, index, None], cache = self.feed(cache, tokens[:, :, index, None], prompts.lengths + index)
             parents = np.roll(_PARENTS, index, axis=0)
@@ -231,7 +231,7 @@ class _Trial:
             )
         return cache
 
-    def read(self, prompts: _Rows, source: _Rows) -> Cache:
+    def prefilled(self, prompts: _Rows, source: _Rows) -> Cache:
         cache = self.empty(prompts.tokens.shape[1], source)
         return self.feed(cache, prompts.tokens[:, None], 0, prompts.mask[:, None])[1] if prompts.tokens.size else cache
 
@@ -253,9 +253,11 @@ class _Trial:
         return self.rng.integers(vocab_size, size=shape, dtype=np.int32)
 
     def among_strangers(self, rows: np.ndarray, source: bool = False) -> np.ndarray:
+        """Keeps the middle row, and replaces the other rows' tokens with random ones."""
         return np.where(np.arange(_BATCH)[:, None] == 1, rows, self.draw(*rows.shape, source=source))
 
     def rounding(self) -> float:
+        """The default tolerance, from the narrowest dtype in the weights and the cache."""
         arrays = jax.tree.leaves((self.model, self.empty(self.length, self.source)))
         dtypes = {array.dtype for array in arrays if hasattr(array, "dtype")}
         return 0.05 if any(jnp.issubdtype(dtype, jnp.number) and dtype.itemsize < 4 for dtype in dtypes) else 1e-4

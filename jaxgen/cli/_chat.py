@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from jaxgen.text import TextChunk
 
 _PASTE_SECONDS = 0.05
-"""A line that follows another within this time was pasted with it."""
+"""Lines that arrive within this time of each other count as one paste."""
 
 
 def chat(args: argparse.Namespace) -> None:
@@ -33,7 +33,7 @@ def chat(args: argparse.Namespace) -> None:
 
         session = pipe.session()
         history = [] if args.system is None else [{"role": "system", "content": args.system}]
-        try:  # A stream checks its arguments at once, so what is wrong with them shows before anything is typed.
+        try:  # Opening a stream checks its arguments, so a bad flag is reported before the user types anything.
             session.stream([*history, {"role": "user", "content": "Hello"}], **arguments)
         except PromptError as error:
             raise ValueError(f"the chat cannot start: {error.reason}") from error
@@ -77,7 +77,7 @@ def _input_is_waiting() -> bool:
 
 
 def _write_answer(chunks: Iterable["TextChunk"], show_scores: bool) -> str:
-    """Returns as much as was written before any Ctrl-C."""
+    """Prints the answer as it arrives, and returns it. Ctrl-C cuts it short."""
     answer = ""
     with exit_on_interrupt(spare_first=True) as interrupted:
         for chunk in chunks:

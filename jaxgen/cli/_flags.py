@@ -37,7 +37,7 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", "\\": "\\"}
 
 CONFIG_FLAGS = [name for name in SUPPORTED if name != "stop_strings"]
 SHARED_FLAGS = ("batch_size", "top_logprobs", "src_lang", "tgt_lang")
-"""What both `generate` and `score` pass on to the pipeline as it is."""
+"""The flags that `generate` and `score` both pass to the pipeline unchanged."""
 
 
 class UsageError(Exception):
@@ -68,7 +68,7 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     if not argv or argv[0] not in commands.choices:
         return top.parse_args(argv[:1])
 
-    # Only the intermixed parser finds an optional argument after a flag, and it knows neither subcommands nor "--".
+    # Only `parse_intermixed_args` finds a prompt that comes after a flag, but it supports neither subcommands nor "--".
     command = commands.choices[argv[0]]
     end = argv.index("--") if "--" in argv else len(argv)
     args, extra = command.parse_known_intermixed_args(argv[1:end])
@@ -179,7 +179,7 @@ def _score_flags(command: argparse.ArgumentParser) -> None:
 
 
 def _field(name: str, text: str) -> Any:
-    """A config field's value, read as a config file's would be."""
+    """Parses a flag's text as the generation config's field `name`, with the checks that a config file gets."""
     readers: list[Callable[[str], Any]] = [int, float, lambda t: json.loads(t.lower()), lambda t: json.loads(f"[{t}]")]
     value: Any = text
     for read in readers:

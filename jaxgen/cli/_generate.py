@@ -21,7 +21,7 @@ _PASSED_ON = ("seed", "stop", "bad_words", "choices", "regex", "skip_special_tok
 
 
 def generation_arguments(args: argparse.Namespace) -> dict[str, Any]:
-    """What the flags ask of the pipeline, but for the draft model. Their files are read before any model is."""
+    """The pipeline's arguments from the flags, except the draft model. Call it first, so a bad file fails early."""
     if args.num_assistant_tokens is not None and args.draft_model is None:
         raise UsageError("--num-assistant-tokens needs --draft-model")
     config = {} if args.config is None else read_config(args.config)

@@ -1,4 +1,4 @@
-"""Reads the lines to work on from an argument, a file or standard input, as people save them."""
+"""Reads prompts or texts from an argument, a file or standard input: plain text, JSON Lines or JSON."""
 
 import argparse
 import contextlib
@@ -52,7 +52,7 @@ class Entry:
         return {"messages": self.prompt, **own} if own and _is_chat(self.prompt) else self.prompt
 
     def labels(self) -> dict[str, Json]:
-        """What a line of JSON output repeats of its input."""
+        """The fields of the input that are copied to its line of JSON output."""
         return {"prompt": self.prompt, **({"metadata": self.metadata} if self.metadata else {})}
 
 
@@ -111,7 +111,7 @@ def _read_file(name: str) -> bytes:
 
 
 def _lines(name: str, content: bytes) -> Iterator[tuple[str, str]]:
-    """The place and text of each line that is not blank."""
+    """Each line that is not blank, after its location for error messages."""
     try:
         text = content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
@@ -121,7 +121,7 @@ def _lines(name: str, content: bytes) -> Iterator[tuple[str, str]]:
     for number, line in enumerate(_LINE_END.split(text), 1):
         if "\0" in line:
             raise ValueError(f"{name}, line {number}: it holds a zero byte, so it is not text; save the file as UTF-8")
-        # Files that were joined have a byte-order mark at the start of each part.
+        # Concatenated files have a byte-order mark at the start of each part.
         if (line := line.lstrip("\ufeff")).strip():
             yield f"{name}, line {number}", line
 

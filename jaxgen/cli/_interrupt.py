@@ -11,12 +11,14 @@ from collections.abc import Iterator
 from jaxgen.cli._output import WRITING
 
 INTERRUPTED = 130
-_PATIENCE = 1.0  # Seconds to wait for a write to end. It may never, if the reader has stopped reading.
+_PATIENCE = 1.0  # Seconds to wait for a write to finish. A write to a full pipe can block for ever.
 
 
 @contextlib.contextmanager
 def exit_on_interrupt(*, spare_first: bool = False) -> Iterator[threading.Event]:
-    """Exits from a thread of its own, between two writes. With `spare_first`, one Ctrl-C only sets the event.
+    """On Ctrl-C, a watcher thread ends the process once the current write is done.
+
+    With `spare_first`, the first Ctrl-C only sets the event that this yields, and the second exits.
 
     `KeyboardInterrupt` would wait for XLA to finish compiling or to leave its loop, which can take minutes, and is
     lost when it is raised inside one of JAX's garbage-collection callbacks.

@@ -22,7 +22,7 @@ def template_arguments(args: argparse.Namespace) -> dict[str, Json]:
 
 
 def _tools(value: str) -> list[dict[str, Json]]:
-    """A list of tools; or one; or an object that has the list under `tools`, as a request to a server does."""
+    """Accepts a list of tools, a single tool, or a request's body with the list under `tools`."""
     tools = _read("--tools", value)
     if isinstance(tools, dict):
         tools = tools.get("tools", [tools])

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from jaxgen.text import Pipeline
 
 _DEFAULTS = {
-    # JAX's own threshold of a second would leave out most of what a stream compiles.
+    # By default JAX caches only programs that take a second to compile, and most of a stream's take less.
     "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
     "TRANSFORMERS_VERBOSITY": "error",
     "HF_HUB_VERBOSITY": "error",

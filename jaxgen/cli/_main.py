@@ -54,7 +54,7 @@ def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
 
 
 def _described(error: Exception, given: dict[str, Any]) -> str:
-    """The error's message. The library names a setting as Python does, so the flag that set it is added."""
+    """The error's message. Where it names a Python argument, the matching flag is added."""
     if not isinstance(error, ValueError | TypeError | OSError | ImportError):
         return f"{type(error).__name__}: {error} (set JAXGEN_TRACEBACK=1 for the traceback)"
     message = str(error)

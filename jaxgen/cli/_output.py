@@ -1,4 +1,4 @@
-"""Writes results to standard output, and complaints to standard error."""
+"""Writes results to standard output, and warnings and errors to standard error."""
 
 import contextlib
 import json
@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 WRITING = threading.Lock()
-"""Held during each write, so that an interruption leaves no half of a line."""
+"""Held during each write, so that Ctrl-C never cuts a line in half."""
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 _LINE_BREAK = re.compile(r"[\\\n\r\x0b\x0c\x1c-\x1e\x85\u2028\u2029]")
@@ -35,7 +35,7 @@ def complain(kind: str, message: str) -> None:
 
 
 def shown(text: str, *, one_line: bool = False) -> str:
-    """Text that cannot steer a terminal and, with `one_line`, that has its line breaks written as escapes."""
+    """Escapes control characters if the output is a terminal. With `one_line`, it also escapes line breaks."""
     text = _escaped(_LINE_BREAK, text) if one_line else text
     return _escaped(_CONTROL, text) if sys.stdout.isatty() else text
 

@@ -13,7 +13,7 @@ _DAMAGED = re.compile(r"Error reading persistent compilation cache entry for '([
 
 
 def use_own_folder() -> None:
-    """Unless the user has named another. JAX reads the variable as it is imported."""
+    """Points JAX's cache at jaxgen's folder, unless the user has set one. Call it before JAX is imported."""
     if _VARIABLE not in os.environ:
         folder = _own_folder()
         try:
@@ -24,10 +24,10 @@ def use_own_folder() -> None:
 
 
 def after_repair(warning: str) -> str | None:
-    """What is left to say of a warning, once the damaged entry that it may be about is deleted.
+    """If JAX's warning is about a damaged cache entry, deletes the entry. Returns the warning to show, if any.
 
-    JAX never writes over an entry, so it would warn of one that was cut short on every later run. It warns before it
-    compiles the program again, and names only the function, so all of that function's entries go.
+    JAX never overwrites an entry, so it would warn about a truncated one on every later run. The warning names only
+    the function, so all of that function's entries are deleted. JAX then compiles it and stores it again.
     """
     if not (damaged := _DAMAGED.match(warning)) or not (folder := os.environ.get(_VARIABLE)):
         return warning

@@ -50,7 +50,7 @@ def _with_prompts(entries: list[Entry], args: argparse.Namespace) -> list[Entry]
 
 
 def _scores(pipe: "Pipeline", entries: Sequence[Entry], options: dict[str, Any]) -> Iterator["ScoredText"]:
-    """The results in order, up to any line that is bad."""
+    """Yields the results in order. At a bad line, it yields the earlier results and then raises."""
     from jaxgen.text import PromptError
 
     def run(group: Sequence[Entry]) -> list["ScoredText"]:

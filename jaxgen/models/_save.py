@@ -60,11 +60,13 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
     folder = Path(folder).expanduser()
     with saving(weights := jax.tree.leaves(model)) as writes:
         whole = map(on_host, weights)
-        if writes:
-            write_folder(folder, _WEIGHTS, _tensors(layout, whole, config), configs)
-            _remove_shards(folder)
-        else:
-            collections.deque(whole, maxlen=0)  # Sends this host's shards, and keeps no weight.
+        try:
+            if writes:
+                write_folder(folder, _WEIGHTS, _tensors(layout, whole, config), configs)
+                _remove_shards(folder)
+        finally:
+            # Every host must join in gathering every weight, even if it does not write or has failed half way.
+            collections.deque(whole, maxlen=0)
 
 
 def _layout(model: Transformer, config: dict[str, Any]) -> list[Stored]:

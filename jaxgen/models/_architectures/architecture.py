@@ -19,7 +19,8 @@ class Architecture:
     """One family of checkpoints.
 
     Attributes:
-        build: Makes the blueprint from the config and the optional tensors that the checkpoint has.
+        build: Makes the blueprint (the model with a `Stored` in place of each weight) from the config and the optional
+            tensors that the checkpoint has.
         sizes: The fields that a config must have, all whole numbers.
         defaults: What transformers assumes for the fields that a config may leave out. A value must have its
             default's type, and `None` stands for a whole number.

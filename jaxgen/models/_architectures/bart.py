@@ -1,4 +1,4 @@
-"""BART: an encoder-decoder with norms last, learned positions from row 2, and a norm on the embeddings."""
+"""BART: an encoder-decoder with post-norm blocks, learned positions from row 2, and a norm on the embeddings."""
 
 from typing import Any
 
@@ -16,7 +16,7 @@ _OUTPUT_BIAS = "final_logits_bias"
 
 
 def blocks(config: Config, side: str, **options: bool) -> list[Block]:
-    """Those of the encoder or of the decoder. The options are those of `fairseq.block`."""
+    """The blocks of the encoder or of the decoder. The options are those of `fairseq.block`."""
     sizes = config["d_model"], config[f"{side}_attention_heads"], config[f"{side}_ffn_dim"]
     return [
         fairseq.block(

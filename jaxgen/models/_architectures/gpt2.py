@@ -1,4 +1,4 @@
-"""GPT-2: learned positions, norms first, and projections stored transposed."""
+"""GPT-2: learned positions, pre-norm blocks, and projections stored transposed."""
 
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, head_size, output_head
 from jaxgen.models._layers.attention import SelfAttention

@@ -1,4 +1,4 @@
-"""Llama: rotary positions, grouped-query attention, RMS norms first, and a gated feed-forward layer."""
+"""Llama: rotary positions, grouped-query attention, RMS pre-norm, and a gated feed-forward layer."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""mBART: BART with norms first, and one after the last layer."""
+"""mBART: BART with pre-norm blocks, and a norm after the last layer."""
 
 import functools
 

@@ -1,4 +1,4 @@
-"""OPT: learned positions from row 2, norms first or last, and embeddings that may be narrower than the model."""
+"""OPT: learned positions from row 2, pre-norm or post-norm, and embeddings that may be narrower than the model."""
 
 from jaxgen.models._architectures import fairseq
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head

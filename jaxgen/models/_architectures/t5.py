@@ -1,4 +1,4 @@
-"""T5, v1.0 and v1.1 (Flan-T5): relative position biases, RMS norms first, no biases, and unscaled attention."""
+"""T5, v1.0 and v1.1 (Flan-T5): relative position biases, RMS pre-norm, no biases, and unscaled attention."""
 
 from jaxgen.models._architectures.architecture import HEAD, Architecture, Config, output_head
 from jaxgen.models._layers.attention import CrossAttention, SelfAttention

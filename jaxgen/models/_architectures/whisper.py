@@ -1,4 +1,4 @@
-"""Whisper: an encoder that reads a spectrogram through convolutions, norms first, and keys with no bias."""
+"""Whisper: an encoder that reads a spectrogram through convolutions, pre-norm blocks, and keys with no bias."""
 
 from jaxgen.models._architectures import bart, fairseq
 from jaxgen.models._architectures.architecture import Architecture, Config, output_head

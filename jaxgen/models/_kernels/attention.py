@@ -22,7 +22,7 @@ _FEW = 8
 _BYTES_PER_BLOCK = 2**19
 _LEAST_SPAN = 128
 _LEAST_SKIPPED_BYTES = 2**25
-"""An accelerator gets a branch only where it can save reading this much."""
+"""On an accelerator, a branch that skips empty cache slots is used only if it saves reading this many bytes."""
 
 
 def attend(
@@ -31,8 +31,8 @@ def attend(
     segments: Sequence[Segment],
     pattern: Pattern,
 ) -> Float[Array, "batch n new heads size"]:
-    """One softmax over all the segments, for scaled queries. A query that sees nothing gets a finite result."""
-    # The segment with the most to skip comes last.
+    """One softmax over all the segments, for scaled queries. A fully masked query gets a finite result."""
+    # Only the last segment's empty slots are skipped, so the largest segment that can have some goes last.
     segments = sorted((s for s in segments if s.slots), key=lambda s: s.keys.size * (s.filled is not None))
     if not _spans(segments[-1], queries.shape[2], 0):
         return _in_full(queries, positions, segments, pattern)
@@ -46,14 +46,17 @@ def attend(
 
 
 def _spans(segment: Segment, new: int, least_bytes: int) -> list[int]:
-    """A sixteenth and a quarter of the slots. A span is copied before it is read, so a half would gain nothing."""
+    """The lengths to which a partly filled segment may be cut: a sixteenth and a quarter of its slots.
+
+    Such a span is copied before it is read, so cutting to a half would gain nothing.
+    """
     per_slot = 2 * segment.keys.dtype.itemsize * segment.keys.size // segment.slots
     spans = [] if segment.filled is None else [segment.slots // 16, segment.slots // 4]
     return [span for span in spans if span >= max(new, _LEAST_SPAN) and 3 * span * per_slot >= least_bytes]
 
 
 def _in_spans(least_bytes: int, queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
-    """Reads the last segment as far as the shortest span that holds its filled slots, so that room costs little."""
+    """Cuts the last segment to the shortest span that holds its filled slots, so that empty slots cost little."""
     *others, last = segments
     if not (spans := _spans(last, queries.shape[2], least_bytes)) or last.filled is None:
         return _in_full(queries, positions, segments, pattern)
@@ -69,8 +72,8 @@ def _in_spans(least_bytes: int, queries: Array, positions: Array, segments: list
 def _by_rows(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
     """Reads each row of the last segment a block at a time, as far as it is filled.
 
-    A block's copy stays in the CPU's caches, and filler and short rows cost nothing: a step takes 57 ms against 64, for
-    5 rows of 160 tokens in GPT-2's 8 x 512 slots.
+    A block's copy stays in the CPU's caches, and padding and short rows cost nothing: a step takes 57 ms against 64,
+    for 5 rows of 160 tokens in GPT-2's 8 x 512 slots.
     """
     *others, last = segments
     assert last.filled is not None
@@ -87,7 +90,7 @@ def _by_rows(queries: Array, positions: Array, segments: list[Segment], pattern:
         part = jnp.concatenate(weigh(own, at, [last.block(row, block * size, size)], pattern), axis=-1)
         return jax.lax.dynamic_update_slice(parts, part[None], (block, row, *[0 * row] * 5))
 
-    # For each block its top score, total weight and values. One that is not read has the lowest top, and so no say.
+    # Each block gives its top score, total weight and weighted values. A skipped block's top is so low it adds nothing.
     unread = np.array([np.finfo(np.float32).min, 1, *[0] * rows.shape[-1]], np.float32)
     parts = jnp.broadcast_to(unread, (blocks, *rows.shape[:-1], len(unread)))
     parts = jax.lax.fori_loop(jnp.int32(0), ends[-1], read, parts)
@@ -118,8 +121,8 @@ def _in_chunks(most: int, queries: Array, positions: Array, segments: list[Segme
     if (size := largest_divisor(new, max(most, 16))) == new:
         return _at_once(queries, positions, segments, pattern)
 
-    # A few queries at a time, so that memory grows with the length and not with its square. Results replace their
-    # queries: XLA would make each layer's empty array for them at the start, and hold them all at once.
+    # A few queries at a time, so that memory grows with the length and not with its square. Results overwrite their
+    # queries: given a separate output array, XLA would allocate every layer's at the start and hold them all.
     def chunk(index: Array, rows: Array) -> Array:
         these, at = (jax.lax.dynamic_slice_in_dim(array, index * size, size, axis=2) for array in (rows, positions))
         mixed = jax.checkpoint(_at_once, prevent_cse=False)(these, at, segments, pattern)
@@ -135,7 +138,7 @@ def _at_once(queries: Array, positions: Array, segments: list[Segment], pattern:
 
 
 def _is_fusable(queries: Array, segments: list[Segment], pattern: Pattern) -> bool:
-    """Whether this is a pass over many tokens, in half precision and on one device, of a shape that cuDNN takes."""
+    """Whether this is a prefill or a scoring pass, in half precision, on one device and of a shape that cuDNN takes."""
     (_, n, new, _, size), keys = queries.shape, segments[0].keys
     is_plain = n == len(segments) == 1 and pattern.bias is None and pattern.soft_cap is None and mesh_of(keys) is None
     return is_plain and keys.dtype.itemsize == 2 and new % 16 == keys.shape[3] % 2 == size % 8 == 0 and size <= 128
@@ -148,7 +151,7 @@ def _fused(queries: Array, positions: Array, segments: list[Segment], pattern: P
     return _kernel(queries[:, 0].astype(keys.dtype), keys, values, mask)[:, None].astype(jnp.float32)
 
 
-# cuDNN's wrapper has no forward derivative. The value is the plain one too, since a second derivative goes through it.
+# cuDNN's wrapper has no forward derivative. The value comes from `plain` too, as a second derivative needs that.
 _fused.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
 
 

@@ -1,7 +1,7 @@
 """The gated delta rule (Yang et al. 2024): a matrix that decays, and is corrected to map each key to its value.
 
 For each token, `state *= exp(log_decay)`, then `state += outer(key, rate * (value - key @ state))`, and the output is
-`query @ state`. A token whose `rate` and `log_decay` are 0 leaves no trace.
+`query @ state`. A token whose `rate` and `log_decay` are 0, as for padding, leaves the state unchanged.
 """
 
 import jax

@@ -1,4 +1,4 @@
-"""The formula of attention, over stretches of keys and values that are shared or owned."""
+"""The formula of attention, over a KV cache in several segments, such as a shared prompt and each beam's own tokens."""
 
 import functools
 
@@ -10,7 +10,10 @@ from jaxgen._core.pytree import PyTree, static
 
 
 class Segment(PyTree):
-    """Keys and values. The first axis has size 1 if a batch shares them, and the third if a prompt's hypotheses do."""
+    """A part of the KV cache.
+
+    The first axis has size 1 if the whole batch shares it, and the third if all of a prompt's hypotheses do.
+    """
 
     keys: Float[Array, "#batch heads #n slots size"]
     values: Float[Array, "#batch heads #n slots size"]
@@ -27,7 +30,7 @@ class Segment(PyTree):
         return Segment(keys, values, self.positions[:, :slots], self.visible[..., :slots])
 
     def block(self, row: Int[Array, ""], start: Int[Array, ""], size: int) -> "Segment":
-        """So many slots of one row, from `start` on. Those past the end are not visible."""
+        """`size` slots of one row, from `start` on. If that passes the end, only the slots from `start` are visible."""
 
         def cut(array: Array, axis: int) -> Array:
             starts = [row, *[0 * row] * (array.ndim - 1)]
@@ -44,8 +47,8 @@ class Pattern(PyTree):
     """Which keys a query sees, and what is done to their scores.
 
     Attributes:
-        causal: No key after the query.
-        window: No key this far behind the query, or further.
+        causal: Whether keys after the query are masked.
+        window: Keys this far behind the query, or further, are masked.
         bias: One number per head for each offset from query to key, centred on 0 and clipped at the ends.
         soft_cap: Scores become `soft_cap * tanh(scores / soft_cap)`, before the bias.
     """
@@ -74,7 +77,7 @@ def ungrouped(mixed: Float[Array, "batch kv_heads n group new size"]) -> Float[A
 
 
 def weigh(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> tuple[Array, Array, Array]:
-    """For grouped queries: the top score, the sum of the weights relative to it, and that of the weighted values."""
+    """An unnormalised softmax: the top score, the sum of `exp(score - top)`, and the values weighted by those."""
     scores = [_masked(_product("bhnqd,bhnsd->bhnqs", queries, s.keys), positions, s, pattern) for s in segments]
     top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [part.max(axis=-1, keepdims=True) for part in scores]))
     weights = [jnp.exp(part - top) for part in scores]
@@ -87,7 +90,7 @@ def weigh(queries: Array, positions: Array, segments: list[Segment], pattern: Pa
 
 
 def _product(equation: str, rows: Array, other: Array) -> Array:
-    """All the rows that share `other` are multiplied by it together."""
+    """An einsum in which all the rows that share `other` form one matrix, so that `other` is read once."""
     if len(other) < len(rows):
         return _product(equation, rows.swapaxes(0, 1)[None], other)[0].swapaxes(0, 1)
     merged = rows.reshape(*other.shape[:3], -1, rows.shape[-1])

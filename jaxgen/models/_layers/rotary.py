@@ -34,7 +34,7 @@ class Rotary:
         positions: Int[Array, "*rows"],
         lengths: Int[Array, "*#rows"] | int = 0,
     ) -> Float[Array, "*rows heads size"]:
-        """`lengths` has the length of the whole text for each token of a prompt, which some variants depend on."""
+        """In a prefill, `lengths` is the whole prompt's length. LongRoPE and dynamic scaling depend on it."""
         angles = positions[..., None, None] * self._frequencies(jnp.maximum(lengths, positions + 1)[..., None, None])
         cos, sin = jnp.cos(angles) * self.scale, jnp.sin(angles) * self.scale
         low, high, rest = jnp.split(x, [len(self.frequencies), 2 * len(self.frequencies)], axis=-1)

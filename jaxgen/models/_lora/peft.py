@@ -36,7 +36,7 @@ _VERSION_KEY, _VERSION = "jaxgen_adapter_version", 2
 Version 1 has no such key, and names the modules of a multimodal checkpoint as if its text model stood alone.
 """
 
-# Where a multimodal class of transformers has what its text-only class has under "model.".
+# The text model's prefix in transformers' multimodal classes. In its text-only classes, the prefix is "model.".
 _TEXT_MODEL = "model.language_model."
 _OUTSIDE_TEXT_MODEL = r"(?!model\.(language_model\.)?layers\.).*"
 
@@ -105,6 +105,11 @@ class Adapter:
         if not pairs:
             targeted = " that its target_modules selects" if untargeted else ""
             raise ValueError(f"the adapter {files.name} holds no factors for this model{targeted}")
+        if untargeted and architecture.stacked_experts and isinstance(self._config.fields.get("target_modules"), str):
+            raise ValueError(
+                f"the adapter {files.name} holds factors for {min(untargeted)}, which its config does not target. In "
+                "a model with experts PEFT may apply them all the same, so give target_modules as a list of names"
+            )
         if untargeted:
             warn(
                 f"leaving out the factors of {len(untargeted)} modules, such as {min(untargeted)}, as PEFT does: "

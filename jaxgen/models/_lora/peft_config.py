@@ -35,7 +35,7 @@ _FIRST_INDEX = re.compile(r".*?\.[^.]*\.(?P<i>\d+)\.")
 
 
 class PeftConfig:
-    """The options of the adapter called `name`.
+    """The options of the adapter called `name`, checked.
 
     Modules are named as in the adapter's own tensors, which is how they were named in the model that it was trained on.
     """

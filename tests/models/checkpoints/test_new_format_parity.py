@@ -1,10 +1,10 @@
-"""Checkpoints with the names and shapes of transformers 5's own modules: `save_original_format=False`."""
+"""Checkpoints as other tools save them. With `save_original_format=False`, transformers 5 uses its modules' names."""
 
 import jax
 import pytest
 import safetensors.numpy
 import torch
-from support.checkpoints import WEIGHTS, assert_same_weights, edit_tensors
+from support.checkpoints import WEIGHTS, assert_same_weights, edit_json, edit_tensors
 from support.oracle import architectures, tiny
 
 from jaxgen import load_model
@@ -16,6 +16,16 @@ pytestmark = pytest.mark.filterwarnings("error:loading the checkpoint without")
 def test_the_weights_are_those_of_the_original_format(name, tmp_path):
     tiny(name).theirs.save_pretrained(tmp_path, save_original_format=False)
     assert_same_weights(load_model(tmp_path), tiny(name).ours)
+
+
+def test_what_trl_and_unsloth_add_changes_no_weight(tmp_path):
+    tiny("llama").theirs.save_pretrained(tmp_path, max_shard_size="20KB")
+    assert len(list(tmp_path.glob("*.safetensors"))) > 1
+    for name in ("training_args.bin", "optimizer.pt", "trainer_state.json"):
+        (tmp_path / name).write_text("never read")
+    own = {"unsloth_fixed": True, "unsloth_version": "2026.1.1", "use_cache": False, "quantization_config": None}
+    edit_json(tmp_path / "config.json", **own)
+    assert_same_weights(load_model(tmp_path), tiny("llama").ours)
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """For each family and each field of PEFT's config that we accept, an adapter goes from PEFT to jaxgen and back."""
 
+import contextlib
 import dataclasses
 import functools
 import re
@@ -10,6 +11,7 @@ import jax
 import numpy as np
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 from flax import nnx
@@ -29,6 +31,7 @@ pytestmark = [
     pytest.mark.filterwarnings("error:.*(missing|unexpected) adapter keys"),
     pytest.mark.filterwarnings("error:Unexpected keyword arguments"),
     pytest.mark.filterwarnings("error:ignoring .* in the adapter"),
+    pytest.mark.filterwarnings("error:leaving out the factors"),
 ]
 
 
@@ -89,9 +92,9 @@ NARROWING = ["regex", "exclude list", "exclude regex", "layers", "layers pattern
 
 
 def cases(fields):
-    """In every run, each field on Llama and the patterns on the multimodal families; the whole grid is slow."""
+    """In every run: each field on Llama, and the cases whose names differ most from ours. The whole grid is slow."""
     grid = [(name, field) for name in [*oracle.TINY, *MULTIMODAL] for field in fields]
-    quick = [(name, field) for name, field in grid if name == "llama" or (name in MULTIMODAL and field == "patterns")]
+    quick = [("mixtral", "regex"), *((name, "patterns") for name in MULTIMODAL), *(("llama", one) for one in fields)]
     marked = [pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow]) for case in grid]
     return pytest.mark.parametrize(("name", "field"), marked)
 
@@ -114,10 +117,15 @@ def logits(theirs):
     return oracle.logits_alone(theirs, PROMPTS[0], TARGETS[0])
 
 
-def assert_there_and_back(folder, load, adapter):
-    theirs = read_by_peft(load(), adapter)
+def assert_there_and_back(folder, load, adapter, has_extra_factors=False):
+    def warns(message):
+        return pytest.warns(UserWarning, match=message) if has_extra_factors else contextlib.nullcontext()
+
+    with warns("unexpected adapter keys"):
+        theirs = read_by_peft(load(), adapter)
     assert abs(logits(theirs) - logits(load())).max() > 0.005
-    ours = jaxgen.load_model(folder, adapter=adapter)
+    with warns("does not target them"):
+        ours = jaxgen.load_model(folder, adapter=adapter)
     oracle.assert_same_logits(merge_lora(ours), theirs, PROMPTS, TARGETS)  # Merged, all cases share their programs.
     save_adapter(ours, adapter / "back")
     np.testing.assert_allclose(logits(read_by_peft(load(), adapter / "back")), logits(theirs), atol=1e-4)
@@ -137,8 +145,11 @@ def test_a_config_that_targets_fewer_modules_than_the_file_holds(name, field, ba
     names = attention_modules(model := load())
     trained_by_peft(model, tmp_path, target_modules=list(set(map(ending, names))))
     edit_json(tmp_path / "adapter_config.json", **FIELDS[field](names))
-    with pytest.warns(UserWarning, match="does not target them"):
-        assert_there_and_back(folder, load, tmp_path)
+    if field == "regex" and name in ("mixtral", "qwen3_moe"):  # There PEFT keeps only the last word of each match.
+        with pytest.raises(ValueError, match="give target_modules as a list"):
+            jaxgen.load_model(folder, adapter=tmp_path)
+    else:
+        assert_there_and_back(folder, load, tmp_path, has_extra_factors=True)
 
 
 def test_qwens_text_class_reads_and_writes_adapters_of_the_multimodal_checkpoint(base, tmp_path):
@@ -161,6 +172,35 @@ def test_factors_that_we_add_to_a_multimodal_checkpoint_apply_in_peft(name, base
         text = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
         text = read_by_peft(text, tmp_path, key_mapping={"model.language_model": "model"})
         np.testing.assert_allclose(logits(text), logits(theirs), atol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["llama", *MULTIMODAL])
+def test_every_linear_layer_in_bfloat16_as_trl_saves_it(name, base, tmp_path):
+    """The image encoder gets factors too."""
+    folder, load = base(name)
+    trained_by_peft(load(), tmp_path, target_modules="all-linear", task_type="CAUSAL_LM")
+    tensors = safetensors.torch.load_file(path := tmp_path / "adapter_model.safetensors")
+    assert any(re.search("vision|visual", key) for key in tensors) == (name in MULTIMODAL)
+    safetensors.torch.save_file({key: tensor.bfloat16() for key, tensor in tensors.items()}, path)
+    assert_there_and_back(folder, load, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["llama", *MULTIMODAL])
+def test_an_adapter_as_unsloth_saves_it(name, base, tmp_path):
+    """It has a key of its own, a 4-bit base, and one regular expression for text and multimodal models."""
+    folder, load = base(name)
+    targets = r"(.*language.*|model\.layers\.\d+\.)(self_attn|mlp).*(q_proj|v_proj|down_proj)"
+    trained_by_peft(load(), tmp_path, target_modules=targets)
+    theirs = read_by_peft(load(), tmp_path)
+    edit_json(
+        tmp_path / "adapter_config.json",
+        base_model_name_or_path="unsloth/tiny-bnb-4bit",
+        auto_mapping={"base_model_class": type(theirs).__name__, "unsloth_fixed": True},
+        unsloth_training_method="qlora",
+    )
+    with pytest.warns(UserWarning, match="ignoring unsloth_training_method"):
+        ours = jaxgen.load_model(folder, adapter=tmp_path)
+    oracle.assert_same_logits(merge_lora(ours), theirs, PROMPTS, TARGETS)
 
 
 def test_a_multimodal_adapter_of_version_1_is_saved_anew_for_peft(tmp_path):

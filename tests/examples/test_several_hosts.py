@@ -1,12 +1,9 @@
 import json
-import os
-import socket
-import subprocess
-import sys
 from pathlib import Path
 
 import jax
 from support import toys
+from support.hosts import run_on_two_hosts
 
 import jaxgen
 from jaxgen import decode
@@ -17,17 +14,9 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "several_hosts.py"
 def test_two_processes_give_the_result_of_one(tmp_path):
     model = toys.transformer()
     jaxgen.save_model(model, tmp_path)
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    command = [sys.executable, EXAMPLE, tmp_path, "--coordinator", address, "--hosts", "2", "--host"]
-    environment = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"}
-    hosts = [subprocess.Popen([*command, str(i)], env=environment, stdout=subprocess.PIPE, text=True) for i in (0, 1)]
-    try:
-        outputs = [host.communicate(timeout=300)[0] for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-    assert [host.returncode for host in hosts] == [0, 0]
+    outputs = run_on_two_hosts(
+        lambda address, host: [EXAMPLE, tmp_path, "--coordinator", address, "--hosts", "2", "--host", host], devices=2
+    )
 
     lines = [json.loads(line) for output in outputs for line in output.splitlines() if line.startswith("{")]
     prompts = [line["prompt"] for line in lines]

@@ -1,15 +1,11 @@
 """Saving weights that are sharded over two real processes."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import jax
 import numpy as np
 from flax import nnx
 from support import toys
 from support.checkpoints import assert_same_weights
+from support.hosts import run_on_two_hosts
 
 import jaxgen
 
@@ -42,25 +38,28 @@ try:
     jaxgen.save_model(model, folder / "base" / "config.json" / "below a file")
 except OSError as error:
     print("raised:", error)
+
+
+def run_out_of_memory(layout, weights, config):
+    next(weights)
+    raise MemoryError("after one weight")
+
+
+jaxgen.models._save._tensors = run_out_of_memory
+try:
+    jaxgen.save_model(model, folder / "saved")
+except (MemoryError, OSError) as error:
+    print("raised:", error)
 """
 
 
 def test_two_processes_write_one_whole_checkpoint(tmp_path):
     jaxgen.save_model(model := toys.transformer(num_hidden_layers=1), tmp_path / "base")
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        address = f"127.0.0.1:{free.getsockname()[1]}"
-    options = {"env": {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}, "stdout": subprocess.PIPE}
-    hosts = [subprocess.Popen([sys.executable, "-c", HOST, address, i, tmp_path], text=True, **options) for i in "01"]
-    try:
-        outputs = [host.communicate(timeout=300)[0] for host in hosts]
-    finally:
-        for host in hosts:
-            host.kill()
-    assert [host.returncode for host in hosts] == [0, 0]
+    outputs = run_on_two_hosts(lambda address, host: ["-c", HOST, address, host, tmp_path], devices=1)
 
     assert_same_weights(jaxgen.load_model(tmp_path / "saved"), model)
     replicated = jaxgen.load_model(tmp_path / "replicated")
     assert_same_weights(jaxgen.load_model(tmp_path / "sharded"), replicated)
     assert any(np.any(factor) for factor in jax.tree.leaves(nnx.state(replicated, nnx.LoRAParam)))
-    assert "below a file" in outputs[0]
-    assert "raised: saving failed on host 0" in outputs[1]
+    assert "below a file" in outputs[0] and "after one weight" in outputs[0]
+    assert outputs[1].count("raised: saving failed on host 0") == 2

@@ -1,5 +1,6 @@
 """The bytes that each token adds to the text."""
 
+import collections
 import dataclasses
 import functools
 import re
@@ -39,16 +40,27 @@ class Vocabulary:
         """Whether some token holds the character, or some tokens make it up."""
         if character in self._characters:
             return True
-        return not "\ud800" <= character <= "\udfff" and _is_made_of(character.encode(), self._distinct, self._distinct)
+        return not "\ud800" <= character <= "\udfff" and self._is_made_of(character.encode(), self._distinct)
 
     def require_characters(self, text: str, needed_by: str) -> None:
-        for character in text:
+        for character in dict.fromkeys(text):
             if not self.has(character):
                 raise ValueError(f"the tokenizer cannot spell {character!r}, which {needed_by} needs")
 
     def spells(self, text: str) -> bool:
         """Whether some tokens decode to exactly this text."""
-        return not text or _is_made_of(text.encode(), self._distinct_openings, self._distinct)
+        return not text or self._is_made_of(text.encode(), self._distinct_openings)
+
+    def _is_made_of(self, text: bytes, openings: set[bytes]) -> bool:
+        """Whether the text is one of `openings` followed by any pieces."""
+        cuts = collections.deque([0] if b"" in openings else [], maxlen=self._longest)  # Where a piece could start.
+        for end in range(1, len(text) + 1):
+            if end - (cuts[-1] if cuts else 0) > self._longest:
+                return False
+            is_opening = end <= self._longest and text[:end] in openings
+            if is_opening or any(text[cut:end] in self._distinct for cut in reversed(cuts)):
+                cuts.append(end)
+        return len(text) in cuts
 
     @functools.cached_property
     def marked_pieces(self) -> dict[int, bytes]:
@@ -66,6 +78,10 @@ class Vocabulary:
         }
 
     @functools.cached_property
+    def _longest(self) -> int:
+        return max(map(len, self.pieces.values()))
+
+    @functools.cached_property
     def _distinct(self) -> set[bytes]:
         return set(self.pieces.values())
 
@@ -76,14 +92,6 @@ class Vocabulary:
     @functools.cached_property
     def _characters(self) -> set[str]:
         return set(b"\xff".join(self.pieces.values()).decode(errors="ignore"))
-
-
-def _is_made_of(text: bytes, openings: set[bytes], pieces: set[bytes]) -> bool:
-    cuts = [0] if b"" in openings else []
-    for end in range(1, len(text) + 1):
-        if text[:end] in openings or any(text[cut:end] in pieces for cut in reversed(cuts)):
-            cuts.append(end)
-    return len(text) in cuts
 
 
 _cache: weakref.WeakKeyDictionary[Any, tuple[Any, Vocabulary]] = weakref.WeakKeyDictionary()

@@ -39,12 +39,6 @@ def choice(tokenizer: "PreTrainedTokenizerBase", options: Iterable[str]) -> Tran
     """
     if isinstance(options, str | bytes) or not isinstance(options, Iterable):
         raise TypeError(f"options must be a list of strings, got {options!r}")
-    options = list(options)
-    if not options:
-        raise ValueError("options is empty: a choice needs at least one")
-    for option in options:
-        if not isinstance(option, str):
-            raise TypeError(f"each option must be a string, got {option!r}")
     return _on_device(compile_choice(options, vocabulary_of(tokenizer)))
 
 
@@ -77,7 +71,8 @@ def json_schema(
 
     Args:
         tokenizer: The model's transformers tokenizer.
-        schema: A JSON Schema (drafts 4 to 2020-12) as a dict or as JSON text, or a pydantic model.
+        schema: A JSON Schema (drafts 4 to 2020-12) as a dict or as JSON text, or a pydantic model. It may be in
+            the envelope of a tool or a response format, such as `{"name": ..., "schema": ...}`.
         max_depth: How many arrays and objects of a recursive or free-form part may be open at once, up to 1,000.
 
     Raises:

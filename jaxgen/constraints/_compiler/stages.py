@@ -1,6 +1,7 @@
 """Runs the compiler's stages in order, within its limits: characters, then bytes, then tokens."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +9,10 @@ import numpy as np
 from jaxgen._core.vocabulary import Vocabulary
 from jaxgen.constraints._compiler.automata.language import Language, one_of
 from jaxgen.constraints._compiler.automata.pushdown import START, Automaton
-from jaxgen.constraints._compiler.limits import MAX_DEPTH, within_limits
+from jaxgen.constraints._compiler.limits import MAX_DEPTH, MAX_STATES, too_large, within_limits
 from jaxgen.constraints._compiler.patterns.python import Nfa, full_matches
 from jaxgen.constraints._compiler.tables.build import build_table
-from jaxgen.constraints._compiler.tables.distances import UNREACHABLE
+from jaxgen.constraints._compiler.tables.distances import FURTHEST, UNREACHABLE, fewest_bytes
 from jaxgen.constraints._compiler.tables.layout import Table
 
 
@@ -26,32 +27,45 @@ class Compiled(NamedTuple):
     """
 
     table: Table[np.ndarray]
-    max_depth: int
-    stack_size: int
+    max_depth: int = 0
+    stack_size: int = 0
     warnings: tuple[str, ...] = ()
 
 
-def compile_choice(options: Sequence[str], vocabulary: Vocabulary) -> Compiled:
+def compile_choice(options: Iterable[str], vocabulary: Vocabulary) -> Compiled:
     with within_limits("the choice"):
-        for option in options:
-            vocabulary.require_characters(option, f"the option {option!r}")
-            if not vocabulary.spells(option):
-                raise ValueError(
-                    f"the tokenizer cannot spell the option {option!r}: no sequence of its tokens gives it"
-                )
-        return _compile_language(one_of(options), vocabulary)
+        if not (language := one_of(_spellable(options, vocabulary))):
+            raise ValueError("options is empty: a choice needs at least one")
+        return _compile_language(language, vocabulary)
+
+
+def _spellable(options: Iterable[str], vocabulary: Vocabulary) -> Iterator[str]:
+    for option in options:
+        if not isinstance(option, str):
+            raise TypeError(f"each option must be a string, got {option!r}")
+        name = f"the option {_quoted(option)}"
+        if len(option) > MAX_STATES:
+            raise too_large(f"{name} takes more than {MAX_STATES:,} states", "Shorten it")
+        vocabulary.require_characters(option, name)
+        if not vocabulary.spells(option):
+            raise ValueError(f"the tokenizer cannot spell {name}: no sequence of its tokens gives it")
+        yield option
 
 
 def compile_regex(pattern: str, vocabulary: Vocabulary) -> Compiled:
-    name = f"the pattern {pattern!r}"
+    name = f"the pattern {_quoted(pattern)}"
     with within_limits(name):
         return _compile_language(Nfa(name, vocabulary).language(pattern), vocabulary)
+
+
+def _quoted(text: str) -> str:
+    return repr(text) if len(text) <= 200 else f"that starts with {text[:200]!r}"
 
 
 def compile_schema(schema: Mapping[str, Any] | str | bool | type, vocabulary: Vocabulary, max_depth: int) -> Compiled:
     try:
         from jaxgen.constraints._compiler.grammars.determinise import build_pushdown
-        from jaxgen.constraints._compiler.grammars.values import Grammar
+        from jaxgen.constraints._compiler.grammars.values import Grammar, nothing_valid
         from jaxgen.constraints._compiler.schemas.document import Document
     except ModuleNotFoundError as error:
         raise ImportError(f"JSON schemas need {error.name}: pip install 'jaxgen[constraints]'") from error
@@ -60,28 +74,31 @@ def compile_schema(schema: Mapping[str, Any] | str | bool | type, vocabulary: Vo
         raise ValueError(f"max_depth must be at most {MAX_DEPTH:,}, got {max_depth:,}")
     with within_limits("the schema"):
         if isinstance(schema, type):
-            from jaxgen.constraints._compiler.schemas.pydantic import schema_of
+            from jaxgen.constraints._compiler.schemas.pydantic import document_of
 
-            schema = schema_of(schema)
-        grammar = Grammar(Document(schema), vocabulary)
-        compiled = _compile_automaton(build_pushdown(grammar.start), vocabulary, max_depth)
-    return compiled._replace(warnings=tuple(dict.fromkeys(grammar.warnings)))
+            document = document_of(schema)
+        else:
+            document = Document.of(schema)
+        grammar = Grammar(document, vocabulary)
+        automaton = build_pushdown(grammar.start)
+        if (table := build_table(automaton, vocabulary)).distances[START] == UNREACHABLE:
+            if (length := fewest_bytes(automaton)) is None:
+                raise nothing_valid("#")
+            raise too_large(f"its shortest value has over {FURTHEST:,} bytes") if length == math.inf else _unspellable()
+    if (depth := table.depths[START]) > max_depth:
+        raise ValueError(f"the schema's shortest value is nested {depth} deep, but max_depth is {max_depth}")
+    # A value that is not recursive is on the stack at most once.
+    others = len({call.entry for call in automaton.calls.values() if not call.deepens})
+    return Compiled(table, max_depth, max_depth + others, tuple(dict.fromkeys(grammar.warnings)))
 
 
 def _compile_language(language: Language, vocabulary: Vocabulary) -> Compiled:
     if vocabulary.strips:
         language &= full_matches(r"(?s)(?:\S(?:.*\S)?)?")
-    return _compile_automaton(Automaton.of(language), vocabulary)
+    if (table := build_table(Automaton.of(language), vocabulary)).distances[START] == UNREACHABLE:
+        raise _unspellable()
+    return Compiled(table)
 
 
-def _compile_automaton(automaton: Automaton, vocabulary: Vocabulary, max_depth: int = 0) -> Compiled:
-    table = build_table(automaton, vocabulary)
-    if table.distances[START] == UNREACHABLE:
-        raise ValueError(
-            "the tokenizer cannot spell any text that matches: no sequence of its tokens gives one, or none matches"
-        )
-    if (depth := table.depths[START]) > max_depth:
-        raise ValueError(f"the schema's shortest value is nested {depth} deep, but max_depth is {max_depth}")
-    # A value that is not recursive is on the stack at most once.
-    others = len({call.entry for call in automaton.calls.values() if not call.deepens})
-    return Compiled(table, max_depth, max_depth + others)
+def _unspellable() -> ValueError:
+    return ValueError("the tokenizer cannot spell any text that matches: no sequence of its tokens gives one")

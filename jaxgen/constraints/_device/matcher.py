@@ -19,7 +19,7 @@ class Frame(NamedTuple):
 
     Attributes:
         allowance: How many more items the array or object may get.
-        owed: The tokens that the frames below need to finish.
+        owed: The fewest tokens that it takes to finish the enclosing values.
         depth: How many recursive values are open, for `max_depth`.
     """
 
@@ -82,6 +82,7 @@ class Matcher(PyTree):
             return self._fits(trials.frame, remaining)
 
         states, _ = self._step(position.frame.state, position.room, jnp.arange(self._num_groups))
+        # Compounds are sorted by length, so each batch loops only over the parts that its own longest has.
         compounds = jax.lax.map(batch_fits, (table.compounds, table.most_parts))
         return jnp.concatenate([self._fits(position.frame._replace(state=states), remaining), compounds.ravel()])
 
@@ -103,7 +104,7 @@ class Matcher(PyTree):
         return is_near & (frame.depth + _at(self.table.depths, frame.state) <= self.max_depth)
 
     def _follow(self, states: Int[Array, "..."], groups: Int[Array, "..."]) -> tuple[Array, Array]:
-        """The target and the waste of each edge. The arguments broadcast."""
+        """The state that each edge leads to, and the optional characters that it adds. The arguments broadcast."""
         table = self.table
         word = states * table.bits.shape[1] + (groups >> _WORD_SHIFT)
         bit = jnp.uint32(1) << (groups & (WORD_BITS - 1)).astype(jnp.uint32)
@@ -113,6 +114,7 @@ class Matcher(PyTree):
         return jnp.where(bits & bit, _at(table.targets, edge), DEAD), _at(table.wastes, edge)
 
     def _step(self, state: Array, room: Array, groups: Array) -> tuple[Array, Array]:
+        """The state and the string's room after each group. The state is `DEAD` if the string would get too long."""
         target, waste = self._follow(state, groups)
         most = _at(self.table.rooms, target)
         room = jnp.where(most == UNCOUNTED, UNCOUNTED, jnp.minimum(room - waste, most))
@@ -129,6 +131,7 @@ class Matcher(PyTree):
         return unravel(jax.lax.fori_loop(0, count, try_part, start))
 
     def _try_part(self, trial: _Trial, group: Array, stack: Array) -> _Trial:
+        """Follows one part of a token, and then pushes, pops or counts as the new state says."""
         frame, _, kept, pushed, num_pushed = trial
         state, room = self._step(frame.state, trial.room, jnp.maximum(group, 0))
         state, room = jnp.where(group == NO_PART, frame.state, state), jnp.where(group == NO_PART, trial.room, room)

@@ -5,10 +5,12 @@ import functools
 import itertools
 import re
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 import numpy as np
+
+from jaxgen.constraints._compiler.limits import cached, check_time, reserve
 
 T = TypeVar("T", bound=Hashable)
 
@@ -19,6 +21,7 @@ For sets that do not overlap, `a ^ b` is their union, and `ALL ^ a` is the compl
 """
 
 END = sys.maxunicode + 1
+_SCANNED_AT_ONCE = 2**12  # `re` tries the members of a class one by one, so a large class is slow to scan.
 NONE: Characters = frozenset()
 ALL: Characters = frozenset({0, END})
 
@@ -27,7 +30,7 @@ def between(first: int, last: int) -> Characters:
     return frozenset({first, last + 1})
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def single(character: str) -> Characters:
     return between(ord(character), ord(character))
 
@@ -36,7 +39,7 @@ def among(characters: str) -> Characters:
     return union(map(single, characters))
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def _flips(characters: Characters) -> list[int]:
     return sorted(characters)
 
@@ -51,26 +54,39 @@ def holds(characters: Characters, character: str) -> bool:
 
 
 def union(sets: Iterable[Characters]) -> Characters:
-    return functools.reduce(frozenset.__xor__, (part for part, _ in _partition(tuple(sets))), NONE)
+    return disjoint_union([part for part, _ in _partition(tuple(sets))])
+
+
+def disjoint_union(sets: Sequence[Characters]) -> Characters:
+    """`a ^ b ^ ...` in linear time."""
+    if len(sets) == 1:
+        return sets[0]
+    flips: set[int] = set()
+    for characters in sets:
+        flips ^= characters
+    return frozenset(flips)
 
 
 def common(*sets: Characters) -> Characters:
     return next((part for part, members in _partition(sets) if len(members) == len(sets)), NONE)
 
 
-def split(edges: Iterable[tuple[Characters, T]]) -> list[tuple[Characters, list[T]]]:
+def split(edges: Iterable[tuple[Characters, T]]) -> Iterator[tuple[Characters, list[T]]]:
     """Cuts edges whose sets overlap into disjoint sets, each with the targets of all the edges that cover it."""
     targets: dict[Characters, list[T]] = {}
     for characters, target in edges:
         targets.setdefault(characters, []).append(target)
     lists = list(targets.values())
-    return [(part, [t for index in members for t in lists[index]]) for part, members in _partition(tuple(targets))]
+    for part, members in _partition(tuple(targets)):
+        check_time()
+        yield part, [target for index in members for target in lists[index]]
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def _partition(sets: tuple[Characters, ...]) -> list[tuple[Characters, tuple[int, ...]]]:
     flipped: dict[int, set[int]] = {}
     for index, characters in enumerate(sets):
+        check_time()
         for code in characters:
             flipped.setdefault(code, set()).add(index)
     parts: dict[tuple[int, ...], list[int]] = {}
@@ -78,14 +94,26 @@ def _partition(sets: tuple[Characters, ...]) -> list[tuple[Characters, tuple[int
     for first, end in itertools.pairwise(sorted(flipped)):
         inside ^= flipped[first]
         if inside:
-            parts.setdefault(tuple(sorted(inside)), []).extend((first, end))
+            members = tuple(sorted(inside))
+            reserve(0 if members in parts else 8 * len(members))
+            parts.setdefault(members, []).extend((first, end))
+    reserve(64 * sum(map(len, parts.values())))
     return [(frozenset(flips), members) for members, flips in parts.items()]
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def scan(repeated: re.Pattern[str]) -> Characters:
     """The characters of a class, found by trying them all. The pattern is the class followed by `+`."""
-    return frozenset(code for run in repeated.finditer(_every_character()) for code in run.span())
+    flips: list[int] = []
+    for first in range(0, END, _SCANNED_AT_ONCE):
+        check_time()
+        for run in repeated.finditer(_every_character(), first, first + _SCANNED_AT_ONCE):
+            start, end = run.span()
+            if flips and flips[-1] == start:
+                flips[-1] = end
+            else:
+                flips += start, end
+    return frozenset(flips)
 
 
 @functools.cache

@@ -1,13 +1,13 @@
 """The bytes that spell a character: UTF-8, and the escapes of a JSON string."""
 
 import bisect
-import functools
 import math
 from typing import TypeAlias
 
 import numpy as np
 
 from jaxgen.constraints._compiler.automata.characters import ALL, END, Characters, among, between, common, runs
+from jaxgen.constraints._compiler.limits import cached, check_time, reserve
 
 _Digits: TypeAlias = tuple[tuple[bytes, ...], ...]
 """For each place of a number, and each of its digits, the bytes that stand for that digit."""
@@ -22,14 +22,14 @@ _PLAIN_IN_QUOTES = between(0x20, 0x7E) ^ among('"\\')
 _NO_SURROGATE = ALL ^ between(0xD800, 0xDFFF)
 
 
-@functools.lru_cache(maxsize=4096)
+@cached(4096)
 def split_single_bytes(characters: Characters, is_quoted: bool) -> tuple[np.ndarray, Characters]:
     """The byte values of the characters that are written as one byte, and the set of the other characters."""
     plain = common(characters, _PLAIN_IN_QUOTES if is_quoted else between(0, 0x7F))
     return np.array([code for run in runs(plain) for code in run], np.intp), characters ^ plain
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def character_automaton(sets: tuple[Characters, ...], is_quoted: bool) -> tuple[np.ndarray, list[set[int]]]:
     """An automaton that reads one character and says which set holds it.
 
@@ -44,12 +44,14 @@ def character_automaton(sets: tuple[Characters, ...], is_quoted: bool) -> tuple[
     if is_quoted:
         start = {byte: target for byte, target in start.items() if byte >= 0x20 and byte != ord('"')}
         start[ord("\\")] = tree.state(_escapes(tree))
+    reserve(4096 * len(tree.states))
     rows = [*map(dict, tree.states), start]
     successors = np.zeros((len(rows), 256), np.int32)
     reached = [set(), *({index} for index in range(len(sets)))]
     for successor, row in zip(successors, rows, strict=True):
         successor[list(row)] = list(row.values())
         reached.append(set().union(*(reached[target] for target in set(row.values()))))
+        reserve(64 * len(reached[-1]))
     return successors, reached[1 + len(sets) :]
 
 
@@ -76,6 +78,7 @@ class _Tree:
         return self._labels[bisect.bisect(self._starts, code) - 1]
 
     def state(self, row: dict[int, int]) -> int:
+        check_time()
         edges = frozenset((byte, target) for byte, target in row.items() if target)
         return self.states.setdefault(edges, self._first + len(self.states)) if edges else 0
 

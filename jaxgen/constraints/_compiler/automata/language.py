@@ -3,14 +3,17 @@
 import collections
 import dataclasses
 import functools
+import sys
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeAlias, TypeVar
 
-from jaxgen.constraints._compiler.automata.characters import ALL, NONE, Characters, holds, single, split
-from jaxgen.constraints._compiler.limits import MAX_PATTERN_STATES, check_time, too_large
+from jaxgen.constraints._compiler.automata.characters import ALL, Characters, disjoint_union, holds, single, split
+from jaxgen.constraints._compiler.limits import MAX_PATTERN_STATES, check_time, reserve, too_large
 
 K = TypeVar("K", bound=Hashable)
 Row: TypeAlias = tuple[tuple[Characters, int], ...]
+
+_STATE_BYTES, _EDGE_BYTES = 512, 128  # Including the memory that minimising takes.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -31,8 +34,10 @@ class Language:
     def __contains__(self, text: str) -> bool:
         state: int | None = 0
         for character in text:
-            if state is not None:
-                state = next((target for among, target in self.rows[state] if holds(among, character)), None)
+            check_time()
+            if state is None:
+                break
+            state = next((target for among, target in self.rows[state] if holds(among, character)), None)
         return state is not None and self.final[state]
 
     def __and__(self, other: "Language") -> "Language":
@@ -59,22 +64,24 @@ def explore(start: K, step: Callable[[K], tuple[bool, Iterable[tuple[Characters,
     keys, numbers = [start], {start: 0}
     rows, final = [], []
     for key in keys:
-        check_time()
         is_final, edges = step(key)
         row = []
         for characters, target in edges:
             if target not in numbers:
+                reserve(_STATE_BYTES + 2 * sys.getsizeof(target))
                 numbers[target] = len(keys)
                 keys.append(target)
             row.append((characters, numbers[target]))
         if len(keys) > MAX_PATTERN_STATES:
             raise too_large(f"the automaton of a pattern has more than {MAX_PATTERN_STATES:,} states")
+        reserve(_EDGE_BYTES * len(row))
         rows.append(tuple(row))
         final.append(is_final)
     return _minimal(rows, final)
 
 
 def literal(text: str) -> Language:
+    reserve(_STATE_BYTES * len(text))
     rows: list[Row] = [((single(character), at + 1),) for at, character in enumerate(text)]
     return Language([*rows, ()], [False] * len(text) + [True])
 
@@ -87,9 +94,13 @@ def one_of(texts: Iterable[str]) -> Language:
         node = 0
         for character in text:
             if (node := children[node].setdefault(character, len(children))) == len(children):
+                reserve(2 * _STATE_BYTES)
                 children.append({})
         ends.add(node)
-    rows = [tuple((single(character), child) for character, child in row.items()) for row in children]
+    rows: list[Row] = []
+    for row in children:
+        check_time()
+        rows.append(tuple((single(character), child) for character, child in row.items()))
     return _minimal(rows, [node in ends for node in range(len(rows))])
 
 
@@ -116,6 +127,7 @@ def _combine(one: Language, other: Language, keeps: Callable[[bool, bool], bool]
 def _predecessors(rows: list[Row]) -> list[list[int]]:
     predecessors: list[list[int]] = [[] for _ in rows]
     for state, row in enumerate(rows):
+        check_time()
         for _, target in row:
             predecessors[target].append(state)
     return predecessors
@@ -125,6 +137,7 @@ def _shortest(predecessors: list[list[int]], final: list[bool]) -> dict[int, int
     queue = [state for state, is_final in enumerate(final) if is_final]
     lengths = dict.fromkeys(queue, 0)
     for state in queue:
+        check_time()
         for earlier in predecessors[state]:
             if earlier not in lengths:
                 lengths[earlier] = lengths[state] + 1
@@ -140,11 +153,12 @@ def _minimal(rows: list[Row], final: list[bool]) -> Language:
         return NO_TEXT
 
     def leads_to(state: int) -> dict[int, Characters]:
-        merged: dict[int, Characters] = {}
+        check_time()
+        sets: dict[int, list[Characters]] = {}
         for characters, target in rows[state]:
             if (block := blocks.get(target)) is not None:
-                merged[block] = merged.get(block, NONE) ^ characters
-        return merged
+                sets.setdefault(block, []).append(characters)
+        return {block: disjoint_union(some) for block, some in sets.items()}
 
     sizes, unsettled = collections.Counter(blocks.values()), set(blocks)
     while unsettled:

@@ -9,7 +9,7 @@ from jaxtyping import Int32
 from jaxgen.constraints._compiler.automata.characters import ALL, NONE, Characters
 from jaxgen.constraints._compiler.automata.encoding import character_automaton, split_single_bytes
 from jaxgen.constraints._compiler.automata.language import Language
-from jaxgen.constraints._compiler.limits import MAX_STATES, too_large
+from jaxgen.constraints._compiler.limits import MAX_STATES, check_time, too_large
 
 DEAD = 0  # No match starts with the text so far.
 ENDED = 1  # A match was followed by an end token.
@@ -24,7 +24,7 @@ class Push(NamedTuple):
 
     Attributes:
         deepens: Whether it counts towards `max_depth`.
-        allowance: How many states of `Automaton.counting` may be entered before the return.
+        allowance: How many items may be counted (by entering a state of `Automaton.counting`) before the return.
     """
 
     entry: int
@@ -81,6 +81,7 @@ class Automaton:
 
     def connect(self, state: int, row: Iterable[tuple[Characters, int]], is_quoted: bool = False) -> None:
         """Adds the bytes of each set of characters: their UTF-8, and in a JSON string their escapes."""
+        check_time()
         row = list(row)
         parts = [(*split_single_bytes(characters, is_quoted), target) for characters, target in row]
         longer: dict[int, Characters] = {}

@@ -18,6 +18,7 @@ from jaxgen.constraints._compiler.grammars.symbols import (
     Values,
     comma,
 )
+from jaxgen.constraints._compiler.limits import check_time, reserve
 from jaxgen.constraints._compiler.patterns.ranges import integer_bounds
 from jaxgen.constraints._compiler.schemas.document import Terms
 from jaxgen.constraints._compiler.schemas.shape import Shape, both
@@ -27,11 +28,11 @@ _MOST_SUBSETS = 200
 
 
 class _Progress(NamedTuple):
-    """What the rest of an array depends on. Counts are capped once more makes no difference, to keep states few."""
+    """How far an array has been written. A count stops where a higher one would change nothing, to keep states few."""
 
     is_counted: bool  # Whether the device counts the items.
     written: int
-    matches: tuple[int, ...]  # For each `contains`.
+    matches: tuple[int, ...]  # How many items have matched each `contains`.
     used: frozenset[int] = frozenset()  # For `uniqueItems`, the values that may not come again.
 
 
@@ -67,8 +68,11 @@ class ArrayGrammar:
         pool: dict[tuple[str, Any], Shape] = {}
         for terms in (*shape.prefix, shape.items):
             for item in self._grammar.solver.shapes(terms):
+                if len(pool) > _MOST_DISTINCT:
+                    return None
+                check_time()
                 least, most = integer_bounds(item.low, item.high)
-                if item.values is None and not (item.whole and most - least < _MOST_DISTINCT):
+                if item.values is None and not (item.whole and least != -math.inf and most < least + _MOST_DISTINCT):
                     return None
                 for value in item.values or range(int(least), int(most) + 1):
                     pool[item.kind, value] = Shape(item.kind, values=(value,), whole=item.whole)
@@ -106,6 +110,7 @@ class ArrayGrammar:
             counted = [(schema.terms(holds), count + 1)] if count < (least if most == math.inf else most) else []
             options.append([*counted, (() if most == math.inf else schema.terms(not holds), count)])
         for choice in itertools.product(*options):
+            reserve(256 + 16 * len(choice))
             yield both(self._shape.item(index), *(terms for terms, _ in choice)), tuple(count for _, count in choice)
 
     def _unused(self, terms: Terms, used: frozenset[int]) -> Iterator[tuple[Symbol, frozenset[int]]]:
@@ -116,6 +121,7 @@ class ArrayGrammar:
         # Every subset of the values takes states. Where there would be too many, later items keep the schema's order.
         is_free = sum(math.comb(size, count) for count in range(len(used) + 2)) <= max(_MOST_SUBSETS, size + 1)
         for at, value in enumerate(self._pool):
+            check_time()
             if at not in used and any(
                 value.values and one.kind == value.kind and one.allows(value.values[0]) for one in shapes
             ):

@@ -5,21 +5,24 @@ shares them with every other place where it occurs, and the stack keeps what com
 exact number of tokens that finish a text, so calls are kept for recursion, counting, and repeats in a large schema.
 """
 
+import collections
 import dataclasses
 import math
+import sys
 from collections.abc import Iterable, Sequence
 from typing import TypeAlias, TypeGuard
 
 from jaxgen.constraints._compiler.automata.characters import Characters, single, split
 from jaxgen.constraints._compiler.automata.pushdown import RETURN, Automaton, Push
 from jaxgen.constraints._compiler.grammars.symbols import UNOPENED, Container, Mark, Rule, String, Symbol, Text
-from jaxgen.constraints._compiler.limits import check_time
+from jaxgen.constraints._compiler.limits import check_time, reserve
 
 _SMALL = 4_096  # Up to about this many states, values are inlined.
 _STATES_PER_VALUE = 20
-_LONGEST_IN_STATES = 255
-_DEEPEST_AMBIGUITY = 2
+_LONGEST_IN_STATES = 255  # The most characters of a string that states count, where the device cannot.
+_DEEPEST_AMBIGUITY = 2  # The levels of recursion through which alternatives that look alike are all followed.
 _MOST_COUNTED = 2**30
+_THREAD_BYTES = 400  # Including its symbol and its entries in the caches.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,6 +72,7 @@ class _Builder:
     def _push(self, symbols: Sequence[Symbol], rest: _Thread) -> _Thread:
         for symbol in reversed(symbols):
             if (thread := self._threads.get((symbol, rest))) is None:
+                reserve(_THREAD_BYTES)
                 thread = _Thread(symbol, rest, rest.depth + (symbol is Mark.LEAVE), len(self._threads))
                 self._threads[symbol, rest] = thread
             rest = thread
@@ -87,11 +91,13 @@ class _Builder:
             else:
                 here, onward = symbol is not Mark.LEAVE, [rest] * (symbol in (Mark.LEAVE, Mark.COUNT))
             waiting = self._waiting[thread] = frozenset([thread] * here).union(*map(self._close, onward))
+            reserve(sys.getsizeof(waiting))
         return waiting
 
     def _state(self, threads: Iterable[_Thread]) -> int:
         waiting = frozenset[_Thread]().union(*map(self._close, threads))
         if (state := self._states.get(waiting)) is None:
+            reserve(sys.getsizeof(waiting))
             symbols = [thread.symbol for thread in waiting]
             counted = [one for one in symbols if _is_open(one) and one.longest < math.inf]
             room = max((one.longest - one.language.shortest[one.state] for one in counted), default=math.inf)
@@ -110,6 +116,7 @@ class _Builder:
         opening: dict[str, list[_Thread]] = {}
         closing, is_quoted = [], False
         for thread in sorted(waiting, key=lambda thread: thread.age):
+            check_time()
             symbol = thread.symbol
             if isinstance(symbol, Text):
                 language = symbol.language
@@ -145,7 +152,8 @@ class _Builder:
                 self._opened[key] = self._call(follows)
             elif any(map(_is_recursive, follows)) and min(thread.depth for thread in threads) >= _DEEPEST_AMBIGUITY:
                 # Recursive alternatives may stay alike for ever. From here on, only some are written.
-                kept = max(threads, key=lambda thread: sum(thread.rest in rests for rests in follows.values())).rest
+                served = collections.Counter(rest for rests in follows.values() for rest in rests)
+                kept = max(threads, key=lambda thread: served[thread.rest]).rest
                 self._opened[key] = self._call({one: rests for one, rests in follows.items() if kept in rests})
             else:
                 self._inlined.update(follows)

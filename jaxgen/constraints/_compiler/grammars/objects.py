@@ -23,6 +23,7 @@ from jaxgen.constraints._compiler.grammars.symbols import (
     Values,
     comma,
 )
+from jaxgen.constraints._compiler.limits import MAX_PATTERN_STATES, cached, check_time, too_large
 from jaxgen.constraints._compiler.patterns.ecma import SchemaPattern
 from jaxgen.constraints._compiler.schemas.document import Terms
 from jaxgen.constraints._compiler.schemas.shape import Shape, both
@@ -43,12 +44,12 @@ class _Members:
 
 
 class _Progress(NamedTuple):
-    """What the rest of an object depends on."""
+    """How far an object has been written, as far as that matters for the rest of it."""
 
     members: _Members | None
     others: tuple[tuple[Language, Symbol], ...]  # The names and the values of the properties that are not listed.
-    missing: int  # To reach `minProperties`.
-    room: float  # Until `maxProperties`.
+    missing: int  # How many more properties `minProperties` needs.
+    room: float  # How many more `maxProperties` allows.
     free: float = math.inf  # How many more may come before the device has to count.
     buckets: frozenset[int] = frozenset()  # The checksums of the unlisted names so far.
 
@@ -68,6 +69,7 @@ class ObjectGrammars:
         listed = {name: shape.member(name) for name in names}
         members = None
         for name, terms in reversed(listed.items()):
+            check_time()
             is_required = name in shape.required
             is_allowed = any(one.kind == "string" and one.allows(name) for one in allowed)
             if is_required or (is_allowed and grammar.solver.shapes(terms)):
@@ -161,7 +163,8 @@ def _by_bucket(names: Language, before: _Progress, after: _Progress) -> Iterator
         yield names, after
         return
     needed = before.missing + len(seen)
-    count = max(_BUCKETS, needed)
+    if (count := max(_BUCKETS, needed)) > MAX_PATTERN_STATES:
+        raise too_large(f"counting to a 'minProperties' of {needed:,} takes more than {MAX_PATTERN_STATES:,} states")
     for bucket in range(count):
         # Every subset of the buckets takes states, so many names must fill them in order.
         is_new = bucket not in seen if needed <= 3 else bucket == len(seen)
@@ -172,7 +175,7 @@ def _by_bucket(names: Language, before: _Progress, after: _Progress) -> Iterator
         )
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def _in_bucket(names: Language, bucket: int, count: int) -> Language:
     """A name's bucket is the sum of its ASCII letters' and digits' codes, modulo `count`."""
     codes = [code for code in range(128) if chr(code).isalnum()]

@@ -12,7 +12,7 @@ from jaxgen.constraints._compiler.automata.language import Language, literal, of
 from jaxgen.constraints._compiler.grammars.arrays import ArrayGrammar
 from jaxgen.constraints._compiler.grammars.objects import ObjectGrammars
 from jaxgen.constraints._compiler.grammars.symbols import Container, Productions, Rule, String, Symbol, Text
-from jaxgen.constraints._compiler.limits import check_time, too_large
+from jaxgen.constraints._compiler.limits import cached, check_time, reserve, too_large
 from jaxgen.constraints._compiler.patterns.numbers import numbers
 from jaxgen.constraints._compiler.schemas.document import Document, Schema, Terms
 from jaxgen.constraints._compiler.schemas.keywords import LOWER_BOUNDS, SIZES, UPPER_BOUNDS
@@ -24,7 +24,7 @@ _FEW_STATES = 64
 
 
 class Grammar:
-    """One symbol for each shape that the schema can reach. It is the `Values` of its arrays and objects.
+    """One symbol for each shape that the schema can reach. Arrays and objects get their members' symbols from it.
 
     Attributes:
         start: The symbol of the whole text.
@@ -42,11 +42,12 @@ class Grammar:
         root = document.root.terms()
         self.start = self.value(root)
         self._find_recursion(root)
+        self._end_recursion(root)
         if not self.solver.shapes(root):
-            raise _nothing_valid(self.solver.empty[0].path if self.solver.empty else "#")
+            raise nothing_valid(self.solver.empty[0].path if self.solver.empty else "#")
         for schema in self.solver.empty:
             if _has_only_bounds(schema):
-                raise _nothing_valid(schema.path)
+                raise nothing_valid(schema.path)
             self.warnings.append(f"no value that is surely valid can be written at {schema.path}, so it is left out")
 
     def value(self, terms: Terms) -> Symbol:
@@ -57,6 +58,7 @@ class Grammar:
 
     def symbol(self, shape: Shape) -> Symbol:
         if shape not in self._symbols:
+            check_time()
             self._symbols[shape] = self._new_symbol(shape)
         return self._symbols[shape]
 
@@ -98,6 +100,24 @@ class Grammar:
         escaped = json.dumps(text, ensure_ascii=False)[1:-1].replace(r"\"", '"')
         self._vocabulary.require_characters(escaped, f"the schema at {self._path}")
 
+    def _end_recursion(self, root: Terms) -> None:
+        """Handles the schemas that require a value of themselves, such as a required property that is `$ref: #`."""
+        while endless := self.solver.endless():
+            circular = [terms for terms in endless if terms in _required_by(terms, endless)]
+            # Without `type`, a value of another type passes `required`, and so ends the recursion.
+            if widened := next(filter(self.solver.allow_any_type, circular), None):
+                self.warnings.append(
+                    f"{_endless(widened)}. It has no 'type', so values of other types are written there too"
+                )
+                self._find_recursion(root)
+            elif root in endless:
+                cause = next(terms for terms in _required_by(root, endless) if terms in circular)
+                raise ValueError(f"no value is valid: {_endless(cause)}. Make that part optional, or allow null")
+            else:
+                written = (terms for terms in circular if all(holds for _, holds in terms))
+                self.warnings.extend(f"{_endless(terms)}, so it is left out" for terms in written)
+                return
+
     def _find_recursion(self, root: Terms) -> None:
         """Builds every symbol, and marks the containers that lie on a cycle."""
         queue: list[Terms | Container] = [root]
@@ -110,6 +130,7 @@ class Grammar:
             else:
                 self._path = node[0][0].path if node else self._path
                 targets = [one for one in map(self.symbol, self.solver.shapes(node)) if isinstance(one, Container)]
+            reserve(128 * len(targets))
             for target in targets:
                 if numbers.setdefault(target, len(queue)) == len(queue):
                     queue.append(target)
@@ -123,10 +144,26 @@ class Grammar:
             container.is_recursive = bool(sizes[components[numbers[container]]] > 1)
 
 
-def _nothing_valid(path: str) -> ValueError:
+def nothing_valid(path: str) -> ValueError:
     return ValueError(
         f"no value is valid under the schema at {path}, or none that a constraint can be sure of: its keywords "
         "contradict each other, or the alternatives of a 'oneOf' cannot be told apart"
+    )
+
+
+def _required_by(terms: Terms, endless: dict[Terms, list[Terms]]) -> list[Terms]:
+    """The endless terms of the items and properties that a value of `terms` must have, at any depth."""
+    found = dict.fromkeys(endless[terms])
+    for one in (queue := list(found)):
+        check_time()
+        queue += [inner for inner in dict.fromkeys(endless[one]) if inner not in found]
+        found.update(dict.fromkeys(endless[one]))
+    return queue
+
+
+def _endless(terms: Terms) -> str:
+    return (
+        f"the schema at {terms[0][0].path} requires a property or an item that must match that same schema, without end"
     )
 
 
@@ -135,7 +172,7 @@ def _has_only_bounds(schema: Schema) -> bool:
     return {one.keyword for one in schema.assertions} <= {"type", *LOWER_BOUNDS, *UPPER_BOUNDS, *SIZES}
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def _strings(least: int, inside: tuple[Language, ...], outside: tuple[Language, ...]) -> Language:
     language = functools.reduce(Language.__and__, inside, of_length(least, math.inf))
     return functools.reduce(Language.__sub__, outside, language)

@@ -4,17 +4,30 @@ Validators read them with their own engines, which disagree on `\d`, `\w`, `\s`,
 languages: what surely matches, for where a match is needed, and what might, for where one is forbidden.
 """
 
+import collections
 import dataclasses
 import functools
+import itertools
 import re
-import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import regex
 
 from jaxgen.constraints._compiler.automata.characters import ALL, Characters, among, between, common, runs, scan, union
 from jaxgen.constraints._compiler.automata.language import ANY_TEXT, NO_TEXT, Language, one_of
-from jaxgen.constraints._compiler.patterns.python import ENDS, MATCHED, STARTS, Nfa, Node, Tree, class_members, parse
+from jaxgen.constraints._compiler.limits import cached, check_time
+from jaxgen.constraints._compiler.patterns.python import (
+    ENDS,
+    MATCHED,
+    STARTS,
+    Nfa,
+    Node,
+    Tree,
+    check_length,
+    class_members,
+    parse,
+)
 
 _DIGITS = between(ord("0"), ord("9"))
 _WORD = union([_DIGITS, among("_"), between(ord("a"), ord("z")), between(ord("A"), ord("Z"))])
@@ -22,12 +35,15 @@ _LINE_ENDS = among("\n\r\u2028\u2029")
 _SPACE = union([_LINE_ENDS, among("\t\v\f \xa0\u1680\u202f\u205f\u3000\ufeff"), between(0x2000, 0x200A)])
 _THE_END, _THE_LAST_LINE_END = one_of([""]), one_of(["", "\n"])
 
-_ESCAPE = r"\\(?:[pP]\{[^}]*\}|[pP][A-Z]|[ux]\{\w+\}|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|c[A-Za-z]|.)"
-_CLASS_PART = re.compile(rf"{_ESCAPE}|.", re.DOTALL)
+# Each of these stops before the next place where it could start, or else matches. So searching takes linear time.
+_ESCAPE = r"\\(?:[pP]\{[^}\\]*\}|[pP][A-Z]|[ux]\{\w+\}|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|c[A-Za-z]|.)"
+_PYTHON_ESCAPE = r"\\(?:x\w\w|u(?![dD][89abAB]\w\w\\u[dD][c-fC-F])\w{4}|U\w{8}|[0-7]{1,3}|N\{[^}\\]*\})"
+_CLASS_MEMBER = re.compile(rf"{_PYTHON_ESCAPE}|{_ESCAPE}|.", re.DOTALL)
 # In [^]a], the first `]` is a member: read as ECMA's "any character", it would leave the second one unmatched.
-_CLASS = r"\[\^?\](?:\\.|[^\][\\])*\]|\[(?:\\.|[^\]\\])*\]"
-_PART = re.compile(rf"{_ESCAPE}|{_CLASS}|\(\?<(?![=!])[^>]*>", re.DOTALL)
-_COUNTED_CLASS = re.compile(r"\^(\[(?:\\.|[^\]\\])+\]|\\[dswDSW]|\.)\{([0-9]+),([0-9]+)\}\$")
+_CLASS = r"\[\^?\](?:\\.|[^\][\\])*\]|\[(?:\\.|[^\]\\])*\]?"
+_PART = re.compile(rf"({_ESCAPE}|{_CLASS}|\(\?<(?![=!])[^>(]*>)", re.DOTALL)
+_SET = re.compile(r"\\[dswpDSWP]")
+_COUNTED_CLASS = re.compile(r"\^(\[(?:\\.|[^\]\\])+\]|\\[dswDSW]|\.)\{([0-9]{1,30}),([0-9]{1,30})\}\$")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,14 +70,9 @@ class SchemaPattern:
         return self, float("inf")
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def _search(pattern: SchemaPattern, surely: bool) -> Language:
-    try:
-        source = _PART.sub(lambda part: _for_python(part[0]), pattern.source)
-    except (ValueError, OverflowError, regex.error) as error:
-        raise ValueError(f"{pattern.name} is not a valid regular expression: {error}") from None
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        tree = parse(source, pattern.name)
+    tree = parse(_translated(pattern), pattern.name)
     search = _Search(pattern.name, surely)
     entry = search.add(Node([search.sequence(tree, tree.state.flags, search.matched)]))
     search.nodes[entry].targets.append(search.add(Node([entry], ALL)))
@@ -112,28 +123,64 @@ def _unicode() -> tuple[Characters, ...]:
     return tuple(scan(regex.compile(rf"\{letter}+")) for letter in "dsw")
 
 
-def _for_python(part: str) -> str:
-    """An escape, a class or the start of a named group, in Python's syntax."""
-    if part[0] == "(":
-        return "(?:"
-    if part[0] == "\\":
-        return r"\Z" if part == r"\z" else f"[{_escape(part)}]" if part[1] in "pP" else _escape(part)
-    if part in ("[]", "[^]"):
-        return r"[^\s\S]" if part == "[]" else r"[\s\S]"
-    if re.search(r"\[:\^?[a-z]+:\]", part):
+def _translated(pattern: SchemaPattern) -> str:
+    """The pattern in Python's syntax."""
+    check_length(len(pattern.source), pattern.name)
+    pieces, length = [], 0
+    for piece in _translated_pieces(pattern):
+        check_time()
+        check_length(length := length + len(piece), f"with its Unicode properties written out, {pattern.name}")
+        pieces.append(piece)
+    return "".join(pieces)
+
+
+def _translated_pieces(pattern: SchemaPattern) -> Iterator[str]:
+    try:
+        for is_part, piece in zip(itertools.cycle([False, True]), _PART.split(pattern.source)):
+            if not is_part:
+                yield piece
+            elif piece[0] == "(":  # The start of a named group.
+                yield "(?:"
+            elif piece[0] == "\\":
+                yield r"\Z" if piece == r"\z" else f"[{_escape(piece)}]" if piece[1] in "pP" else _escape(piece)
+            else:
+                yield from _class(piece)
+    except (ValueError, OverflowError, regex.error) as error:
+        raise ValueError(f"{pattern.name} is not a valid regular expression: {error}") from None
+
+
+def _class(source: str) -> Iterator[str]:
+    """A class in Python's syntax. Its punctuation is escaped, or `re` would warn about `[[`, `--` and `&&`."""
+    if source in ("[]", "[^]"):
+        yield r"[^\s\S]" if source == "[]" else r"[\s\S]"
+        return
+    if re.search(r"\[:\^?[a-z]+:\]", source):
         raise ValueError("ECMA 262 has no POSIX classes")
-    members = _CLASS_PART.findall(part[1:-1])
-    is_set = [bool(re.match(r"\\[dswpDSWP]", member)) for member in members] + [False]
-    # A hyphen next to a set, as in [\w-.], is no range.
-    hyphens = {at for at, member in enumerate(members) if member == "-" and (is_set[at - 1] or is_set[at + 1])}
-    return "[" + "".join(r"\-" if at in hyphens else _escape(member) for at, member in enumerate(members)) + "]"
+    opening = "[^" if source.startswith("[^") else "["
+    members = collections.deque(_CLASS_MEMBER.findall(source, len(opening)))
+    if not members or members.pop() != "]":
+        raise ValueError("unterminated character set")
+    yield opening
+    while members:
+        yield _member(first := members.popleft())
+        # A hyphen next to a set, as in [\w-.], is no range.
+        if len(members) > 1 and members[0] == "-" and not (_SET.match(first) or _SET.match(members[1])):
+            yield members.popleft() + _member(members.popleft())
+    yield "]"
+
+
+def _member(member: str) -> str:
+    if len(member) == 1:
+        return re.escape(member)
+    return member if re.fullmatch(_PYTHON_ESCAPE, member) else _escape(member)
 
 
 def _escape(escape: str) -> str:
     if len(escape) <= 2:
         return escape
     if escape[1] in "pP":
-        return "".join(rf"\U{run[0]:08x}-\U{run[-1]:08x}" for run in runs(scan(regex.compile(f"{escape}+"))))
+        ranges = runs(scan(regex.compile(f"{escape}+")))
+        return "".join(f"{re.escape(chr(run[0]))}-{re.escape(chr(run[-1]))}" for run in ranges)
     if escape[1] == "c":
         code = ord(escape[2]) % 32
     elif escape[2] == "{":

@@ -80,7 +80,7 @@ _STRINGS = {
     "uri-reference": _uri(relative=True),
     "iri": _uri(_BEYOND_ASCII),
     "iri-reference": _uri(_BEYOND_ASCII, relative=True),
-    "uri-character_automaton": rf"(?:[!#$&(-;=?-\[\]_a-z~]|%{HEX}{HEX}|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*",
+    "uri-template": rf"(?:[!#$&(-;=?-\[\]_a-z~]|%{HEX}{HEX}|\{{[+#./;?&]?{_VARIABLE}(?:,{_VARIABLE})*\}})*",
     "json-pointer": _POINTER,
     "relative-json-pointer": f"(?:0|[1-9][0-9]*)(?:#|{_POINTER})",
     "regex": rf"(?:{_FLAT_REGEX}|\((?:\?:)?{_FLAT_REGEX}*\){_QUANTIFIER})*",

@@ -14,10 +14,17 @@ import numpy as np
 
 from jaxgen.constraints._compiler.automata.characters import Characters, single
 from jaxgen.constraints._compiler.automata.language import NO_TEXT, Language, explore, one_of
+from jaxgen.constraints._compiler.limits import cached, check_time
 from jaxgen.constraints._compiler.patterns.python import full_matches
-from jaxgen.constraints._compiler.patterns.ranges import Bound, plain_pattern
+from jaxgen.constraints._compiler.patterns.ranges import (
+    EXACT,
+    WIDEST,
+    Bound,
+    integer_bounds,
+    moved_inward,
+    plain_pattern,
+)
 
-_WIDEST = 10**31  # Wider bounds, such as the largest float, move inward: each of their digits takes states.
 _EXACT_FLOATS = 10**15
 _FRACTION = r"(?:\.[0-9]+)?"
 _WITHIN_FLOATS = (
@@ -29,20 +36,20 @@ _LARGEST_MODULUS = 4_096
 _TRIED, _TRIED_WHOLES = 5_000, 40_000
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def numbers(low: Bound, high: Bound, whole: bool | None, steps: tuple[float, ...], gaps: tuple[int, ...]) -> Language:
     """The JSON numbers within the bounds that are multiples of all `steps` and of no `gaps`.
 
     `whole` says that they must be integers, or must not. All this holds whether or not a parser rounds to floats.
     """
-    if low[0] < -_WIDEST < high[0] and low[0] != -math.inf:
-        low = -_WIDEST, 0
-    if low[0] < _WIDEST < high[0] != math.inf:
-        high = _WIDEST, 0
+    low, high = moved_inward(low, high)
     if whole is False or any(isinstance(step, float) for step in steps):
         low, high = max(low, (-_EXACT_FLOATS, 0)), min(high, (_EXACT_FLOATS, 0))
-    language = full_matches(plain_pattern(low, high, fractions=False))
-    if not (whole or gaps):
+    if low > high:
+        return NO_TEXT
+    is_huge = low[0] >= WIDEST or high[0] <= -WIDEST
+    language = _huge_integers(low, high) if is_huge else full_matches(plain_pattern(low, high, fractions=False))
+    if not (whole or gaps or is_huge):
         decimals, is_free = full_matches(plain_pattern(low, high, fractions=True)), not steps and whole is None
         language |= decimals | _with_exponents(low, high) if is_free else decimals & full_matches(_SHORT)
     if whole is False:
@@ -51,7 +58,36 @@ def numbers(low: Bound, high: Bound, whole: bool | None, steps: tuple[float, ...
         language &= _multiples(step, low, high)
     for gap in gaps:
         language -= _exact_multiples(gap)
-    return language
+    return language if language or whole or steps else _ends(low, high)
+
+
+def _ends(low: Bound, high: Bound) -> Language:
+    """The two ends of a range that is too narrow for the decimal places that are written, such as 1e-40 to 1e-39."""
+    ends = (math.nextafter(limit, side * math.inf) if side else limit for limit, side in (low, high) if abs(limit) < 1)
+    return one_of(repr(end) for end in ends if end and low <= (end, 0) <= high)
+
+
+def _huge_integers(low: Bound, high: Bound) -> Language:
+    """The integers of a range on one side of zero. A pattern of them would nest one level deeper for each digit."""
+    least, most = integer_bounds(low, high)
+    sign, least, most = ("", least, most) if least > 0 else ("-", -most, -least)
+    bounds = [str(limit) for limit in (least, most) if limit != math.inf]
+    longest = len(bounds[-1]) + 1
+
+    # A state is the number of digits read, and how they compare with as many digits of each bound: -1, 0 or 1.
+    def step(state: tuple[int, ...]) -> tuple[bool, list[tuple[Characters, tuple[int, ...]]]]:
+        count, *orders = state
+        if count < 0:
+            return False, [(single(sign), (0, *orders))]
+        edges = []
+        for digit in "0123456789"[count == 0 :]:
+            ahead = (bound[count : count + 1] for bound in bounds)
+            after = [order or (digit > other) - (digit < other) for order, other in zip(orders, ahead, strict=True)]
+            edges.append((single(digit), (min(count + 1, longest), *after)))
+        is_within = (count, orders[0]) >= (len(bounds[0]), 0)
+        return is_within and (most == math.inf or (count, orders[1]) <= (len(bounds[1]), 0)), edges
+
+    return explore((-len(sign), *[0] * len(bounds)), step)
 
 
 def _with_exponents(low: Bound, high: Bound) -> Language:
@@ -70,8 +106,9 @@ def _with_exponents(low: Bound, high: Bound) -> Language:
 def is_multiple(value: float, step: float) -> set[bool]:
     """The answers of exact and of floating-point arithmetic: `{True}`, `{False}`, or both where they disagree."""
     exact = Fraction(str(value)) % Fraction(str(step)) == 0
+    check_time()
     if isinstance(step, int):
-        return {exact, value % step == 0}
+        return {exact, Fraction(value) % step == 0}
     return {exact, abs(value) < 1e300 and (value / step).is_integer()}
 
 
@@ -136,6 +173,7 @@ def _multiples_near_zero(step: float, low: Bound, high: Bound) -> Language:
     first = -math.inf if low[0] == -math.inf else math.ceil(Fraction(low[0]) / exact)
     last = math.inf if high[0] == math.inf else math.floor(Fraction(high[0]) / exact)
     first = int(max(first, min(-_TRIED // 2, last - _TRIED)))
-    tried = (count * Decimal(str(step)) for count in range(first, int(min(last, first + _TRIED)) + 1))
-    passed = (value for value in tried if is_multiple(float(value), step) == {True})
-    return one_of(f"{form:f}" for value in passed for form in (value, value.normalize()))
+    parsed = int if isinstance(step, int) else float
+    tried = (EXACT.multiply(count, Decimal(str(step))) for count in range(first, int(min(last, first + _TRIED)) + 1))
+    passed = (value for value in tried if is_multiple(parsed(value), step) == {True})
+    return one_of(f"{form:f}" for value in passed for form in (value, value.normalize(EXACT)))

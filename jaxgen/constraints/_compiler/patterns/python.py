@@ -4,7 +4,7 @@ The pattern is parsed by `re`'s private parser, since nothing else knows that sy
 change. The tree becomes a nondeterministic automaton (NFA), and the subset construction makes that deterministic.
 """
 
-import functools
+import itertools
 import re
 from collections.abc import Iterable
 from re import _parser  # type: ignore[attr-defined]
@@ -23,7 +23,14 @@ from jaxgen.constraints._compiler.automata.characters import (
     union,
 )
 from jaxgen.constraints._compiler.automata.language import Language, explore
-from jaxgen.constraints._compiler.limits import MAX_PATTERN_STATES, too_large
+from jaxgen.constraints._compiler.limits import (
+    MAX_PATTERN_CHARACTERS,
+    MAX_PATTERN_STATES,
+    cached,
+    check_time,
+    reserve,
+    too_large,
+)
 
 Tree: TypeAlias = Any
 """What `re`'s parser returns: a sequence of (kind, value)."""
@@ -47,7 +54,7 @@ class Node(NamedTuple):
     """A state of the NFA. It goes on to any of `targets`.
 
     Attributes:
-        reads: The character that it reads first, if any.
+        reads: The characters of which it must read one before it goes on, if any.
         ahead: For a lookahead or an anchor, the language that the rest of the text must be in: one for the start of
             the text, and one for any later position.
     """
@@ -59,6 +66,10 @@ class Node(NamedTuple):
 
 _Thread: TypeAlias = tuple[int, frozenset[tuple[Language, int]]]
 """A node, and the state of each lookahead that was passed on the way to it."""
+
+_NO_LOOKAHEAD = frozenset[tuple[Language, int]]()
+_THREAD_BYTES = 128
+_TREE_BYTES = 128  # For each character of a parsed pattern.
 
 
 class Nfa:
@@ -82,6 +93,7 @@ class Nfa:
         """The node that reads `tree` and goes on to `then`."""
         read = [at for at, (kind, _) in enumerate(tree) if kind.name != "AT"] or [len(tree), -1]
         for at, (kind, value) in reversed(list(enumerate(tree))):
+            check_time()
             then = self.node(kind.name, value, flags, then, is_first and at <= read[0], is_last and at >= read[-1])
         return then
 
@@ -104,8 +116,7 @@ class Nfa:
 
     def members(self, kind: str, value: Any, flags: int) -> Characters:
         characters = class_members(kind, value, flags)
-        codes = (code for run in runs(characters) for code in run)
-        if self._vocabulary and not any(self._vocabulary.has(chr(code)) for code in codes):
+        if self._vocabulary and not _spells_any(self._vocabulary, characters):
             what = repr(chr(value)) if kind == "LITERAL" else f"any character of {_source(kind, value)}"
             raise ValueError(f"the tokenizer cannot spell {what}, which {self.name} needs")
         return characters
@@ -132,10 +143,10 @@ class Nfa:
                 return frozenset({(match_all, frozenset()), (MATCHED, frozenset())})
             return settled
 
-        def step(threads: frozenset[_Thread]) -> tuple[bool, list[tuple[Characters, frozenset[_Thread]]]]:
+        def step(threads: frozenset[_Thread]) -> tuple[bool, Iterable[tuple[Characters, frozenset[_Thread]]]]:
             final = any(node == MATCHED and all(one.final[at] for one, at in ahead) for node, ahead in threads)
             edges = (edge for thread in threads for edge in self._edges(thread))
-            return final, [(characters, settle(targets)) for characters, targets in split(edges)]
+            return final, ((characters, settle(targets)) for characters, targets in split(edges))
 
         return explore(settle([(entry, frozenset())], at_start), step)
 
@@ -151,13 +162,15 @@ class Nfa:
                 elif node.ahead is None:
                     queue += [(target, ahead) for target in node.targets]
                 elif language := node.ahead[not at_start]:
+                    reserve(_THREAD_BYTES + 64 * len(ahead))  # Each subset of the lookaheads may be a thread.
                     queue.append((node.targets[0], ahead | _pending(language, 0)))
         return frozenset(waiting)
 
     def _edges(self, thread: _Thread) -> list[tuple[Characters, _Thread]]:
         node = self.nodes[thread[0]]
-        edges: list[tuple[Characters, _Thread]] = [(node.reads, (node.targets[0], frozenset()))] if node.reads else []
+        edges: list[tuple[Characters, _Thread]] = [(node.reads, (node.targets[0], _NO_LOOKAHEAD))] if node.reads else []
         for language, state in thread[1]:
+            check_time()
             edges = [
                 (both, (target, ahead | _pending(language, to)))
                 for characters, (target, ahead) in edges
@@ -167,27 +180,43 @@ class Nfa:
         return edges
 
 
+def _spells_any(vocabulary: Vocabulary, characters: Characters) -> bool:
+    for code in itertools.chain.from_iterable(runs(characters)):
+        if vocabulary.has(chr(code)):
+            return True
+        check_time()
+    return False
+
+
 def _pending(language: Language, state: int) -> set[tuple[Language, int]]:
     is_met = language.final[state] and language.rows[state] == ((ALL, state),)
     return set() if is_met else {(language, state)}
 
 
-@functools.lru_cache(maxsize=256)
+@cached(256)
 def full_matches(source: str) -> Language:
     """The language of a pattern that jaxgen itself wrote."""
     return Nfa("a pattern").language(source)
 
 
+def check_length(length: int, name: str) -> None:
+    if length > MAX_PATTERN_CHARACTERS:
+        raise too_large(f"{name} has more than {MAX_PATTERN_CHARACTERS:,} characters", "Shorten it")
+
+
 def parse(source: str, name: str) -> Tree:
+    check_length(len(source), name)
+    reserve(_TREE_BYTES * len(source))
     try:
         return _parser.parse(source)
     except (re.error, OverflowError, RecursionError, ValueError) as error:
         raise ValueError(f"{name} is not a valid regular expression: {error}") from None
 
 
-@functools.lru_cache(maxsize=1024)
+@cached(1024)
 def class_members(kind: str, value: Any, flags: int, meanings: tuple[Characters, ...] | None = None) -> Characters:
     r"""The characters that a class matches. `meanings` replaces what `re` takes \d, \s and \w for."""
+    check_time()
     if kind == "CATEGORY" and meanings is not None:
         members = meanings[list(_CATEGORIES).index(value.name.rpartition("_")[2])]
         return members ^ ALL if "NOT" in value.name else members

@@ -11,7 +11,8 @@ Bound: TypeAlias = tuple[float, int]
 
 _FRACTION = r"(?:\.[0-9]+)?"
 _FINEST = Decimal("1e-30")  # Finer bounds move inward: each digit of a bound nests the pattern one level deeper.
-_EXACT = decimal.Context(prec=decimal.MAX_PREC)
+WIDEST = 10**31  # Likewise for larger ones. See `moved_inward`.
+EXACT = decimal.Context(prec=decimal.MAX_PREC)
 
 
 def integer_bounds(low: Bound, high: Bound) -> tuple[float, float]:
@@ -19,6 +20,15 @@ def integer_bounds(low: Bound, high: Bound) -> tuple[float, float]:
     least = low[0] if low[0] == -math.inf else math.floor(low[0]) + 1 if low[1] else math.ceil(low[0])
     most = high[0] if high[0] == math.inf else math.ceil(high[0]) - 1 if high[1] else math.floor(high[0])
     return least, most
+
+
+def moved_inward(low: Bound, high: Bound) -> tuple[Bound, Bound]:
+    """Cuts a finite range at `WIDEST` where it crosses that, since each digit of a bound takes states."""
+    if low[0] < -WIDEST < high[0] and low[0] != -math.inf:
+        low = -WIDEST, 0
+    if low[0] < WIDEST < high[0] != math.inf:
+        high = WIDEST, 0
+    return low, high
 
 
 def plain_pattern(low: Bound, high: Bound, *, fractions: bool) -> str:
@@ -36,7 +46,7 @@ def _inclusive(bound: Bound, rounding: str) -> Decimal:
     if 2**53 < abs(limit) < math.inf:  # Such a limit may lie between two floats.
         side = 1 if rounding == decimal.ROUND_CEILING else -1
     exact = Decimal(repr(math.nextafter(limit, side * math.inf) if side else limit))
-    return exact if exact.is_infinite() else exact.quantize(_FINEST, rounding, _EXACT)
+    return exact if exact.is_infinite() else exact.quantize(_FINEST, rounding, EXACT)
 
 
 def _signed(least: Decimal, most: Decimal, fractions: bool) -> str:

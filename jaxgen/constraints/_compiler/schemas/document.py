@@ -1,10 +1,10 @@
 """Parses a JSON schema of any draft into one form. Each subschema is parsed when it is first needed."""
 
-import collections
 import functools
+import hashlib
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import referencing
@@ -12,10 +12,20 @@ import referencing.exceptions
 import referencing.jsonschema
 
 from jaxgen._core.json import Json
+from jaxgen.constraints._compiler.limits import check_time, reserve
 from jaxgen.constraints._compiler.patterns.ecma import SchemaPattern
 from jaxgen.constraints._compiler.patterns.formats import ANNOTATION_FORMATS, INTEGER_FORMATS, STRING_FORMATS
-from jaxgen.constraints._compiler.schemas import keywords as _keywords
-from jaxgen.constraints._compiler.schemas.keywords import DEPENDENCIES, LATEST, LOWER_BOUNDS, SIZES, UPPER_BOUNDS
+from jaxgen.constraints._compiler.schemas import keywords
+from jaxgen.constraints._compiler.schemas.keywords import (
+    DEPENDENCIES,
+    KEYWORDS,
+    LATEST,
+    LOWER_BOUNDS,
+    SIZES,
+    UPPER_BOUNDS,
+    looks_like_a_schema,
+)
+from jaxgen.constraints._compiler.schemas.source import as_json, unwrapped
 
 _SPECIFICATIONS = {
     3: referencing.jsonschema.DRAFT3,
@@ -63,23 +73,35 @@ class Document:
         warnings: What is not enforced as the caller might expect.
     """
 
-    def __init__(self, contents: Mapping[str, Json] | str | bool) -> None:
-        parsed = _as_json(contents)
+    def __init__(self, parsed: dict[str, Json] | bool, warnings: Iterable[str] = ()) -> None:
         self.schemas: dict[Any, Schema] = {}
-        self.warnings: list[str] = []
-        draft = _keywords.draft_of(parsed, LATEST) if isinstance(parsed, dict) else LATEST
+        self.warnings = list(warnings)
+        draft = keywords.draft_of(parsed, LATEST) if isinstance(parsed, dict) else LATEST
         resource = _SPECIFICATIONS[draft].create_resource(parsed)
         uri = _own_id(parsed, draft) or ""
         resolver = referencing.Registry().with_resource(uri, resource).resolver(uri)
         self.root = self.schema(parsed, "#", draft, resolver)
 
+    @classmethod
+    def of(cls, source: Mapping[str, Json] | str | bool) -> "Document":
+        """The document of a schema as a caller gave it."""
+        parsed = unwrapped(as_json(source))
+        document = cls(parsed)
+        if isinstance(parsed, dict) and parsed and not list(document.root.with_parts()) and not document.warnings:
+            document.warnings.append(_asserts_nothing("#", list(parsed)))
+        return document
+
     def schema(self, contents: Json, path: str, draft: int, resolver: Any) -> "Schema":
         """Equal subschemas are one object, so that what is worked out for one serves them all."""
         if not isinstance(contents, dict | bool):
             raise ValueError(f"the schema at {path} must be an object or a boolean, got {contents!r}")
+        check_time()
         text = json.dumps(contents)
-        key = id(contents) if '"$ref"' in text else text, draft  # What a reference means depends on where it stands.
+        # What a `$ref` means depends on where it stands, so a subschema with one is not shared. The others are kept
+        # under a hash, since keeping the text of every level would take quadratic memory.
+        key = id(contents) if '"$ref"' in text else hashlib.sha256(text.encode()).digest(), draft
         if key not in self.schemas:
+            reserve(1024 + len(path))
             self.schemas[key] = Schema(self, contents, path, draft, resolver)
         return self.schemas[key]
 
@@ -93,7 +115,7 @@ class Schema:
         self.path, self.is_false = path, contents is False or contents == {"not": {}}
         self._contents = contents if isinstance(contents, dict) else {}
         self._document, self._resolver = document, resolver
-        self._draft = _keywords.draft_of(self._contents, draft)
+        self.draft = keywords.draft_of(self._contents, draft)
 
     @functools.cached_property
     def assertions(self) -> list[Assertion]:
@@ -101,17 +123,39 @@ class Schema:
             return [Assertion("type", frozenset(), True)]
         contents = self._contents
         known = [
-            keyword for keyword, value in contents.items() if _keywords.asserts(keyword, value, self.path, self._draft)
+            keyword for keyword, value in contents.items() if keywords.asserts(keyword, value, self.path, self.draft)
         ]
-        return [
+        assertions = [
             Assertion(
                 name,
                 read,
-                _keywords.is_binding(keyword, contents, self._draft) and self._means_the_same_to_all(keyword),
+                keywords.is_binding(keyword, contents, self.draft) and self._means_the_same_to_all(keyword),
             )
             for keyword in known
             for name, read in self._parse(keyword, contents[keyword])
         ]
+        self._warn_of_stray_keys(assertions)
+        return assertions
+
+    def _warn_of_stray_keys(self, assertions: list[Assertion]) -> None:
+        """Unknown keys are legal. But in a schema that says little else, they were most likely meant to constrain."""
+        stray = keywords.stray_keys(self._contents)
+        if stray and not assertions:
+            self._document.warnings.append(_asserts_nothing(self.path, stray))
+        elif {one.keyword for one in assertions} <= {"type", "required", "additionalProperties"}:
+            misplaced = [key for key in stray if key not in KEYWORDS and looks_like_a_schema(self._contents[key])]
+            if misplaced:
+                self._document.warnings.append(
+                    f"{misplaced[0]!r} at {self.path} holds a schema but is not a keyword, so it is not enforced; "
+                    "properties belong under 'properties'"
+                )
+
+    def or_any_of(self, others: list["Schema"]) -> "Schema":
+        """The schema of the values that are valid under this one or under any of the others."""
+        if (key := ("anyOf", self, *others)) not in self._document.schemas:
+            union = self._document.schemas[key] = Schema(self._document, True, self.path, self.draft, self._resolver)
+            union.assertions = [Assertion("anyOf", [self, *others], True)]
+        return self._document.schemas[key]
 
     def terms(self, holds: bool = True) -> Terms:
         """This schema as a term. A bare `$ref` is replaced by its target, so that the two compare equal."""
@@ -119,22 +163,32 @@ class Schema:
         allows_anything = not schema.assertions if holds else schema.is_false
         return () if allows_anything else ((schema, holds),)
 
-    def with_parts(self, trail: tuple["Schema", ...] = ()) -> Iterator[tuple["Schema", Assertion]]:
-        """The assertions, with those of `$ref` and `allOf` in their places."""
-        if self in trail:
-            raise self._circular()
-        for assertion in self.assertions:
-            if assertion.keyword in ("$ref", "allOf"):
+    def with_parts(self) -> Iterator[tuple["Schema", Assertion]]:
+        """The assertions, with those of `$ref` and `allOf` in their places. A part that repeats comes once."""
+        is_finished: dict[Schema, bool] = {}
+
+        def walk(schema: Schema) -> Iterator[tuple[Schema, Assertion]]:
+            check_time()
+            is_finished[schema] = False
+            for assertion in schema.assertions:
+                if assertion.keyword not in ("$ref", "allOf"):
+                    yield schema, assertion
+                    continue
                 for part in assertion.value:
-                    yield from part.with_parts((*trail, self))
-            else:
-                yield self, assertion
+                    if part not in is_finished:
+                        yield from walk(part)
+                    elif not is_finished[part]:
+                        raise part._circular()
+            is_finished[schema] = True
+
+        return walk(self)
 
     def _followed(self) -> Iterator["Schema"]:
         schema, seen = self, set()
         while schema not in seen:
             yield schema
             seen.add(schema)
+            check_time()
             schema = schema.assertions[0].value[0]
         raise self._circular()
 
@@ -144,7 +198,7 @@ class Schema:
     def _means_the_same_to_all(self, keyword: str) -> bool:
         if keyword == "contains":
             return not self._contents.keys() & {"minContains", "maxContains"}
-        return keyword != "items" or self._draft < 2020 or not isinstance(self._contents["items"], list)
+        return keyword != "items" or self.draft < 2020 or not isinstance(self._contents["items"], list)
 
     def _parse(self, keyword: str, value: Json) -> Iterator[tuple[str, Json]]:
         contents, here = self._contents, f"{self.path}/{keyword}"
@@ -184,13 +238,14 @@ class Schema:
                 yield keyword, [self._sibling(name) for name in ("if", "then", "else")]
             case "items" if isinstance(value, list):
                 yield "prefixItems", self._children(value, here)
-                yield "items", (len(value), self._sibling("additionalItems"))
+                if "additionalItems" in contents:
+                    yield "items", (len(value), self._sibling("additionalItems"))
             case "items":
-                exempt = len(contents.get("prefixItems", ())) if self._draft >= 2020 else 0
+                exempt = len(contents.get("prefixItems", ())) if self.draft >= 2020 else 0
                 yield keyword, (exempt, self._child(value, here))
             case "contains":
                 least = int(contents.get("minContains", 1))
-                least = least if self._draft >= 2019 else max(least, 1)
+                least = least if self.draft >= 2019 else max(least, 1)
                 yield keyword, Contains(self._child(value, here), least, contents.get("maxContains", math.inf))
             case "properties":
                 yield keyword, {name: self._child(one, f"{here}/{name}") for name, one in value.items()}
@@ -232,9 +287,9 @@ class Schema:
 
     def _child(self, contents: Json, path: str) -> "Schema":
         resolver = self._resolver
-        if _own_id(contents, self._draft):
-            resolver = resolver.in_subresource(_SPECIFICATIONS[self._draft].create_resource(contents))
-        return self._document.schema(contents, path, self._draft, resolver)
+        if _own_id(contents, self.draft):
+            resolver = resolver.in_subresource(_SPECIFICATIONS[self.draft].create_resource(contents))
+        return self._document.schema(contents, path, self.draft, resolver)
 
     def _referenced(self, reference: str) -> "Schema":
         try:
@@ -244,29 +299,18 @@ class Schema:
             raise ValueError(
                 f"'$ref' at {self.path} points to {reference}, which is not in the schema; no other file is read"
             ) from None
-        return self._document.schema(found.contents, reference, self._draft, found.resolver)
+        return self._document.schema(found.contents, reference, self.draft, found.resolver)
+
+
+def _asserts_nothing(path: str, keys: list[str]) -> str:
+    listed = ", ".join(map(repr, keys[:5])) + ", ..." * (len(keys) > 5)
+    return (
+        f"the schema at {path} has keys ({listed}) but asserts nothing, so any JSON value may be written there. "
+        "Describe the value with keywords such as 'type' and 'properties', or write {} to allow any"
+    )
 
 
 def _own_id(contents: Json, draft: int) -> str | None:
     if isinstance(contents, dict) and isinstance(contents.get("id" if draft <= 4 else "$id"), str):
         return _SPECIFICATIONS[draft].create_resource(contents).id()
     return None
-
-
-def _as_json(schema: Mapping[str, Json] | str | bool) -> Json:
-    try:
-        if isinstance(schema, str):
-            schema = json.loads(schema.removeprefix("\ufeff"), object_pairs_hook=_without_repeats)
-        parsed = json.loads(json.dumps(dict(schema) if isinstance(schema, Mapping) else schema, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"schema is not valid JSON: {error}") from None
-    if not isinstance(parsed, dict | bool):
-        raise ValueError(f"schema must be a JSON object, got {parsed!r}")
-    return parsed
-
-
-def _without_repeats(pairs: list[tuple[str, Json]]) -> dict[str, Json]:
-    for name, count in collections.Counter(name for name, _ in pairs).items():
-        if count > 1:
-            raise ValueError(f"the key {name!r} occurs twice in one object")
-    return dict(pairs)

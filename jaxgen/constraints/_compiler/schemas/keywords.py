@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jaxgen._core.json import Json
+from jaxgen.constraints._compiler.limits import check_time
 
 LATEST = 2020
 TYPES = ("null", "boolean", "integer", "number", "string", "array", "object")
@@ -66,8 +67,17 @@ _FORMS: list[tuple[tuple[str, ...], str, Callable[[Any], bool]]] = [
     (("const", "discriminator"), "any value", _is_a(object)),
 ]
 _FORM_OF = {keyword: (what, fits) for keywords, what, fits in _FORMS for keyword in keywords}
+_TYPICAL_KEYWORDS = ("type", "properties", "enum", "$ref", "anyOf", "oneOf", "allOf")
 _UNENFORCED = {"$dynamicRef", "$recursiveRef"}
 _UNENFORCED_IN_DRAFT_3 = {"extends", "disallow", "divisibleBy"}
+
+KEYWORDS = frozenset({*_FORM_OF, *_UNENFORCED})
+ANNOTATIONS = frozenset(
+    {"$schema", "$id", "id", "$anchor", "$dynamicAnchor", "$recursiveAnchor", "$vocabulary", "$comment", "$defs"}
+    | {"definitions", "title", "description", "default", "example", "examples", "deprecated", "readOnly", "writeOnly"}
+    | {"contentEncoding", "contentMediaType", "contentSchema", "format", "nullable", "externalDocs", "xml"}
+)
+"""The keys of JSON Schema and OpenAPI that may stand in a schema that is meant to allow any value."""
 
 _SINCE = {
     **dict.fromkeys(["const", "contains", "propertyNames"], 6),
@@ -93,6 +103,7 @@ def is_binding(keyword: str, schema: dict[str, Json], draft: int) -> bool:
 
 def asserts(keyword: str, value: Json, path: str, draft: int) -> bool:
     """Whether a keyword can rule a value out. Raises if it is malformed, seems misspelt, or would not be enforced."""
+    check_time()
     if keyword in _FORM_OF:
         what, fits = _FORM_OF[keyword]
         if not fits(value):
@@ -100,17 +111,28 @@ def asserts(keyword: str, value: Json, path: str, draft: int) -> bool:
         return True
     if keyword in _UNENFORCED or (draft == 3 and keyword in _UNENFORCED_IN_DRAFT_3):
         advice = "remove it, and check the output for it yourself"
-    elif meant := _near_miss(keyword):
+    elif len(keyword) <= 64 and not _is_private(keyword) and (meant := _near_miss(keyword)):
         advice = f"did you mean {meant!r}?"
     else:
         return False
     raise ValueError(f"{keyword!r} at {path} is not a keyword that a constraint can enforce; {advice}")
 
 
+def stray_keys(schema: dict[str, Json]) -> list[str]:
+    """The keys that are not annotations, and have no prefix that marks an extension (`x-` or `_`)."""
+    return [key for key in schema if key not in ANNOTATIONS and not _is_private(key)]
+
+
+def looks_like_a_schema(value: Json) -> bool:
+    return isinstance(value, dict) and any(key in value and _FORM_OF[key][1](value[key]) for key in _TYPICAL_KEYWORDS)
+
+
+def _is_private(key: str) -> bool:
+    return key.startswith(("_", "x-"))
+
+
 @functools.lru_cache(maxsize=1024)
 def _near_miss(keyword: str) -> str | None:
-    if keyword.startswith(("_", "x-")):  # Set aside on purpose.
-        return None
     known = {name.lower(): name for name in _FORM_OF}
     close = difflib.get_close_matches(keyword.lower(), known, n=1, cutoff=0.87)
     return known[close[0]] if close else None

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from jaxgen._core.json import Json
 from jaxgen.constraints._compiler.automata.language import Language
+from jaxgen.constraints._compiler.limits import check_time
 from jaxgen.constraints._compiler.patterns.ecma import SchemaPattern
 from jaxgen.constraints._compiler.patterns.formats import INTEGER_FORMATS, string_format
 from jaxgen.constraints._compiler.patterns.numbers import is_multiple
@@ -19,8 +20,8 @@ class Shape(NamedTuple):
 
     kind: str
     mentioned: frozenset[str] = frozenset()  # The kinds that the schema names or has keywords for.
-    values: tuple[Json, ...] | None = None  # For a scalar, if there are few.
-    least: int = 0  # Characters, items or properties.
+    values: tuple[Json, ...] | None = None  # The allowed scalars, if they are listed, as by `enum`.
+    least: int = 0  # The fewest characters, items or properties.
     most: float = math.inf
 
     low: Bound = (-math.inf, 0)
@@ -35,7 +36,7 @@ class Shape(NamedTuple):
     prefix: tuple[Terms, ...] = ()
     items: Terms = ()
     contains: tuple[Contains, ...] = ()
-    unique_at: str | None = None  # The place of `uniqueItems`.
+    unique_at: str | None = None  # The path of the schema that has `uniqueItems`, if one does.
 
     properties: tuple[tuple[str, Terms], ...] = ()  # A name may come more than once.
     patterned: tuple[tuple[SchemaPattern, Schema], ...] = ()
@@ -71,6 +72,7 @@ class Shape(NamedTuple):
         return not self.lists_names or (not self.patterned and self.least > len(self.listed()))
 
     def member(self, name: str) -> Terms:
+        check_time()
         own = (terms for listed, terms in self.properties if listed == name)
         patterned = (schema.terms() for pattern, schema in self.patterned if name in pattern.possible)
         others = (
@@ -85,10 +87,11 @@ class Shape(NamedTuple):
 
     def allows(self, value: Json) -> bool:
         """Whether a scalar of this kind passes."""
+        check_time()
         return (self.values is None or value in self.values) and self._passes(value)
 
     def simplified(self) -> "Shape | None":
-        """Without the values that other fields rule out. `None` if the fields contradict each other."""
+        """Drops the listed values that other fields rule out. `None` if the fields contradict each other."""
         if self.values is not None:
             values = tuple(filter(self._passes, self.values))
             return Shape(self.kind, self.mentioned, values, whole=self.whole) if values else None
@@ -120,6 +123,7 @@ EVERYTHING = (
 
 
 def both(*terms: Terms) -> Terms:
+    check_time()
     return tuple(dict.fromkeys(term for some in terms for term in some))
 
 
@@ -141,6 +145,7 @@ def mentioned_by(keyword: str, value: Json) -> set[str]:
 
 def narrowed(shape: Shape, schema: Schema, keyword: str, value: Json) -> Shape | None:
     """The part of a shape that passes a keyword that brings no alternatives. `None` if no part does."""
+    check_time()
     if keyword == "type":
         if shape.kind == "number" and "integer" in value and "number" not in value:
             return None if shape.whole is False else shape._replace(whole=True)
@@ -201,15 +206,29 @@ def sized(shape: Shape, least: int = 0, most: float = float("inf")) -> Shape:
 
 def _unevaluated_items(shape: Shape, schema: Schema, rest: Schema) -> Shape:
     parts = [assertion for _, assertion in schema.with_parts() if assertion.is_binding]
-    if any(keyword == "items" and value[0] == 0 for keyword, value, _ in parts):
+    if any(keyword == "items" for keyword, _, _ in parts) or _is_in_a_part("unevaluatedItems", schema):
         return shape
     evaluated = max((len(value) for keyword, value, _ in parts if keyword == "prefixItems"), default=0)
-    return shape.with_items(evaluated, [], rest.terms())
+    # Since draft 2020-12, the items that match a `contains` count as evaluated.
+    contained = [
+        one.value.schema
+        for owner, one in schema.with_parts()
+        if one.keyword == "contains" and min(owner.draft, schema.draft) >= 2020
+    ]
+    return shape.with_items(evaluated, [], (rest.or_any_of(contained) if contained else rest).terms())
+
+
+def _is_in_a_part(keyword: str, schema: Schema) -> bool:
+    """Whether a schema under `allOf` or `$ref` has this `unevaluated` keyword, and so evaluates all that is left."""
+    return any(
+        one.keyword == keyword and owner is not schema and owner.draft >= 2019 for owner, one in schema.with_parts()
+    )
 
 
 def _unevaluated_properties(shape: Shape, schema: Schema, rest: Schema) -> Shape:
     parts = [assertion for _, assertion in schema.with_parts() if assertion.is_binding]
-    if any(keyword == "additionalProperties" for keyword, _, _ in parts):
+    has_additional = any(keyword == "additionalProperties" for keyword, _, _ in parts)
+    if has_additional or _is_in_a_part("unevaluatedProperties", schema):
         return shape
     names = frozenset(name for keyword, value, _ in parts if keyword == "properties" for name in value)
     patterns = tuple(one for keyword, value, _ in parts if keyword == "patternProperties" for one, _ in value)

@@ -6,16 +6,17 @@ would hold invalid values, so `not` and `oneOf` never take complements. They bui
 
 import itertools
 import math
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxgen._core.json import Json
 from jaxgen.constraints._compiler.automata.language import one_of
-from jaxgen.constraints._compiler.limits import MAX_ALTERNATIVES, check_time, too_large
+from jaxgen.constraints._compiler.limits import MAX_ALTERNATIVES, check_time, reserve, too_large
 from jaxgen.constraints._compiler.patterns.numbers import is_multiple
 from jaxgen.constraints._compiler.schemas.document import Contains, Schema, Terms
 from jaxgen.constraints._compiler.schemas.keywords import ABOUT, LOWER_BOUNDS, SIZES, UPPER_BOUNDS
-from jaxgen.constraints._compiler.schemas.shape import EVERYTHING, Shape, kind_of, mentioned_by, narrowed, sized
+from jaxgen.constraints._compiler.schemas.shape import EVERYTHING, Shape, both, kind_of, mentioned_by, narrowed, sized
 
 _BRANCHING = ("enum", "anyOf", "oneOf", "if", "dependencies", "not")
 _MOST_VIOLATIONS = 32
@@ -42,6 +43,7 @@ class Solver:
     def __init__(self) -> None:
         self._known: dict[Terms, list[Shape] | None] = {}  # `None` while they are being worked out.
         self._failing: dict[tuple[Terms, Schema], bool] = {}
+        self._of_any_type: set[Terms] = set()
         self.empty: list[Schema] = []
 
     def shapes(self, terms: Terms) -> list[Shape]:
@@ -49,18 +51,43 @@ class Solver:
         if terms not in self._known:
             self._known[terms] = None
             shapes = self._passing(EVERYTHING, [schema for schema, holds in terms if holds])
-            shapes = [shape for shape in shapes if shape.kind in shape.mentioned or not shape.mentioned]
+            if terms not in self._of_any_type:
+                shapes = [shape for shape in shapes if shape.kind in shape.mentioned or not shape.mentioned]
             shapes = self._failing_all(shapes, [schema for schema, holds in terms if not holds])
             self._known[terms] = list(dict.fromkeys(shape._replace(mentioned=frozenset()) for shape in shapes))
+            reserve(sum(map(_size, shapes)))
             if not shapes and len(terms) == 1 and terms[0][1] and not terms[0][0].is_false:
                 self.empty.append(terms[0][0])
         known = self._known[terms]
         return list(EVERYTHING) if known is None else known  # Mid-recursion, assume that any value may pass.
 
+    def endless(self) -> dict[Terms, list[Terms]]:
+        """The terms whose every value would have to nest for ever, each with the endless terms that it requires."""
+        needs = {
+            terms: [_needed(shape) + _contained(shape) for shape in shapes]
+            for terms, shapes in self._known.items()
+            if shapes
+        }
+        # Inner terms are mostly found later, so going backwards takes few rounds.
+        size = None
+        while size != (size := len(needs)):
+            for terms in reversed(list(needs)):
+                check_time()
+                if any(needs.keys().isdisjoint(needed) for needed in needs[terms]):
+                    del needs[terms]
+        return {terms: [one for some in needed for one in some if one in needs] for terms, needed in needs.items()}
+
+    def allow_any_type(self, terms: Terms) -> bool:
+        """Also writes the types that the terms allow without mentioning them. Returns whether there are any."""
+        if terms in self._of_any_type:
+            return False
+        self._of_any_type.add(terms)
+        return self._known.pop(terms) != self.shapes(terms)
+
     def _passing(self, shapes: Sequence[Shape], schemas: Iterable[Schema]) -> list[Shape]:
         parts = [(owner, *assertion[:2]) for schema in schemas for owner, assertion in schema.with_parts()]
         mentioned = frozenset(kind for _, keyword, value in parts for kind in mentioned_by(keyword, value))
-        # The more is known of a shape, the fewer alternatives survive.
+        # Keywords that branch come last, since a shape that is already narrow splits into fewer alternatives.
         for owner, keyword, value in sorted(parts, key=lambda part: part[1] != "type"):
             if keyword not in _BRANCHING:
                 shapes = [new for shape in shapes if (new := narrowed(shape, owner, keyword, value))]
@@ -103,14 +130,19 @@ class Solver:
     def _bounded(self, shapes: Iterable[Shape], owner: Schema) -> list[Shape]:
         distinct: dict[Shape, None] = {}
         for shape in shapes:
+            check_time()
             distinct[shape] = None
             if len(distinct) > MAX_ALTERNATIVES:
                 raise too_large(f"the schema at {owner.path} has more than {MAX_ALTERNATIVES:,} alternatives")
         return list(distinct)
 
     def _simplified(self, shapes: Iterable[Shape]) -> list[Shape]:
-        check_time()
-        return [simple for shape in shapes if (simple := shape.simplified()) and all(map(self.shapes, _needed(simple)))]
+        kept = []
+        for shape in shapes:
+            check_time()
+            if (simple := shape.simplified()) and all(map(self.shapes, _needed(simple))):
+                kept.append(simple)
+        return kept
 
     def _failing_all(self, shapes: Sequence[Shape], schemas: Sequence[Schema]) -> list[Shape]:
         result = []
@@ -123,6 +155,7 @@ class Solver:
         return result
 
     def _failing_one(self, shape: Shape, schema: Schema) -> list[_Violation]:
+        check_time()
         ways = []
         assertions = sorted(schema.assertions, key=lambda one: one.keyword not in ("type", "required"))
         for keyword, value, is_binding in assertions:
@@ -215,6 +248,17 @@ def _needed(shape: Shape) -> list[Terms]:
     if shape.kind == "array":
         return [shape.item(index) for index in range(min(shape.least, len(shape.prefix) + 1))]
     return [shape.member(name) for name in shape.required]
+
+
+def _contained(shape: Shape) -> list[Terms]:
+    """The terms of the item that `contains` requires, if they are the same wherever that item stands."""
+    if len(shape.contains) != 1 or shape.prefix or not shape.contains[0].least:
+        return []
+    return [both(shape.items, shape.contains[0].schema.terms(shape.contains[0].holds))]
+
+
+def _size(shape: Shape) -> int:
+    return sys.getsizeof(shape) + 8 * sum(len(field) for field in shape if isinstance(field, tuple))
 
 
 def _without(shape: Shape, name: str) -> Shape:

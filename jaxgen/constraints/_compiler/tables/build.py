@@ -7,7 +7,7 @@ import numpy as np
 from jaxgen._core.buckets import power_of_two
 from jaxgen._core.vocabulary import NEVER_FIRST, Vocabulary
 from jaxgen.constraints._compiler.automata.pushdown import RETURN, START, UNCOUNTED, Automaton
-from jaxgen.constraints._compiler.limits import check_table_size
+from jaxgen.constraints._compiler.limits import check_table_size, check_time
 from jaxgen.constraints._compiler.tables.distances import UNREACHABLE, shortest_ways
 from jaxgen.constraints._compiler.tables.layout import MOST_PARTS, NO_PART, NOWHERE, WORD_BITS, Action, Table
 from jaxgen.constraints._compiler.tables.moves import Moves
@@ -38,10 +38,12 @@ def build_table(automaton: Automaton, vocabulary: Vocabulary) -> Table[np.ndarra
     words = power_of_two(len(kept), min(_LEAST_GROUPS, least)) // WORD_BITS
     edges = power_of_two(len(targets), _LEAST_EDGES)
     check_table_size(8 * (states * words + edges))
+    check_time()
     bits = np.zeros(states * words, np.uint32)
     np.add.at(bits, sources * words + used // WORD_BITS, np.uint32(1) << (used % WORD_BITS).astype(np.uint32))
     counts, order = np.bitwise_count(bits), np.argsort(sources, kind="stable")
 
+    check_time()
     rows: dict[tuple[int, ...], int] = {}
     kinds = groups.copy()
     for token, cut in sorted(parts.items(), key=lambda item: -len(item[1])):

@@ -22,7 +22,7 @@ class Action(NamedTuple, Generic[A]):
         deepens: Whether the call counts towards `max_depth`.
         allowance: How many items may be counted inside the call.
         depth: The nesting that the shortest way through the call, and what follows it, needs.
-        owed: The fewest tokens that finish the caller's frame after the return.
+        owed: The fewest tokens that the caller needs, after the return, to finish its own value.
         room: `Table.rooms` of the entry.
     """
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from jaxgen.constraints._compiler.automata.pushdown import DEAD, Automaton
-from jaxgen.constraints._compiler.limits import check_table_size, check_time
+from jaxgen.constraints._compiler.limits import check_table_size, check_time, reserve
 from jaxgen.constraints._compiler.tables.layout import NOWHERE
 
 _STAY = 1  # The move of the empty piece. `NOWHERE` is that of a piece that no match holds.
@@ -50,6 +50,7 @@ class Moves:
         return moves
 
     def _extend(self, move: int, byte: int) -> int:
+        check_time()
         targets = self._successors[byte].take(self.edges[move][1])
         alive = targets.nonzero()[0]
         edges = self.edges[move].take(alive, axis=1)
@@ -60,7 +61,7 @@ class Moves:
     def _number(self, edges: np.ndarray) -> int:
         key = edges.tobytes()
         if key not in self._numbers:
-            check_time()
+            reserve(len(key) + 512)
             check_table_size(size := self._size + len(key))
             self._size, self._numbers[key] = size, len(self.edges)
             self.edges.append(np.frombuffer(key, np.int32).reshape(edges.shape))

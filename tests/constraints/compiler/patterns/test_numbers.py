@@ -66,3 +66,38 @@ def test_multiples_are_those_of_exact_arithmetic_and_of_floats(step, places):
             assert (str(value) in language) == is_valid, value
         else:
             assert is_valid or str(value) not in language, value
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "integer", "minimum": 1e300, "maximum": 1e308},
+        {"type": "integer", "exclusiveMinimum": -1e308, "exclusiveMaximum": -1e300},
+        {"type": "integer", "minimum": 10**300 + 7, "maximum": 10**300 + 12},
+        {"type": "number", "minimum": 10**400},
+        {"type": "number", "minimum": -(10**400), "maximum": -(10**31)},
+        {"type": "integer", "minimum": 10**40 + 1, "maximum": 10**41, "multipleOf": 3},
+        {"type": "integer", "minimum": 10**40 + 1, "maximum": 10**40 + 10**6, "multipleOf": 10_007},
+    ],
+    ids=lambda schema: str(schema)[:60],
+)
+def test_huge_bounds(schema):
+    limits = [int(limit) for keyword, limit in schema.items() if "imum" in keyword]
+    step = schema.get("multipleOf", 1)
+    values = {0, *(limit + offset for limit in limits for offset in (-1, 0, 1, -limit % step))}
+    values |= {value for limit in limits for value in (limit * 10, limit // 10, -limit)}
+    expected = [str(value) for value in values if validator_of(schema).is_valid(value)]
+    assert expected
+    assert accepted(build(schema), map(str, values)) == expected
+
+
+@pytest.mark.parametrize(
+    ("bounds", "expected"),
+    [
+        ({"minimum": 1e-300, "maximum": 1e-299}, ["1e-300", "1e-299"]),
+        ({"exclusiveMinimum": 0, "maximum": 1e-299}, ["5e-324", "1e-299"]),
+    ],
+)
+def test_a_range_finer_than_the_decimal_places_gives_its_ends(bounds, expected):
+    texts = ["0", "5e-324", "1e-300", "1e-299", "1e-298"]
+    assert accepted(build({"type": "number", **bounds}), texts) == expected

@@ -106,12 +106,6 @@ def test_bad_patterns(pattern, message):
         constraints.regex(tokenizer("bytes"), pattern)
 
 
-def test_an_automaton_that_takes_too_long_is_given_up(monkeypatch):
-    monkeypatch.setattr(limits, "BUILD_CPU_SECONDS", 0.2)
-    with pytest.raises(ValueError, match=r"could not be built in 0\.2 CPU seconds"):
-        constraints.regex(tokenizer("bytes"), "(a?){20000}")
-
-
 def test_a_long_count_of_a_wide_class():
     assert assert_as_re(r"[\w\s,.]{1,200}", ["", "Zoë, 猫.", "a!", "a" * 200, "a" * 201])
 

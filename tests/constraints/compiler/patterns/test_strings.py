@@ -5,6 +5,7 @@ import datetime
 import ipaddress
 import itertools
 import json
+import pathlib
 import re
 import urllib.parse
 import uuid
@@ -16,6 +17,7 @@ from support.constrained import accepted, closed, samples, validator_of
 from support.constrained import schema_constraint as build
 
 from jaxgen.constraints._compiler.patterns.ecma import SchemaPattern
+from jaxgen.constraints._compiler.patterns.formats import ANNOTATION_FORMATS, INTEGER_FORMATS, STRING_FORMATS
 
 
 def passing(schema, values):
@@ -109,6 +111,10 @@ def check_duration(text):
     assert re.fullmatch(r"P(\d+W|(?=.)(\d+Y)?(\d+M)?(\d+D)?(T(?=.)(\d+H)?(\d+M)?(\d+S)?)?)", text)
 
 
+def check_template(text):
+    assert not set(re.sub(r"\{[^{}]+\}", "", text)) & set('{}<>" ')
+
+
 FORMATS = {
     "time": (datetime.time.fromisoformat, ["23:59:01.5+02:00"], ["24:00:00Z", "12:00:00"]),
     "date-time": (datetime.datetime.fromisoformat, ["2024-02-29T00:00:00Z"], ["2023-02-29T00:00:00Z"]),
@@ -120,6 +126,7 @@ FORMATS = {
     "email": (validator_of({"format": "email"}).validate, ["a.b+c@mail.example.org"], ["a..b@c.org", "a@b."]),
     "uri": (check_uri, ["https://u@example.org:80/a%20b?c=d#e", "urn:a:b"], ["/a", "a://b c", "a:%2", "a:b#c#"]),
     "uri-reference": (urllib.parse.urlsplit, ["../a?b", "", "#a", "a:b"], ["\\a", ":a"]),
+    "uri-template": (check_template, ["/a/{b}{?c,d*}"], ["{", "{a b}"]),
     "byte": (lambda text: base64.b64decode(text, validate=True), ["", "YQ==", "YWI="], ["YQ", "Y==="]),
     "regex": (re.compile, [r"^(a|b+)[0-9_-]{1,3}\.$"], ["(", "*", "[z-a]"]),
 }
@@ -132,6 +139,13 @@ def test_formats(name):
     assert passing({"format": name}, good + bad) == good
     for text in samples("bytes", build({"format": name}), 200):
         parse(json.loads(text))
+
+
+def test_the_formats_in_the_docs_are_those_that_are_known():
+    page = (pathlib.Path(__file__).parents[4] / "docs/constraints.md").read_text()
+    rows = page.partition("| Formats |")[2].partition("\n\n")[0]
+    listed = {name for cell in re.findall(r"^\|(.*?)\|", rows, re.MULTILINE) for name in re.findall("`(.*?)`", cell)}
+    assert listed - INTEGER_FORMATS.keys() == STRING_FORMATS | ANNOTATION_FORMATS
 
 
 def test_an_unknown_format_warns():

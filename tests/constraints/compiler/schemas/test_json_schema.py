@@ -134,6 +134,24 @@ SCHEMAS = {
         "unevaluatedProperties": INTEGER,
     },
     "unevaluatedItems": {"type": "array", "allOf": [{"prefixItems": [STRING]}], "unevaluatedItems": INTEGER},
+    "unevaluatedItems and contains": {"type": "array", "contains": INTEGER, "unevaluatedItems": STRING},
+    "unevaluatedItems and counted contains": {
+        "type": "array",
+        "allOf": [{"contains": INTEGER, "maxContains": 2}, {"contains": STRING, "minContains": 0}],
+        "unevaluatedItems": False,
+    },
+    "unevaluatedItems and items": {
+        "type": "array",
+        "prefixItems": [STRING],
+        "items": INTEGER,
+        "unevaluatedItems": False,
+    },
+    "unevaluatedItems twice": {"type": "array", "allOf": [{"unevaluatedItems": INTEGER}], "unevaluatedItems": False},
+    "unevaluatedProperties twice": {
+        "type": "object",
+        "allOf": [{"unevaluatedProperties": INTEGER}],
+        "unevaluatedProperties": False,
+    },
     "uniqueItems": {"type": "array", "items": {"enum": [1, "a", True]}, "uniqueItems": True},
     "contains": {"type": "array", "contains": STRING, "minContains": 2, "maxContains": 3},
     "draft 4": {
@@ -218,6 +236,27 @@ def test_what_is_enforced_by_writing_less_warns():
         assert accepted(build(closed({"a": {**STRING, "enum": [1]}})), ["{}", '{"a": 1}']) == ["{}"]
 
 
+ENDLESS = closed({"next": {"$ref": "#/properties/a"}}, required=["next"])
+
+
+def test_an_optional_property_that_would_nest_for_ever_is_left_out():
+    with pytest.warns(UserWarning, match="at #/properties/a requires a property .* so it is left out"):
+        assert accepted(build(closed({"a": ENDLESS})), ["{}", '{"a": {}}']) == ["{}"]
+
+
+def test_without_a_type_another_kind_of_value_ends_a_recursion_through_contains():
+    with pytest.warns(UserWarning, match="values of other types"):
+        assert accepted(build({"contains": {"$ref": "#"}}), ["[[1]]", "[[]]"]) == ["[[1]]"]
+
+
+def test_without_a_type_another_kind_of_value_ends_a_required_recursion():
+    schema = closed({"a": {key: value for key, value in ENDLESS.items() if key != "type"}}, required=["a"])
+    texts = ['{"a": {"next": {"next": 1}}}', '{"a": null}', '{"a": {"next": {}}}', "1"]
+    assert [validator_of(schema).is_valid(json.loads(text)) for text in texts] == [True, True, False, False]
+    with pytest.warns(UserWarning, match="at #/properties/a requires a property .* values of other types"):
+        assert accepted(build(schema), texts) == texts[:2]
+
+
 @pytest.mark.parametrize(
     ("draft", "schema"),
     [
@@ -243,7 +282,13 @@ def test_breaking_a_keyword_that_the_draft_ignores_does_not_fail_a_schema(draft,
         ({**STRING, "maxlength": 3}, "'maxlength' at # .* did you mean 'maxLength'"),
         ({"$ref": "#"}, "at # is defined as itself"),
         ({"allOf": [{"$ref": "#"}, STRING]}, "is defined as itself"),
-        (closed({"next": {"$ref": "#"}}, required=["next"]), "none matches"),
+        (closed({"next": {"$ref": "#"}}, required=["next"]), "no value is valid: the schema at # requires a"),
+        ({"type": "array", "items": {"$ref": "#"}, "minItems": 1}, "the schema at # requires a property or an item"),
+        ({"type": "array", "contains": {"$ref": "#"}}, "the schema at # requires a property or an item"),
+        (closed({"a": ENDLESS}, required=["a"]), "no value is valid: the schema at #/properties/a requires a"),
+        ({"type": "array", "contains": INTEGER, "items": STRING}, "no value is valid under the schema at #"),
+        ({**STRING, "pattern": "^abc$", "maxLength": 2}, "no value is valid under the schema at #"),
+        ({**INTEGER, "minimum": 1, "maximum": 6, "multipleOf": 7}, "no value is valid under the schema at #"),
         ({"$ref": "#/$defs/gone"}, "gone, which is not in the schema"),
         ({"$ref": "other.json#/a"}, "no other file is read"),
         ({"$schema": "http://json-schema.org/draft-03/schema#", "divisibleBy": 2}, "'divisibleBy' at # is not a"),

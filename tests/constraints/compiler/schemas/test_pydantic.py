@@ -12,11 +12,13 @@ import zoneinfo
 from decimal import Decimal
 from typing import Annotated, Any, Literal
 
+import annotated_types
 import pydantic
 import pytest
 from pydantic import Field
 from support.constrained import accepted, samples
 from support.constrained import schema_constraint as build
+from typing_extensions import TypeAliasType
 
 
 class Size(enum.Enum):
@@ -58,6 +60,18 @@ class Trimmed(pydantic.BaseModel, str_strip_whitespace=True, str_min_length=2, s
     s: str
 
 
+class Base64(pydantic.BaseModel, val_json_bytes="base64", ser_json_bytes="base64"):
+    b: Annotated[bytes, Field(min_length=2, max_length=4)]
+
+
+class Aliased(pydantic.BaseModel, extra="allow", validate_by_name=True):
+    __pydantic_extra__: dict[Annotated[str, Field(pattern="^[a-c]$")], bool]
+    a: int = Field(0, alias="A")
+
+
+Network = TypeAliasType("Network", ipaddress.IPv4Network)
+BEFORE, AFTER = pydantic.BeforeValidator(lambda value: value), pydantic.AfterValidator(lambda value: value)
+
 # Each type, and a value whose JSON must be allowed.
 TYPES = {
     "Decimal": (Decimal, "-12.50"),
@@ -97,6 +111,17 @@ TYPES = {
     "JsonValue": (pydantic.JsonValue, [{"a": 1.5}]),
     "set": (set[str], {"a", "b"}),
     "set of an enum": (pydantic.conset(Size, min_length=2), {"s", "l"}),
+    "bounds on a union": (Annotated[int | float, Field(ge=0, le=1)], 0.5),
+    "bounds after a validator": (Annotated[int, Field(le=5), BEFORE, Field(gt=2, le=9)], 5),
+    "pattern after a validator": (Annotated[str, AFTER, Field(pattern="^[ab]+$", max_length=3)], "aba"),
+    "pattern after lowering": (Annotated[pydantic.constr(to_lower=True), AFTER, Field(pattern="^[aB]$")], "a"),
+    "pattern with flags": (Annotated[str, Field(pattern=re.compile("^[a-c] b$", re.I | re.X))], "Ab"),
+    "short HttpUrl": (Annotated[pydantic.HttpUrl, Field(max_length=13)], "http://a.io/"),
+    "shared alias": (tuple[Network, Network], ("10.0.0.0/8", "11.0.0.0/8")),
+    "bare set": (set, {1, "a"}),
+    "bytes as base64": (Base64, {"b": b"\xff\xfe\xfd\xfc"}),
+    "Base64UrlBytes": (Annotated[pydantic.Base64UrlBytes, Field(min_length=2)], "__4="),
+    "extra names": (Aliased, {"b": True}),
     "Literal": (Literal[1, "a", None], 1),
 }
 
@@ -106,7 +131,7 @@ TYPES = {
 def test_built_in_types(name):
     annotation, value = TYPES[name]
     model = pydantic.create_model("Model", x=(annotation, ...))
-    constraint, own = build(model), model(x=value).model_dump_json()
+    constraint, own = build(model), model(x=value).model_dump_json(by_alias=True)
     assert accepted(constraint, [own]) == [own]
     for text in samples("bytes", constraint, 200):
         model.model_validate_json(text)
@@ -123,6 +148,27 @@ def test_built_in_types(name):
 )
 def test_a_type_that_cannot_be_enforced_is_refused_with_its_field(annotation):
     with pytest.raises(ValueError, match=r"Model\.x has .*, which a constraint cannot enforce"):
+        build(pydantic.create_model("Model", x=(annotation, ...)))
+
+
+@pytest.mark.parametrize(
+    "annotation",
+    [
+        Annotated[datetime.date, AFTER, Field(gt=datetime.date(2000, 1, 1))],
+        Annotated[float, AFTER, Field(multiple_of=0.1)],
+        Annotated[str, pydantic.AfterValidator(int), Field(ge=1)],
+        Annotated[int, annotated_types.Predicate(bool)],
+        Annotated[int, Field(validation_alias=pydantic.AliasPath("a", 0))],
+        Annotated[dict[float, int], Field(min_length=2)],
+        pydantic.json_schema.SkipJsonSchema[int],
+        set[list[int]],
+        re.Pattern[bytes],
+        Literal[b"a"],
+    ],
+    ids=lambda annotation: str(annotation)[:40],
+)
+def test_a_check_that_cannot_be_enforced_on_a_type_that_can_be_written_warns_with_its_field(annotation):
+    with pytest.warns(UserWarning, match=r"Model\.x has .*, which a constraint cannot enforce"):
         build(pydantic.create_model("Model", x=(annotation, ...)))
 
 

@@ -49,6 +49,17 @@ _SCALARS = {"type": "union", "choices": [{"type": kind} for kind in ("str", "flo
 _OWN_TYPES = {"ByteSize.": "byte-size", "EncodedBytes.": "encoded-bytes", "GenerateSchema._path_schema": "path"}
 _MISPLACED_KEYS = (*_BOUNDS, "multiple_of", "max_digits", "decimal_places")
 _LENGTH_KEYS = ("minLength", "maxLength", "minItems", "maxItems")
+_HOOKS = ("pydantic_js_functions", "pydantic_js_annotation_functions")
+_KEYWORDS = {
+    "gt": ["exclusiveMinimum"],
+    "ge": ["minimum"],
+    "lt": ["exclusiveMaximum"],
+    "le": ["maximum"],
+    "multiple_of": ["multipleOf"],
+    "pattern": ["pattern"],
+    "min_length": ["minLength", "minItems", "minProperties"],
+    "max_length": ["maxLength", "maxItems", "maxProperties"],
+}
 
 
 class _Check(NamedTuple):
@@ -113,6 +124,8 @@ class DeferredChecks(NamedTuple):
         metadata = dict(core.get("metadata") or {})
         updates = metadata.get("pydantic_js_updates", {})
         metadata["pydantic_js_updates"] = {key: value for key, value in updates.items() if key not in stale}
+        if _has_custom_schema(inner):  # That schema may ignore the node, and so the checks that were moved onto it.
+            metadata[_HOOKS[1]] = [functools.partial(_with_keywords, checks), *metadata.get(_HOOKS[1], ())]
         return {"type": "chain", "steps": [inner], "metadata": metadata} | {k: core[k] for k in core.keys() & {"ref"}}
 
     def hashable(self, core: Core) -> Core | None:
@@ -123,6 +136,8 @@ class DeferredChecks(NamedTuple):
         """A node whose values all pass the check. `None` if no value is sure to pass."""
         check_time()
         core = {key: value for key, value in self.moved(core).items() if key != "ref"}
+        if any(getattr(hook, "__qualname__", "").startswith("_SecretField.") for hook in _hooks(core)):
+            core["metadata"] = core["metadata"] | {_HOOKS[0]: []}  # A secret's schema ignores the node.
         narrowed = functools.partial(self._narrowed, check=check, trail=trail)
         match kind := kind_of(core):
             case "definition-ref":
@@ -161,6 +176,33 @@ class DeferredChecks(NamedTuple):
 
 def _function(core: Core) -> Any:
     return core["function"].get("function") if isinstance(core.get("function"), dict) else None
+
+
+def _hooks(core: Core) -> list[Any]:
+    """The functions that edit or replace a node's JSON schema."""
+    return [hook for key in _HOOKS for hook in (core.get("metadata") or {}).get(key, ())]
+
+
+def _has_custom_schema(core: Core) -> bool:
+    """Whether the node, or one that it wraps, has a `WithJsonSchema` or a user's `__get_pydantic_json_schema__`."""
+    modules = [str(getattr(hook, "__module__", "")) for hook in _hooks(core)]
+    if any(module == "pydantic.json_schema" or not module.startswith("pydantic.") for module in modules):
+        return True
+    key = _inner_key(core["type"], core)
+    parts = [core[key]] if key else [*core.get("steps", ())[:1], *core.get("choices", ())]
+    return any(_has_custom_schema(part) for part in parts if isinstance(part, dict))
+
+
+def _with_keywords(checks: list[_Check], core: Core, handler: Callable[[Core], dict[str, Any]]) -> dict[str, Any]:
+    plain = (check for check in checks if isinstance(check.value, str if check.name == "pattern" else int | float))
+    added = [
+        {key: value}
+        for name, value, _ in plain
+        if value not in (math.inf, -math.inf)
+        for key in _KEYWORDS.get(name, ())
+    ]
+    schema = handler(core)
+    return schema | {"allOf": [*schema.get("allOf", ()), *added]} if added else schema
 
 
 def _checks_of(core: Core) -> Iterator[_Check]:

@@ -16,7 +16,7 @@ import annotated_types
 import pydantic
 import pytest
 from pydantic import Field
-from support.constrained import accepted, samples
+from support.constrained import INTEGER, accepted, samples
 from support.constrained import schema_constraint as build
 from typing_extensions import TypeAliasType
 
@@ -69,6 +69,16 @@ class Aliased(pydantic.BaseModel, extra="allow", validate_by_name=True):
     a: int = Field(0, alias="A")
 
 
+class Count:
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source, handler):
+        return handler(int)
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core, handler):
+        return dict(INTEGER)
+
+
 Network = TypeAliasType("Network", ipaddress.IPv4Network)
 BEFORE, AFTER = pydantic.BeforeValidator(lambda value: value), pydantic.AfterValidator(lambda value: value)
 
@@ -116,6 +126,8 @@ TYPES = {
     "pattern after a validator": (Annotated[str, AFTER, Field(pattern="^[ab]+$", max_length=3)], "aba"),
     "pattern after lowering": (Annotated[pydantic.constr(to_lower=True), AFTER, Field(pattern="^[aB]$")], "a"),
     "pattern with flags": (Annotated[str, Field(pattern=re.compile("^[a-c] b$", re.I | re.X))], "Ab"),
+    "short SecretStr": (Annotated[pydantic.SecretStr, Field(min_length=10, max_length=10)], "0123456789"),
+    "checks after a custom schema": (Annotated[Count, AFTER, Field(gt=7, le=9)], 9),
     "short HttpUrl": (Annotated[pydantic.HttpUrl, Field(max_length=13)], "http://a.io/"),
     "shared alias": (tuple[Network, Network], ("10.0.0.0/8", "11.0.0.0/8")),
     "bare set": (set, {1, "a"}),

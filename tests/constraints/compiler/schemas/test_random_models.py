@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import datetime
 import enum
+import itertools
 import random
 import re
 import uuid
@@ -83,16 +84,23 @@ def random_type(rng, depth):
     return annotated(rng, rng.choice(sized), LENGTHS) if rng.random() < 0.6 else rng.choice(others)
 
 
-def check(seed):
-    """Whether the model was built without a word, and sampled."""
+def check_random(seed):
     rng = random.Random(seed)
-    annotation, config = random_type(rng, 2), rng.choice(CONFIGS)
+    return check(random_type(rng, 2), rng.choice(CONFIGS))
+
+
+def check(annotation, config):
+    """Whether the model was built with no warning or error, and sampled."""
     model = pydantic.create_model("Model", __config__=config, x=(annotation, ...))
     try:
         with warnings.catch_warnings(action="error", category=UserWarning):
             constraint = schema_constraint(model)
     except (ValueError, UserWarning) as problem:
-        assert re.search(r"\.x has|/properties/x", str(problem)), (seed, annotation, config)
+        # A named tuple's field goes by its position, and a type alias is defined apart from the fields that use it.
+        assert re.search(r"\.x has|/properties/x|/Row/prefixItems/0|\$defs/\w*Alias", str(problem)), (
+            annotation,
+            config,
+        )
         return False
     if least_budget(constraint) > 60:
         return False
@@ -100,10 +108,18 @@ def check(seed):
         try:
             model.model_validate_json(text)
         except (pydantic.ValidationError, TypeError) as error:
-            pytest.fail(f"seed {seed}: {annotation} with {config} rejects {text}: {error}")
+            pytest.fail(f"{annotation} with {config} rejects {text}: {error}")
     return True
 
 
 @pytest.mark.parametrize("seeds", [range(25), pytest.param(range(25, 400), marks=pytest.mark.slow)])
 def test_what_is_written_is_accepted_or_the_field_is_named(seeds):
-    assert sum(map(check, seeds)) >= 0.7 * len(seeds)
+    assert sum(map(check_random, seeds)) >= 0.7 * len(seeds)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("types", "checks"), [family for family in FAMILIES if family[1]])
+def test_each_check_on_each_type(types, checks):
+    cases = itertools.product(types, [[], VALIDATORS[1:2]], checks.items())
+    results = [check(Annotated[kind, *after, Field(**{name: values[-1]})], {}) for kind, after, (name, values) in cases]
+    assert sum(results) >= 0.7 * len(results)

@@ -29,6 +29,7 @@ nav:
       - Evaluation: evaluation.md
       - Recipes: recipes.md
   - Go faster:
+      - The engine: engine.md
       - Performance: performance.md
       - Prefixes: prefixes.md
       - Speculation: speculation.md

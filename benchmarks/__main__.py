@@ -2,17 +2,19 @@
 
 import argparse
 import importlib
+import os
 import sys
 from pathlib import Path
 
 from benchmarks import jobs, machine, report
 from benchmarks.compare import compare
-from benchmarks.engines import ENGINES
+from benchmarks.engines import BASELINE, ENGINES
 from benchmarks.processes import isolated
 from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS
 
 FEATURES = {
-    **dict.fromkeys(("loop", "speculation", "samples", "continuous", "constrained"), "features"),
+    **dict.fromkeys(("loop", "speculation", "samples", "constrained"), "features"),
+    **dict.fromkeys(("rollouts", "own_settings", "cache_memory", "host_time"), "rollouts"),
     **dict.fromkeys(("growth", "memory", "compilation", "perplexity", "narrow_weights", "many_sizes"), "resources"),
     **dict.fromkeys(("pythia", "whisper", "experts", "recurrent"), "architectures"),
     **dict.fromkeys(("steering", "guidance"), "inside"),
@@ -39,10 +41,18 @@ def main() -> None:
     parser.add_argument(
         "--jobs", nargs="*", choices=jobs.JOBS, help="time these whole processes (default: all) instead"
     )
+    parser.add_argument(
+        "--baseline", type=Path, metavar="FOLDER", help="compare with the jaxgen in this checkout, and no other engine"
+    )
     arguments = parser.parse_args()
+    if arguments.baseline:
+        os.environ[BASELINE] = str(arguments.baseline.resolve())
 
     random = arguments.random_weights or arguments.large
-    engines = arguments.engines or [name for name in ENGINES if not (random and name.startswith("ctranslate2"))]
+    engines = arguments.engines or [
+        name for name in ENGINES if name != "baseline" and not (random and name.startswith("ctranslate2"))
+    ]
+    engines = ["jaxgen", "baseline"] if arguments.baseline else engines
     if random and any(name.startswith("ctranslate2") for name in engines):
         parser.error("CTranslate2's converter needs a real checkpoint and its tokenizer")
     workloads = [w for w in (LARGE_WORKLOADS if arguments.large else WORKLOADS) if arguments.only in w.name]
@@ -52,9 +62,10 @@ def main() -> None:
     described = isolated(machine.describe)
     print(report.machine_line(described), flush=True)
     if arguments.jobs is not None:
-        print(report.table(jobs.HEADER, []), end="")
+        peer = "baseline" if arguments.baseline else "transformers"
+        print(report.table(jobs.header(peer), []), end="")
         for name in arguments.jobs or jobs.JOBS:
-            print(report.line(jobs.compare(name, arguments.rounds)), end="", flush=True)
+            print(report.line(jobs.compare(name, peer, arguments.rounds)), end="", flush=True)
         return
     if arguments.features is not None:
         print(report.table(["What", "Measured"], []), end="")

@@ -90,8 +90,34 @@ def _generating(label: str, name: str, rows: int, make: Callable[[str], Any] = _
     return Finding(label, float(np.abs(ours.logprobs - expected.logprobs).max()) if is_same else np.inf)
 
 
+def _through_the_engine() -> Finding:
+    """Requests of uneven length and with their own temperatures, over several pages, against `generate` on the CPU."""
+    rng = np.random.default_rng(0)
+    requests = [
+        {"input_ids": rng.integers(4, VOCAB, length), "max_new_tokens": NEW_TOKENS + n, "key": jax.random.key(n)}
+        | {"strategy": decode.Sample(), "transform": tx.temperature(0.5 + n / 4)}
+        for n, length in enumerate([5, 300, 125, 40, 9])
+    ]
+
+    @jax.default_matmul_precision("highest")
+    def together(model: decode.Model) -> list[decode.Generation]:
+        engine, results = decode.Engine(model, batch_size=4), {}
+        tickets = [engine.submit(**request) for request in requests]
+        while engine.pending:
+            results |= {update.ticket: update.result for update in engine.step()}
+        return [results[ticket] for ticket in tickets]
+
+    model = _model("llama")
+    expected = on_device(lambda model: [decode.generate(model, **request) for request in requests], model, "cpu")
+    errors = [
+        np.abs(ours.logprobs - theirs.logprobs).max() if np.array_equal(ours.tokens, theirs.tokens) else np.inf
+        for ours, theirs in zip(on_device(together, model), expected, strict=True)
+    ]
+    return Finding("Engine", float(np.max(errors)))
+
+
 def _in_half_precision(name: str, dtype: str) -> Finding:
-    """Near ties may fall either way, so the CPU scores the device's tokens. cuDNN, if any, reads the prompt."""
+    """Near ties may fall either way, so the CPU scores the device's tokens. cuDNN, if any, prefills the prompt."""
     half, ids = _model(name, dtype), np.random.default_rng(0).integers(4, VOCAB, (1, 32))
     exact = jax.tree.map(lambda weight: weight.astype("float32"), half)
     made = on_device(lambda model: decode.generate(model, ids, max_new_tokens=32, eos_token_id=()), half)
@@ -119,7 +145,7 @@ def checks() -> dict[str, Callable[[], Finding]]:
         cases[label] = functools.partial(_generating, label, "llama", rows, _int8)
     for name, dtype in (("llama", "bfloat16"), ("llama", "float16"), ("mistral", "bfloat16")):
         cases[f"{name} in {dtype}"] = functools.partial(_in_half_precision, name, dtype)
-    return cases
+    return cases | {"Engine": _through_the_engine}
 
 
 def findings(only: str = "") -> Iterator[Finding]:

@@ -36,11 +36,12 @@ def _rates(workloads: list[Workload], make: Callable[[Workload], Run]) -> list[f
     return [workload.tokens / min(timed(run)[0] for _ in range(3)) for workload, run in runs]
 
 
-def _jaxgen_rates(shape: str, dtype: str, workloads: list[Workload]) -> tuple[list[float], int]:
-    """The rates, and the number of devices. The weights are drawn there, and split if one is too small for them."""
+def _jaxgen_rates(shape: str, dtype: str, workloads: list[Workload]) -> tuple[list[float], float, int]:
+    """The rates, the engine's, and the number of devices. The weights are split if one is too small for them."""
     import jax
     import numpy as np
 
+    from benchmarks.rollouts import many, uneven
     from jaxgen.models._checkpoints.blueprint import blueprint
     from jaxgen.models._checkpoints.placement import sharding_of
 
@@ -53,7 +54,11 @@ def _jaxgen_rates(shape: str, dtype: str, workloads: list[Workload]) -> tuple[li
         return jax.device_put(values, sharding_of(weight, mesh)) if is_split else values
 
     model = jax.tree.map(draw, blueprint(CONFIGS[shape]))
-    return _rates(workloads, lambda workload: jaxgen_run(workload, model)), len(devices) if is_split else 1
+    is_small = shape == SMOLLM2
+    prompts, budgets = uneven(*((12, 10, 60) if is_small else (192, 100, 1000)), 30000)
+    seconds = min(timed(lambda: many(model, prompts, budgets, 4 if is_small else 64))[0] for _ in range(2))
+    rates = _rates(workloads, lambda workload: jaxgen_run(workload, model))
+    return rates, sum(budgets) / seconds, len(devices) if is_split else 1
 
 
 def _transformers_rates(shape: str, dtype: str, workloads: list[Workload]) -> list[float] | None:
@@ -88,11 +93,12 @@ def main() -> None:
     faults = isolated(_check, arguments.only)
 
     workloads = [dataclasses.replace(workload, model=shape) for workload in LARGE_WORKLOADS]
-    ours, devices = isolated(_jaxgen_rates, shape, dtype, workloads)
+    ours, engine, devices = isolated(_jaxgen_rates, shape, dtype, workloads)
     theirs = isolated(_transformers_rates, shape, dtype, workloads)
     rows = [[f"{w.method}, {w.batch} x {w.length}", f"{rate:.1f}"] for w, rate in zip(workloads, ours, strict=True)]
     for index, row in enumerate(rows):
         row += [f"{theirs[index]:.1f}", f"{ours[index] / theirs[index]:.2f}"] if theirs else ["no PyTorch device", ""]
+    rows.append(["the engine, uneven rollouts", f"{engine:.1f}", "", ""])
     print("\n" + report.table([f"Tokens per second; {shape} in {dtype}", "jaxgen", "transformers", "Ratio"], rows))
     read = isolated(weights_read, shape) * (4 if dtype == "float32" else 2) * ours[0] / devices
     print(f"One prompt reads weights at {read / 1e9:.0f} GB/s on each of {devices} device(s):", end=" ")

@@ -6,6 +6,7 @@ their library late, because each runs in a process of its own.
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import platformdirs
 
 from benchmarks.workloads import BEAMS, NEW_TOKENS, TOP_P, Workload
 
+BASELINE = "JAXGEN_BENCHMARK_BASELINE"
 Run = Callable[[], list[Any]]
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -22,6 +24,16 @@ def jaxgen_engine(workload: Workload, checkpoint: str, dtype: str, quantize: str
     import jaxgen
 
     return jaxgen_run(workload, jaxgen.load_model(checkpoint, dtype=dtype, quantize=quantize))
+
+
+def baseline_engine(workload: Workload, checkpoint: str, dtype: str) -> Run:
+    use_baseline()
+    return jaxgen_engine(workload, checkpoint, dtype)
+
+
+def use_baseline() -> None:
+    """Makes this process import jaxgen from the checkout that `--baseline` names."""
+    sys.path.insert(0, os.environ[BASELINE])
 
 
 def jaxgen_run(workload: Workload, model: Any) -> Run:
@@ -122,6 +134,7 @@ def convert_for_ctranslate2(checkpoint: str) -> None:
 
 ENGINES: dict[str, Callable[[Workload, str, str], Run]] = {
     "jaxgen": jaxgen_engine,
+    "baseline": baseline_engine,
     "transformers": transformers_engine,
     "ctranslate2": ctranslate2_engine,
     "jaxgen-int8": functools.partial(jaxgen_engine, quantize="int8"),

@@ -115,30 +115,6 @@ def samples() -> list[Row]:
     return rows
 
 
-def continuous() -> list[Row]:
-    model, prompts, batch = jaxgen.load_model(DISTILGPT2), random_ids(128, 16), 16
-    budgets = np.clip(np.random.default_rng(0).lognormal(np.log(32), 1.0, 128), 8, 256).astype(int)
-
-    def fixed(budgets: np.ndarray) -> list[int]:
-        batches = zip(prompts.reshape(-1, batch, 16), budgets.reshape(-1, batch), strict=False)
-        options: dict[str, Any] = {"max_new_tokens": 256, "eos_token_id": ()}
-        results = [decode.generate(model, ids, stop_when=after(counts), **options) for ids, counts in batches]
-        return [int(length) for result in results for length in result.lengths[:, 0]]
-
-    def rolling(budgets: np.ndarray) -> list[int]:
-        options: dict[str, Any] = {"batch_size": batch, "max_new_tokens": budgets.__getitem__, "eos_token_id": ()}
-        results = dict(decode.generate_many(model, prompts[: len(budgets)], **options))
-        return [results[index].lengths.item() for index in range(len(budgets))]
-
-    fixed(np.ones(batch, int))
-    rolling(budgets[: max(batch, np.argmax(budgets > 128) + 1)])  # By then the batch has grown through all its sizes.
-    (slow, one), (fast, other) = timed(lambda: fixed(budgets)), timed(lambda: rolling(budgets))
-    if not one == other == budgets.tolist():
-        raise RuntimeError("the two runs made different numbers of tokens")
-    name = "`generate_many` against fixed batches of 16; 128 log-normal budgets from 8 to 256, distilgpt2"
-    return [Row(name, slow / fast)]
-
-
 def constrained() -> list[Row]:
     model, tokenizer = jaxgen.load_model(CHAT), transformers.AutoTokenizer.from_pretrained(CHAT)
     build = build_times(tokenizer)

@@ -1,6 +1,6 @@
 """Everyday jobs, each timed as a whole process: imports, loading, compiling and the work.
 
-`python -m benchmarks.jobs ENGINE JOB` runs one, and prints its results as JSON. Every answer is greedy and has no early
+`python -m benchmarks.jobs ENGINE JOB` runs one, and prints its results as JSON. No answer has an early
 stop. transformers generates in batches of up to 8 with no kept cache, and scores one pair at a time.
 """
 
@@ -16,6 +16,7 @@ from collections.abc import Callable
 from pydoc_data.topics import topics
 from typing import Any
 
+from benchmarks.engines import use_baseline
 from benchmarks.processes import timed
 
 CHAT_MODEL, PLAIN_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
@@ -43,11 +44,18 @@ class Jaxgen:
         run = self.session if goes_on else self.pipe
         return run(chat, max_new_tokens=new, min_new_tokens=new).generations[0][0].text
 
-    def complete(self, prompts: list[str], new: int) -> list[list[int]]:
-        return [results[0].tokens for results in self.pipe(prompts, max_new_tokens=new, min_new_tokens=new).generations]
+    def complete(self, prompts: list[str], new: int, **rules: Any) -> list[list[int]]:
+        out = self.pipe(prompts, max_new_tokens=new, min_new_tokens=new, **rules)
+        return [results[0].tokens for results in out.generations]
 
     def score(self, prompts: list[str], continuations: list[str]) -> list[float]:
         return [result.total_logprob for result in self.pipe.score(prompts, continuations)]
+
+
+class Baseline(Jaxgen):
+    def __init__(self, name: str) -> None:
+        use_baseline()
+        super().__init__(name)
 
 
 class Transformers:
@@ -65,18 +73,18 @@ class Transformers:
         device = "cuda" if torch.cuda.is_available() else "cpu"
         self.model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype="float32").to(device)
 
-    def _generate(self, inputs: Any, new: int) -> list[list[int]]:
+    def _generate(self, inputs: Any, new: int, **rules: Any) -> list[list[int]]:
         inputs = inputs.to(self.model.device)
-        return self.model.generate(**inputs, max_new_tokens=new, min_new_tokens=new, do_sample=False)[:, -new:].tolist()
+        return self.model.generate(**inputs, max_new_tokens=new, min_new_tokens=new, **rules)[:, -new:].tolist()
 
     def answer(self, chat: list[dict[str, str]], new: int, *, goes_on: bool) -> str:
         inputs = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
         return self.tokenizer.decode(self._generate(inputs, new)[0], skip_special_tokens=True)
 
-    def complete(self, prompts: list[str], new: int) -> list[list[int]]:
+    def complete(self, prompts: list[str], new: int, **rules: Any) -> list[list[int]]:
         batches = (prompts[start : start + _BATCH] for start in range(0, len(prompts), _BATCH))
         inputs = (self.tokenizer(batch, padding=True, return_tensors="pt") for batch in batches)
-        return [row for batch in inputs for row in self._generate(batch, new)]
+        return [row for batch in inputs for row in self._generate(batch, new, **rules)]
 
     def score(self, prompts: list[str], continuations: list[str]) -> list[float]:
         totals = []
@@ -89,7 +97,7 @@ class Transformers:
 
 
 Engine = type[Jaxgen] | type[Transformers]
-ENGINES: dict[str, Engine] = {"jaxgen": Jaxgen, "transformers": Transformers}
+ENGINES: dict[str, Engine] = {"jaxgen": Jaxgen, "baseline": Baseline, "transformers": Transformers}
 
 _WORDS = re.findall(r"\b[a-z]+\b", topics["execmodel"] + topics["types"])  # Nearly all are one token each.
 _RANDOM = random.Random(0)
@@ -137,12 +145,31 @@ def choices(engine: Engine) -> tuple[Any, list[Any]]:
     return run, run.score([one for one in questions for _ in range(4)], [f" {_text(3)}" for _ in range(64)])
 
 
+_RULES: list[dict[str, Any]] = [
+    {},
+    {"repetition_penalty": 1.3},
+    {"no_repeat_ngram_size": 2},
+    {"bad_words_ids": [[260], [282, 260]]},
+    {"suppress_tokens": [28, 30], "repetition_penalty": 1.1},
+    {"do_sample": True, "temperature": 0.7, "top_k": 40},
+    {"do_sample": True, "top_p": 0.9, "top_k": 0},
+    {"do_sample": True, "min_p": 0.05, "top_k": 0},
+]
+
+
+def rules(engine: Engine) -> tuple[Any, list[Any]]:
+    """SmolLM2-135M: 24 new tokens for one prompt, under each of eight sets of rules"""
+    run, prompt = engine(CHAT_MODEL), _text(12)
+    results = [run.complete([prompt], 24, **each) for each in _RULES]
+    return run, [tokens for tokens, each in zip(results, _RULES, strict=True) if "do_sample" not in each]
+
+
 JOBS: dict[str, Callable[[Engine], tuple[Any, list[Any]]]] = {
-    job.__name__.replace("_", "-"): job for job in (script, chat, varied, few_shot, choices)
+    job.__name__.replace("_", "-"): job for job in (script, chat, varied, few_shot, choices, rules)
 }
 
 
-def compare(job: str, rounds: int) -> list[str]:
+def compare(job: str, peer: str, rounds: int) -> list[str]:
     """A row of the table. The engines take turns, and each is credited with its best run."""
     from huggingface_hub import snapshot_download
 
@@ -157,7 +184,7 @@ def compare(job: str, rounds: int) -> list[str]:
         seconds, output = timed(lambda: subprocess.check_output(command, env=environment))
         return seconds, json.loads(output)
 
-    turns = [[run(engine) for engine in ENGINES] for _ in range(rounds)]
+    turns = [[run(engine) for engine in ("jaxgen", peer)] for _ in range(rounds)]
     (ours, report), (theirs, reference) = (min(runs, key=lambda one: one[0]) for runs in zip(*turns, strict=True))
     pairs = list(zip(report["results"], reference["results"], strict=True))
     same = sum(math.isclose(a, b, rel_tol=1e-4) if isinstance(a, float) else a == b for a, b in pairs)
@@ -165,7 +192,9 @@ def compare(job: str, rounds: int) -> list[str]:
     return [job.capitalize(), str(JOBS[job].__doc__), *figures, f"{same} of {len(pairs)}"]
 
 
-HEADER = ["Job", "What it does", *ENGINES, "Ratio", "Compilations", "Equal results"]
+def header(peer: str) -> list[str]:
+    return ["Job", "What it does", "jaxgen", peer, "Ratio", "Compilations", "Equal results"]
+
 
 if __name__ == "__main__":
     used, results = JOBS[sys.argv[2]](ENGINES[sys.argv[1]])

@@ -8,6 +8,7 @@ from typing import Any
 Figures = list[dict[str, Any]]
 
 _RATIOS = [
+    ("jaxgen", "baseline"),
     ("jaxgen", "transformers"),
     ("jaxgen", "ctranslate2"),
     ("jaxgen-int8", "jaxgen"),

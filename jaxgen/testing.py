@@ -1,9 +1,10 @@
 """Checks that a model of your own follows the `decode.Model` protocol."""
 
+import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,8 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache
-from jaxgen._protocols.model import Model
+from jaxgen._protocols.model import UNCHANGED, Model
+from jaxgen.decode._engine.pages import Pool, merge, split
 from jaxgen.decode._request.inputs import checked_model
 from jaxgen.decode._scoring.score import score
 
@@ -20,6 +23,7 @@ __all__ = ["check_model"]
 
 _BATCH = 3
 _WIDTH = 3
+_PAGE = 4
 _LONGEST = 12
 _SHORTEST = 6
 _LONGEST_FOR_GRADIENTS = 64
@@ -42,7 +46,11 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
     | beams | After `Cache.follow`, each hypothesis continues from its parent. |
     | padding | Masked tokens, in a prompt, a source or a step, affect no other token's logits. |
     | row independence | A row's logits depend neither on the other rows' tokens nor on their lengths. |
-    | prefixes | Rows that `Cache.take` picks, and `Cache.place` puts in a larger cache, go on as before. |
+    | prefixes | Rows go on as before after `Cache.take`, `place` into a larger cache, and `share_prefix`. |
+    | rewind | If the cache can `rewind`, the tokens that it drops leave no trace. |
+    | length | Unless `rope_switch_length` is set, no logit depends on how long the text will be. |
+    | resizable cache | If that is set, the cache goes on after `with_more_slots`, and in the engine's pages. |
+    | optional methods | `call_compiled`, `call_layers`, `embeddings_for` and `lazy_fork` agree with `__call__`. |
     | gradients | The gradient of `score` is finite, with padding and at the end of the position table. |
 
     Args:
@@ -162,6 +170,65 @@ class _Trial:
             cache = _moved(self.empty(self.length, self.source), kept, rows)
             went_on = self.feed(cache, tokens[rows, None, half:], half)[0][:, 0]
             yield "prefixes", "after Cache.take and Cache.place, a row does not go on", went_on, expected[rows, half:]
+            cache = _shared(self.empty(self.length, self.source), kept, steps)
+            went_on = self.feed(cache, tokens[[0] * _BATCH, None, half:], half)[0][:, 0]
+            yield "prefixes", "after Cache.share_prefix, a row does not go on", went_on, expected[:1, half:]
+        for check, fault, went_on in self.declared():
+            yield check, fault, went_on, expected[:, half:]
+
+    def declared(self) -> Iterator[tuple[str, str, np.ndarray]]:
+        """The logits of each row's second half, by each of the optional means that the model offers."""
+        model, half, steps = self.model, self.half, self.length - self.half
+        prompts, rest = _Rows(self.tokens[:, :half], half), self.tokens[:, None, half:]
+
+        def prefilled(cache: Cache | None = None) -> Cache:
+            cache = self.empty(self.length, self.source) if cache is None else cache
+            return self.feed(cache, prompts.tokens[:, None], 0)[1]
+
+        def goes_on(cache: Cache) -> np.ndarray:
+            return self.feed(cache, rest, half)[0][:, 0]
+
+        with contextlib.suppress(TypeError):  # A cache that cannot go back says so.
+            _, cache = self.feed(_with_rewind_room(prefilled(), steps), self.draw(_BATCH, 1, steps), half)
+            yield "rewind", "tokens that Cache.rewind has dropped leave a trace", goes_on(_rewind(cache, half))
+        if model.rope_switch_length is None:
+            cache = self.empty(self.length, self.source).expect(jnp.full(_BATCH, model.max_positions or 2**20))
+            yield "length", "logits depend on the length of the text; set rope_switch_length", goes_on(prefilled(cache))
+        if model.resizable_cache:
+            cache = _grown(self.prefilled(prompts, self.source), steps)
+            yield "resizable cache", "after Cache.with_more_slots, a row does not go on", goes_on(cache)
+            yield "resizable cache", "in pages, a row does not go on", self.in_pages(prefilled())
+
+        def by(call: Callable[..., Tree], tokens: Any = rest, cache: Cache | None = None) -> np.ndarray:
+            positions = np.broadcast_to(np.arange(half, self.length, dtype=np.int32), rest.shape)
+            hidden = call(tokens, positions, np.ones(rest.shape, bool), prefilled() if cache is None else cache)
+            return _finite(_logits(model, hidden))[:, 0]
+
+        def compiled(*given: Any) -> Tree:
+            return model.call_compiled(*given, hidden=True)[0]
+
+        differs = "{} does not agree with __call__".format
+        yield "optional methods", differs("call_compiled"), by(compiled)
+        if model.hidden_state_widths is not None:
+            layers = functools.partial(model.call_layers_compiled, edit=UNCHANGED, layers=(-1,))
+            yield "optional methods", differs("call_layers"), by(lambda *given: layers(*given)[0][-1])
+        if model.lazy_fork is not None:
+            cache = model.lazy_fork(self.prefilled(prompts, self.source), 1, steps)
+            yield "optional methods", differs("lazy_fork"), by(compiled, cache=cache)
+        with contextlib.suppress(TypeError):  # A model that takes no embeddings says so.
+            yield "optional methods", differs("embeddings_for"), by(compiled, model.embeddings_for(jnp.asarray(rest)))
+
+    def in_pages(self, cache: Cache) -> np.ndarray:
+        """Feeds the second half as the engine would."""
+        (rest, layers), pool, rows = split(cache), Pool(_PAGE, _BATCH * 2 * self.length), range(_BATCH)
+        pool.reserve(dict.fromkeys(reversed(rows), self.length))
+        pool.write(layers, self.length, [(row, row) for row in rows])
+        table = pool.table.table({row: row for row in rows})
+        cache, logits = merge(rest, [pages.with_table(table) for pages in pool.layers]), []
+        for position in range(self.half, self.length):
+            step, cache = self.feed(cache, self.tokens[:, None, position, None], position)
+            logits.append(step[:, 0])
+        return np.concatenate(logits, axis=1)
 
     def bad_gradient(self) -> str | None:
         """The path of a weight whose gradient is not finite, if there is one."""
@@ -245,8 +312,7 @@ class _Trial:
             raise AssertionError(f"shapes: tokens of shape {tokens.shape} need logits of {shape}, got {logits.shape}")
         if len({jax.tree.structure(after), jax.tree.structure(cache)}) > 1 or _layout(after) != _layout(cache):
             raise AssertionError(f"shapes: a call turned the cache {_layout(cache)} into {_layout(after)}")
-        # A model may rule tokens out with -inf, which cannot be subtracted.
-        return np.where(np.isneginf(logits := np.asarray(logits)), 0, logits), after
+        return _finite(logits), after
 
     def draw(self, *shape: int, source: bool = False) -> np.ndarray:
         vocab_size = (source and self.model.source_vocab_size) or self.model.vocab_size
@@ -261,6 +327,11 @@ class _Trial:
         arrays = jax.tree.leaves((self.model, self.empty(self.length, self.source)))
         dtypes = {array.dtype for array in arrays if hasattr(array, "dtype")}
         return 0.05 if any(jnp.issubdtype(dtype, jnp.number) and dtype.itemsize < 4 for dtype in dtypes) else 1e-4
+
+
+def _finite(logits: Array) -> np.ndarray:
+    """A model may rule tokens out with -inf, which cannot be subtracted."""
+    return np.where(np.isneginf(values := np.asarray(logits)), 0, values)
 
 
 def _layout(cache: Cache) -> str:
@@ -291,3 +362,28 @@ def _follow(cache: Cache, parents: Array) -> Cache:
 @jax.jit
 def _moved(empty: Cache, cache: Cache, rows: Array) -> Cache:
     return empty.place(0, cache.take(rows))
+
+
+@functools.partial(jax.jit, static_argnums=2)
+def _shared(empty: Cache, cache: Cache, slots: int) -> Cache:
+    return cache.take(jnp.zeros(1, jnp.int32)).share_prefix(empty, slots)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _with_rewind_room(cache: Cache, tokens: int) -> Cache:
+    return cache.with_rewind_room(tokens)
+
+
+@jax.jit
+def _rewind(cache: Cache, length: int) -> Cache:
+    return cache.rewind(jnp.full(_BATCH, length, jnp.int32))
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _grown(cache: Cache, slots: int) -> Cache:
+    return cache.with_more_slots(slots)
+
+
+@jax.jit
+def _logits(model: Model, hidden: Tree) -> Array:
+    return model.logits(hidden).astype(jnp.float32)

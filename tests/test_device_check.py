@@ -19,7 +19,7 @@ def test_it_covers_every_architecture_and_strategy():
     assert {type(options.get("strategy")) for options in agreement.SEARCHES.values()} >= strategies - {decode.Strategy}
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama in bfloat16"])
+@pytest.mark.parametrize("name", ["gpt2", "llama in bfloat16", "Engine"])
 def test_a_faulty_device_is_noticed(name, monkeypatch):
     check, sound = agreement.checks()[name], agreement.on_device
     assert check().holds

@@ -41,6 +41,47 @@ class MisplacedTotal(Total):
         return self
 
 
+class UnsharedTotal(Total):
+    def share_prefix(self, empty, slots):
+        return empty
+
+
+class StubbornTotal(Total):
+    def rewind(self, lengths):
+        return self
+
+
+class ExpectantTotal(Total):
+    def expect(self, lengths):
+        return type(self)(self.value + (lengths[:, None, None] > 15))
+
+
+class SwellingTotal(Total):
+    def with_more_slots(self, slots):
+        return type(self)(2 * self.value)
+
+
+class Resizable(decode.ModelWrapper):
+    resizable_cache = True
+
+
+class Shifted(decode.ModelWrapper):
+    """It gives its cache other positions than it gets, which pages cannot follow."""
+
+    resizable_cache = True
+
+    def init_cache(self, batch, slots, encoded=None):
+        return self.model.init_cache(batch, slots + 8)
+
+    def __call__(self, tokens, positions, mask, cache):
+        return self.model(tokens, positions + 8, mask, cache)
+
+
+class Hasty(decode.ModelWrapper):
+    def call_compiled(self, tokens, positions, mask, cache, *, hidden):
+        return self.model(tokens, 0 * positions, mask, cache)
+
+
 class Dropping(nnx.Module, decode.Model):
     vocab_size = toys.VOCAB
 
@@ -129,6 +170,12 @@ BROKEN = {
     "first source's mask": (lambda: summer("first source's mask", decoder_start_token_id=0), "row independence"),
     "dropout": (Dropping, r"training mode: a Dropout .* call model\.eval\(\)"),
     "does not place": (lambda: summer(cache_type=MisplacedTotal), "prefixes"),
+    "does not share": (lambda: summer(cache_type=UnsharedTotal), "prefixes: after Cache.share_prefix"),
+    "does not rewind": (lambda: summer(cache_type=StubbornTotal), "rewind"),
+    "depends on the length": (lambda: summer(cache_type=ExpectantTotal), "length: .* set rope_switch_length"),
+    "cannot grow": (lambda: Resizable(summer(cache_type=SwellingTotal)), "resizable cache: after"),
+    "cannot be paged": (lambda: Shifted(toys.transformer(num_hidden_layers=1)), "resizable cache: in pages"),
+    "compiles something else": (lambda: Hasty(summer()), "optional methods: call_compiled"),
     "NaN gradient": (
         lambda: function(lambda table, ids: jnp.where(table[ids] < 0, table[ids], jnp.sqrt(table[ids]))),
         r"gradients: .* not finite in \.params",

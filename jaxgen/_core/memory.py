@@ -17,13 +17,13 @@ def size_of(tree: Tree) -> int:
 
 
 def require_memory(size: int, request: str) -> None:
-    if size > _capacity():
-        needed, present = (f"{amount / 2**30:,.1f} GiB" for amount in (size, _capacity()))
+    if size > device_memory():
+        needed, present = (f"{amount / 2**30:,.1f} GiB" for amount in (size, device_memory()))
         raise ValueError(f"{request} would need at least {needed} of memory, and there is {present}")
 
 
 @functools.cache
-def _capacity() -> float:
+def device_memory() -> float:
     """The memory of all devices together. It is an upper bound, so only a request that is sure to fail is refused."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
         return limit * jax.device_count()

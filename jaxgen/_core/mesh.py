@@ -48,7 +48,7 @@ def spec(mesh: Any, sizes: tuple[int, ...], axes: tuple[str | None, ...]) -> Par
     )
 
 
-def place(mesh: AbstractMesh | None, tree: T, *axes: str | None) -> T:
+def shard(mesh: AbstractMesh | None, tree: T, *axes: str | None) -> T:
     """Constrains the leading dimensions of each leaf to these axes of the mesh, and replicates the others."""
     if mesh is None:
         return tree
@@ -59,7 +59,7 @@ def place(mesh: AbstractMesh | None, tree: T, *axes: str | None) -> T:
 
 def replicated(tree: T) -> T:
     """Puts a result on every device, so that every host can read it."""
-    return place(mesh_of(tree), tree)
+    return shard(mesh_of(tree), tree)
 
 
 def rows_for(mesh: AbstractMesh | None, batch: int) -> int:
@@ -79,3 +79,9 @@ def varying_like(tree: T, *others: Tree) -> T:
     if not (varying := axes(others)):
         return tree
     return jax.tree.map(lambda x: jax.lax.pcast(x, tuple(varying - axes(x)), to="varying"), tree)
+
+
+def spans_hosts(model: Tree) -> bool:
+    """Whether other processes hold some of the weights, so that all must run the same programs on the same input."""
+    weights = jax.tree.leaves(model) if jax.process_count() > 1 else ()
+    return any(isinstance(leaf, jax.Array) and not leaf.is_fully_addressable for leaf in weights)

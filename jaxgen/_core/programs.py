@@ -2,23 +2,24 @@
 
 import collections
 import contextlib
-import functools
+import os
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import AxisType
 
 T = TypeVar("T")
 
-_LEAST_COST = 40
-_BUDGET = 6000
-"""A program's machine code grows with the arrays that it takes, so each costs their number, and `_LEAST_COST` more.
+_LEAST_COST = 1000
+_BUDGET = 300_000
+"""A program's machine code grows with the operations in its trace, so it costs their number, and `_LEAST_COST` more.
 
-That keeps about twenty loops of a 30-layer model, or a hundred small programs. Such a loop holds up to a thousand
-memory maps, of the 65,530 that Linux allows a process.
+The default keeps about twenty passes of a 30-layer model, or a few hundred small programs. Such a pass holds up to a
+thousand memory maps, of the 65,530 that Linux allows a process.
 """
 
 
@@ -27,28 +28,51 @@ def is_tracing() -> bool:
     return isinstance(jax.device_put(np.int32(0)), jax.core.Tracer)
 
 
+def _budget() -> int:
+    if not (text := os.environ.get("JAXGEN_PROGRAM_BUDGET") or str(_BUDGET)).isdecimal():
+        raise ValueError(f"JAXGEN_PROGRAM_BUDGET must be a whole number of operations, such as {_BUDGET}; got {text!r}")
+    return int(text)
+
+
 class _Kept:
     """Jitted functions that each serve one set of shapes. The least recently used are dropped."""
 
     def __init__(self) -> None:
         self._entries: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()
-        self._cost, self._lock = 0, threading.Lock()
+        self._lock = threading.Lock()
 
-    def get(self, key: Hashable, arrays: int, make: Callable[[], Any]) -> Any:
+    def get(self, key: Hashable) -> Any:
         with self._lock:
-            if (entry := self._entries.pop(key, None)) is None:
-                entry = make(), _LEAST_COST + arrays
-                self._cost += entry[1]
-            while self._entries and self._cost > _BUDGET:
-                dropped, cost = self._entries.popitem(last=False)[1]
-                dropped.clear_cache()
-                self._cost -= cost
-            self._entries[key] = entry
+            if (entry := self._entries.get(key)) is None:
+                return None
+            self._entries.move_to_end(key)
             return entry[0]
 
+    def add(self, key: Hashable, jitted: Any, cost: int) -> None:
+        with self._lock:
+            excess = cost + sum(kept for _, kept in self._entries.values()) - _budget()
+            while self._entries and excess > 0:
+                dropped, freed = self._entries.popitem(last=False)[1]
+                dropped.clear_cache()
+                excess -= freed
+            self._entries[key] = jitted, cost
 
-# Those that are only traced, as part of another program, must not push out those that were compiled.
+
+# Functions that are only traced, as part of another program, must not push out those that were compiled.
 _COMPILED, _TRACED = _Kept(), _Kept()
+
+
+class _Key:
+    """What a compiled form depends on. It is hashed once, since it describes every weight of a model."""
+
+    def __init__(self, *parts: object) -> None:
+        self._parts, self._hash = parts, hash(parts)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Key) and self._parts == other._parts
 
 
 class Program(Generic[T]):
@@ -56,29 +80,35 @@ class Program(Generic[T]):
 
     Args:
         function: What to compile.
-        donate: The place of an argument whose memory the results may take over.
+        donate: The index of an argument whose memory the results may take over.
     """
 
     def __init__(self, function: Callable[..., T], donate: int | None = None) -> None:
         self._function, self._donate = function, donate
 
     def __call__(self, *arguments: object, **static: Hashable) -> T:
-        jitted, leaves = self._form(arguments, static)
         with _automatic_axes():
+            jitted, leaves = self._form(arguments, static)
             return jitted(*leaves)
 
-    def trace(self, *arguments: object, **static: Hashable) -> None:
-        """Raises what a call would raise, and compiles nothing. That call does not trace again."""
-        jitted, leaves = self._form(arguments, static)
+    def trace(self, *arguments: object, **static: Hashable) -> T:
+        """The shapes of the results. It raises what a call would raise, and compiles nothing."""
         with _automatic_axes():
-            jitted.trace(*leaves)
+            jitted, leaves = self._form(arguments, static)
+            return jitted.eval_shape(*leaves)
 
     def _form(self, arguments: tuple[object, ...], static: dict[str, Any]) -> tuple[Any, tuple[list[Any], ...]]:
         leaves, structures = zip(*map(jax.tree.flatten, arguments), strict=True)
         shapes = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for part in leaves for x in part)
-        key: Any = self, structures, shapes, tuple(static.items())
-        kept = _TRACED if is_tracing() else _COMPILED
-        return kept.get(key, len(shapes), functools.partial(self._jit, structures, static)), leaves
+        key = _Key(self, structures, shapes, tuple(static.items()))
+        if (jitted := _COMPILED.get(key)) is not None:
+            return jitted, leaves
+        if not is_tracing():
+            jitted = self._jit(structures, static)
+            _COMPILED.add(key, jitted, _LEAST_COST + _operations(jitted.trace(*leaves).jaxpr.jaxpr, {}))
+        elif (jitted := _TRACED.get(key)) is None:
+            _TRACED.add(key, jitted := self._jit(structures, static), _LEAST_COST)
+        return jitted, leaves
 
     def _jit(self, structures: tuple[Any, ...], static: dict[str, Any]) -> Any:
         """A new function object, since JAX's caches let go of a program along with its function."""
@@ -89,6 +119,14 @@ class Program(Generic[T]):
 
         flat.__name__ = flat.__qualname__ = function.__name__
         return jax.jit(flat, donate_argnums=self._donate)
+
+
+def _operations(jaxpr: Jaxpr, counted: dict[int, int]) -> int:
+    """How many operations a trace has once its calls are inlined. `counted` holds the parts seen so far."""
+    if id(jaxpr) not in counted:
+        inner = (part for equation in jaxpr.eqns for part in jaxprs_in_params(equation.params))
+        counted[id(jaxpr)] = len(jaxpr.eqns) + sum(_operations(part, counted) for part in inner)
+    return counted[id(jaxpr)]
 
 
 @contextlib.contextmanager

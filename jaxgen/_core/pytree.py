@@ -2,14 +2,16 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any, Self, TypeAlias, TypeVar, dataclass_transform
+from collections.abc import Callable, Iterable, Mapping
+from types import MappingProxyType
+from typing import Any, Self, TypeAlias, TypeVar, cast, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxgen._core.arguments import is_traced, numpy_for
 from jaxgen._core.types import Tensor, Tree
 
 T = TypeVar("T")
@@ -29,11 +31,14 @@ def converted(convert: Converter, *, default: object = dataclasses.MISSING) -> A
     return dataclasses.field(default=default, metadata={"convert": convert})
 
 
-def _convert_first(cls: type) -> None:
-    """Runs the converters that a class declares before its `__post_init__`."""
+def _convert_first(cls: Any) -> None:
+    """Makes the constructor run the converters of a class's fields before its `__post_init__`."""
     declared = {name: field for name, field in vars(cls).items() if isinstance(field, dataclasses.Field)}
+    if "__post_init__" in vars(cls):
+        cls._after_converters = cls.__post_init__
     if not (converters := {name: f.metadata["convert"] for name, f in declared.items() if f.metadata.get("convert")}):
         return
+    cls._converters = {**cls._converters, **converters}
     then = getattr(cls, "__post_init__", lambda self: None)
 
     def post_init(self: object) -> None:
@@ -41,12 +46,16 @@ def _convert_first(cls: type) -> None:
             object.__setattr__(self, name, convert(name, getattr(self, name)))
         then(self)
 
-    cls.__post_init__ = post_init  # type: ignore[attr-defined]
+    cls.__post_init__ = post_init
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, converted, dataclasses.field))
 class PyTree:
     """Makes each subclass a frozen dataclass whose fields are pytree children, unless they are `static`."""
+
+    # Not annotated, which would make them fields.
+    _converters = cast(Mapping[str, Converter], MappingProxyType({}))
+    _after_converters = cast(Any, None)
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
@@ -71,11 +80,19 @@ class PyTree:
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
 
     def replace(self, **changes: Any) -> Self:
-        """Returns a copy with the given fields changed."""
+        """Returns a copy with the given fields changed. They are converted and checked as by the constructor."""
         if unknown := changes.keys() - vars(self).keys():
             raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}")
         changed = copy.copy(self)
         vars(changed).update(changes)
+        for name in changes.keys() & self._converters.keys():
+            vars(changed)[name] = self._converters[name](name, changes[name])
+        if self._after_converters is not None and not is_traced(changed):
+            # The other arguments of the constructor have been through `__post_init__`, and must not change twice.
+            fields = dataclasses.fields(cast(Any, self))
+            same = {field.name: vars(self)[field.name] for field in fields if field.init and field.name not in changes}
+            changed._after_converters()
+            vars(changed).update(same)
         return changed
 
 
@@ -101,6 +118,21 @@ def expand_to(array: Tensor, rank: int) -> Any:
 def first(count: Tensor, width: int) -> Any:
     """The mask of each row's first `count` slots. It is a NumPy array if `count` is one."""
     return count[..., None] > (np if isinstance(count, np.ndarray) else jnp).arange(width)
+
+
+def take_rows(tree: T, rows: Int[Tensor, "..."]) -> T:
+    """Gathers along the first axis of every leaf."""
+    return jax.tree.map(lambda leaf: jnp.take(leaf, rows, axis=0, mode="clip"), tree)
+
+
+def pad_rows(tree: T, rows: int) -> T:
+    """Appends rows of zeros to every leaf, up to so many."""
+
+    def padded(leaf: Tensor) -> Tensor:
+        widths = [(0, rows - len(leaf))] + [(0, 0)] * (leaf.ndim - 1)
+        return leaf if len(leaf) == rows else numpy_for(leaf).pad(leaf, widths)
+
+    return jax.tree.map(padded, tree)
 
 
 def where_rows(condition: Bool[Array, "..."], chosen: T, other: T) -> T:

@@ -1,7 +1,7 @@
 """What the loop asks of a model's cache."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,9 @@ class Cache(PyTree):
     recurrent state, and hand the work on to any cache among the fields, also in tuples, lists and dicts. So a subclass
     that holds only those needs nothing but its fields.
 
+    Attributes:
+        is_pageable: Whether the class defines `to_pages`.
+
     Example:
         ```python
         class Hybrid(decode.Cache):
@@ -25,6 +28,8 @@ class Cache(PyTree):
             state: jax.Array  # [batch, n, width]
         ```
     """
+
+    is_pageable: ClassVar[bool] = False
 
     def fork(self, width: int, slots: int, reorders: bool) -> "Cache":
         """Turns the cache of the prompts (`n` = 1) into that of `width` hypotheses per prompt.
@@ -60,32 +65,50 @@ class Cache(PyTree):
         return _each(lambda part, new: part.place(row, new), lambda x, new: place_rows(x, row, new), self, other)
 
     def expect(self, lengths: Int[Array, " batch"]) -> Self:
-        """Is told how long each prompt is before any of it is fed, for a model whose positions depend on that."""
+        """Gets the length of each prompt before the prefill, for a model whose position encoding depends on it."""
         return _each(lambda part: part.expect(lengths), lambda x: x, self)
 
-    def share_prefix(self, roomy: Self, slots: int) -> Self:
-        """Makes this cache of one row the start of every row of `roomy`, an empty cache with `slots` more slots."""
+    def share_prefix(self, empty: Self, slots: int) -> Self:
+        """Makes this cache of one row the start of every row of `empty`, a new cache with `slots` more slots.
 
-        def repeated(part: Tree, empty: Tree) -> Any:
-            return jax.tree.map(lambda x: jnp.repeat(x, len(jax.tree.leaves(empty)[0]), axis=0), part)
+        By default each row gets a copy. A cache that overrides this can hold the start once.
+        """
+
+        def repeated(part: Tree, like: Tree) -> Any:
+            return jax.tree.map(lambda x: jnp.repeat(x, len(jax.tree.leaves(like)[0]), axis=0), part)
 
         if not any(isinstance(part, Cache) for part in _parts(self)):
-            return roomy.place(0, repeated(self, roomy))
+            return empty.place(0, repeated(self, empty))
         return _each(
-            lambda part, empty: part.share_prefix(empty, slots),
-            lambda x, empty: place_rows(empty, 0, repeated(x, empty)),
+            lambda part, like: part.share_prefix(like, slots),
+            lambda x, like: place_rows(like, 0, repeated(x, like)),
             self,
-            roomy,
+            empty,
         )
 
     def with_rewind_room(self, tokens: int) -> Self:
-        """Has a cache that forgets old tokens keep enough of them to `rewind` by so many."""
+        """Makes a cache that forgets old tokens keep enough of them to `rewind` by so many. Others stay as they are."""
         return _each(lambda part: part.with_rewind_room(tokens), lambda x: x, self)
 
     def rewind_limit(self) -> Int[Array, " #batch"]:
-        """The least length that `rewind` can go back to."""
+        """The shortest length above 0 that `rewind` can go back to; 0 for a cache that forgets nothing."""
         limits = [part.rewind_limit() for part in _parts(self) if isinstance(part, Cache)]
         return jnp.stack(jnp.broadcast_arrays(jnp.zeros(1, jnp.int32), *limits)).max(axis=0)
+
+    def with_more_slots(self, slots: int) -> Self:
+        """Gives each hypothesis room for so many more tokens. It is called only if `Model.resizable_cache` is set.
+
+        By default, arrays are taken to have a fixed size, as a recurrent state has.
+        """
+        return _each(lambda part: part.with_more_slots(slots), lambda x: x, self)
+
+    def to_pages(self, size: int) -> Any:
+        """If `is_pageable`: the slots of each row in turn, cut into pages of `size`, for the engine.
+
+        The result is a cache that the model can use in place of this one, with a page on each index of its first axis.
+        Besides `take` it has the methods of `FullCache`'s own: `put`, `with_table` and `to_row`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} sets is_pageable, so it must define to_pages")
 
 
 def _parts(cache: Cache) -> list[Any]:
@@ -100,3 +123,15 @@ def _each(of_cache: Callable[..., Any], of_array: Callable[..., Any], cache: Cac
         *others,
         is_leaf=lambda part: isinstance(part, Cache) and part is not cache,
     )
+
+
+def widened(cache: Cache, *others: Cache) -> Cache:
+    """`cache`, with as many slots as any of the others has, so that their rows can be placed in it."""
+
+    def room(leaf: Array, *alike: Array) -> Array:
+        shape = (len(leaf), *map(max, zip(*(x.shape[1:] for x in (leaf, *alike)), strict=True)))
+        return leaf if shape == leaf.shape else jnp.zeros(shape, leaf.dtype)
+
+    larger = jax.tree.map(room, cache, *others)
+    is_same = all(a is b for a, b in zip(jax.tree.leaves(larger), jax.tree.leaves(cache), strict=True))
+    return cache if is_same else larger.place(0, cache)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import jax
 from jaxtyping import Array, Bool, Float, Int
@@ -19,19 +19,42 @@ Edit: TypeAlias = Callable[[Array, Any], Array]
 UNCHANGED: Edit = jax.tree_util.Partial(lambda hidden, layer: hidden)
 
 
+class _OfInnerModels:
+    """The default of an attribute that a model shares with the models among its fields, unless it sets its own."""
+
+    def __init__(self, combine: Callable[[list[Any]], Any], default: Any) -> None:
+        self._combine, self._default = combine, default
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, model: "Model | None", owner: type) -> Any:
+        parts = jax.tree.leaves(model, is_leaf=lambda part: isinstance(part, Model) and part is not model)
+        values = [getattr(part, self._name) for part in parts if isinstance(part, Model) and part is not model]
+        values = [value for value in values if value is not None]
+        return self._combine(values) if values else self._default
+
+
 class Model:
     """The protocol of a model: a pytree whose leaves are its weights. Subclass it, and write three methods.
 
     Attributes:
         vocab_size: The width of the logits.
         eos_token_id: The default end id or ids.
-        pad_token_id: The default filler past a row's end.
+        pad_token_id: The default padding past a row's end.
         max_positions: The size of the position table. Going past it is an error.
         trained_positions: For a model with no table, the length it was trained on. Going past it warns.
         decoder_start_token_id: The token that an encoder-decoder's output starts from. `None` for a decoder.
         source_vocab_size: The encoder's vocabulary, if it is not the decoder's.
         generation_config: The checkpoint's own generation settings.
         hidden_state_widths: For a model that defines `call_layers`, the width of each state that it returns.
+        computes_empty_slots: Set it if an empty slot of the cache costs a step as much as a token. Such a model gets
+            the least padding.
+        resizable_cache: Set it if `Cache.with_more_slots` suits the cache, and its attention caches get the `positions`
+            and rows that the model gets. The cache then grows with the tokens, and the engine keeps it in pages.
+        rope_switch_length: The length past which the encoding of every position depends on the length of the text, as
+            with LongRoPE. Longer prompts share no prefix. By default, that of the models among its fields.
+        rope_is_dynamic: Whether that encoding goes on changing with the length. The default is found likewise.
 
     Example:
         ```python
@@ -65,9 +88,10 @@ class Model:
     generation_config: Mapping[str, Any] = MappingProxyType({})
     hidden_state_widths: tuple[int, ...] | None = None
 
-    computes_empty_slots: ClassVar[bool] = False  # Whether an empty slot of the cache costs a step as much as a token.
-    rope_switch_length: int | None = None  # The length past which all positions are rotated in another way.
-    rope_is_dynamic: bool = False  # Whether that way goes on changing with the length.
+    computes_empty_slots: bool = False
+    resizable_cache: bool = False
+    rope_switch_length: int | None = _OfInnerModels(min, None)  # type: ignore[assignment]
+    rope_is_dynamic: bool = _OfInnerModels(any, False)  # type: ignore[assignment]
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -75,7 +99,7 @@ class Model:
         return self.decoder_start_token_id is not None
 
     def encode(self, source: Tree, mask: Array | None) -> Tree:
-        """Encoder-decoders only: reads the source once. The result is handed to `init_cache`.
+        """Encoder-decoders only: encodes the source once. The result is handed to `init_cache`.
 
         `source` is right-padded `[batch, length]` ids, and `mask` marks the real ones. If the call had `source=`, it is
         that pytree, and `mask` is `None`.
@@ -131,36 +155,44 @@ class Model:
 
     @property
     def own_prefixes(self) -> "list[tuple[Model, Array]]":
-        """The parts of this model that have read something before position 0, and how many tokens in each row."""
+        """The inner models that hold a prefix of their own before position 0, each with its length in every row.
+
+        Those tokens are counted against the inner model's position table. By default there are none.
+        """
         return []
 
     @property
     def cache_owner(self) -> Tree:
-        """The weights whose shapes tell whether a prefix fits this model."""
+        """The weights whose shapes a prefix is checked against: by default, all of this model's."""
         return self
-
-    # The passes over many tokens call these, so that a model may run them as several small programs.
 
     def call_compiled(
         self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
     ) -> tuple[Tree, Cache]:
-        """`__call__`, compiled. It uses up the cache that it is given, and returns hidden states only if asked to."""
+        """`__call__` as compiled programs, which may take over the memory of `cache`. Prefill and scoring call it.
+
+        By default it is one program. Override it to compile one block for all layers. Without `hidden`, the hidden
+        states are not needed, and may be `None`.
+        """
         return _call(self, tokens, positions, mask, cache, hidden=hidden)
 
     def call_layers_compiled(
         self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit, *, layers: tuple[int, ...]
     ) -> tuple[dict[int, Array], Cache]:
-        """`call_layers`, compiled, for some of the layers. It uses up the cache that it is given."""
+        """The same for `call_layers`. It returns only the states of `layers`, by those numbers."""
         return _call_layers(self, tokens, positions, mask, cache, edit, layers=layers)
+
+    def encode_compiled(self, source: Tree, mask: Array | None) -> Tree:
+        """The same for `encode`."""
+        return _encode(self, source, mask)
 
     @property
     def lazy_fork(self) -> Callable[[OwnCache, int, int], Cache] | None:
-        """From a cache, a width and slots to a stand-in for the fork, which serves one last pass in less memory."""
-        return None
+        """Optional, to save memory in `score`: a function `(cache, width, slots)` to call in place of `Cache.fork`.
 
-    def encode_compiled(self, source: Tree, mask: Array | None) -> Tree:
-        """`encode`, compiled."""
-        return _encode(self, source, mask)
+        Its result serves one pass and is then dropped, so each layer can make its part only while it runs.
+        """
+        return None
 
 
 def require_layers(model: Model, need: str) -> tuple[int, ...]:
@@ -173,21 +205,21 @@ def require_layers(model: Model, need: str) -> tuple[int, ...]:
     return tuple(model.hidden_state_widths)
 
 
-def _read_tokens(
+def _call_model(
     model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache, *, hidden: bool
 ) -> tuple[Array | None, Cache]:
     states, cache = model(tokens, positions, mask, cache)
     return states if hidden else None, cache
 
 
-def _read_some_layers(
+def _call_some_layers(
     model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache, edit: Edit, *, layers: tuple[int, ...]
 ) -> tuple[dict[int, Array], Cache]:
     states, cache = model.call_layers(tokens, positions, mask, cache, edit)
     return {layer: states[layer] for layer in layers}, cache
 
 
-_call, _call_layers = Program(_read_tokens, donate=4), Program(_read_some_layers, donate=4)
+_call, _call_layers = Program(_call_model, donate=4), Program(_call_some_layers, donate=4)
 
 
 @Program

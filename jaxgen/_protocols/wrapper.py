@@ -1,21 +1,38 @@
 """The base of models that are made from another model."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from jaxtyping import Array
 
 from jaxgen._core.pytree import PyTree
-from jaxgen._core.types import Tree
+from jaxgen._core.types import OwnCache, Tree
 from jaxgen._protocols.cache import Cache
-from jaxgen._protocols.model import Model
+from jaxgen._protocols.model import Edit, Model
 
 
 def _of_model(name: str) -> Any:
     return property(lambda self: getattr(self.model, name))
 
 
-class Wrapper(PyTree, Model):
-    """Has the settings, the cache and the head of `model`. A subclass defines `__call__`."""
+class ModelWrapper(PyTree, Model):
+    """A model that behaves as `model` does, but for what a subclass overrides. It is a frozen dataclass and a pytree.
+
+    A subclass that overrides `__call__` offers no hidden states or embeddings, and has no `resizable_cache`, until it
+    declares those itself: the inner model's would bypass its change.
+
+    Example:
+        ```python
+        class Cooler(decode.ModelWrapper):
+            factor: float
+
+            def logits(self, hidden):
+                return self.model.logits(hidden) * self.factor
+
+
+        out = decode.generate(Cooler(model, 2.0), [[464, 3139, 286]], max_new_tokens=8)
+        ```
+    """
 
     model: Model
 
@@ -27,10 +44,21 @@ class Wrapper(PyTree, Model):
     decoder_start_token_id = _of_model("decoder_start_token_id")
     source_vocab_size = _of_model("source_vocab_size")
     generation_config = _of_model("generation_config")
+    hidden_state_widths = _of_model("hidden_state_widths")
     computes_empty_slots = _of_model("computes_empty_slots")
+    resizable_cache = _of_model("resizable_cache")
     rope_switch_length = _of_model("rope_switch_length")
     rope_is_dynamic = _of_model("rope_is_dynamic")
+    own_prefixes = _of_model("own_prefixes")
     cache_owner = _of_model("cache_owner")
+    lazy_fork = _of_model("lazy_fork")
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for changed, bypassing in _BYPASSED_BY.items():
+            for name in bypassing if changed in vars(cls) else ():
+                if getattr(cls, name) is getattr(ModelWrapper, name):
+                    setattr(cls, name, vars(Model)[name])
 
     def encode(self, source: Tree, mask: Array | None) -> Tree:
         return self.model.encode(source, mask)
@@ -41,8 +69,47 @@ class Wrapper(PyTree, Model):
     def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Cache:
         return self.model.init_cache(batch, slots, encoded)
 
+    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: OwnCache) -> tuple[Tree, Cache]:
+        return self.model(tokens, positions, mask, cache)
+
+    def call_compiled(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
+    ) -> tuple[Tree, Cache]:
+        return self.model.call_compiled(tokens, positions, mask, cache, hidden=hidden)
+
+    def call_layers(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit
+    ) -> tuple[Sequence[Array], Cache]:
+        return self.model.call_layers(tokens, positions, mask, cache, edit)
+
+    def call_layers_compiled(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit, *, layers: tuple[int, ...]
+    ) -> tuple[dict[int, Array], Cache]:
+        return self.model.call_layers_compiled(tokens, positions, mask, cache, edit, layers=layers)
+
+    def embeddings_for(self, tokens: Array) -> Array:
+        return self.model.embeddings_for(tokens)
+
     def logits(self, hidden: Tree) -> Array:
         return self.model.logits(hidden)
 
     def lens(self, hidden: Array) -> Array:
         return self.model.lens(hidden)
+
+
+_BYPASSED_BY = {
+    "__call__": (
+        "call_compiled",
+        "call_layers",
+        "call_layers_compiled",
+        "embeddings_for",
+        "hidden_state_widths",
+        "lazy_fork",
+        "resizable_cache",
+    ),
+    "call_layers": ("call_layers_compiled", "lazy_fork"),
+    "logits": ("lens",),
+    "encode": ("encode_compiled",),
+    "init_cache": ("lazy_fork", "resizable_cache"),
+}
+"""If a subclass overrides a method, the members that would skip it go back to the defaults of `Model`."""

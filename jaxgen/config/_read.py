@@ -33,11 +33,11 @@ def read_config(config: Any, *, of_checkpoint: bool = False, excused: Collection
         if name in ignored or str(name).startswith("_") or (name in excused and name not in KNOWN):
             continue
         if name not in KNOWN and not of_checkpoint:
-            raise ValueError(f"{origin} has the unknown field {name!r}{_suggestion(name)}")
+            raise ValueError(f"{origin} has the unknown field {name!r}{suggestion(name)}")
         if value is None:
             continue
         if name not in KNOWN:
-            warn(f"{origin} has the unknown field {name!r}, which is ignored{_suggestion(name)}")
+            warn(f"{origin} has the unknown field {name!r}, which is ignored{suggestion(name)}")
             continue
         try:
             fields[name] = SUPPORTED[name][0](value) if name in SUPPORTED else value
@@ -54,8 +54,8 @@ def _config_file(given: str | os.PathLike[str]) -> Path:
     return path
 
 
-def _suggestion(name: object) -> str:
-    matches = difflib.get_close_matches(str(name).lower(), KNOWN, 1)
+def suggestion(name: object, known: Collection[str] = KNOWN) -> str:
+    matches = difflib.get_close_matches(str(name).lower(), known, 1)
     return f"; did you mean {matches[0]!r}?" if matches else ""
 
 

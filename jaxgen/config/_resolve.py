@@ -6,7 +6,7 @@ from typing import Any
 from jaxgen._core.arguments import check_in_vocabulary, token_ids, whole_number
 from jaxgen._protocols.model import Model
 from jaxgen.config._build import build_chain, build_strategy, warn_of_unused
-from jaxgen.config._fields import DEFAULTS
+from jaxgen.config._fields import DEFAULTS, LENGTHS
 from jaxgen.config._read import read_config, refuse_unsupported, showing_through
 from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._base import Transform, as_transform
@@ -20,6 +20,7 @@ class Resolved:
     transform: Transform
     max_new_tokens: int | None
     max_length: int | None
+    length_is_checkpoints: bool
     eos_token_ids: tuple[int, ...]
     pad_token_id: int
     decoder_start_token_id: int | None
@@ -58,6 +59,7 @@ def resolve(
                 "stop_when=jaxgen.text.stop_strings(tokenizer, strings)"
             )
 
+    length_is_checkpoints = max_new_tokens is None and max_length is None and not given.keys() & set(LENGTHS)
     if max_new_tokens is None and max_length is None:
         max_new_tokens = fields["max_new_tokens"]
         max_length = fields["max_length"] if max_new_tokens is None else None
@@ -84,6 +86,7 @@ def resolve(
         transform=transform,
         max_new_tokens=None if max_new_tokens is None else whole_number("max_new_tokens", max_new_tokens, 0),
         max_length=None if max_length is None else whole_number("max_length", max_length, 1),
+        length_is_checkpoints=length_is_checkpoints,
         eos_token_ids=tuple(dict.fromkeys(ends)),
         pad_token_id=pad,
         decoder_start_token_id=given.get("decoder_start_token_id", model.decoder_start_token_id),

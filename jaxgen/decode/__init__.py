@@ -2,9 +2,11 @@
 
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
+from jaxgen._protocols.wrapper import ModelWrapper
 from jaxgen.decode._decoding.results import Generation, Step, StepInfo
-from jaxgen.decode._decoding.state import State
-from jaxgen.decode._generate import finalize, generate, init, step
+from jaxgen.decode._decoding.state import State, finalize
+from jaxgen.decode._engine.engine import Engine, Update
+from jaxgen.decode._generate import generate, init, step
 from jaxgen.decode._generate_many import generate_many
 from jaxgen.decode._prefilling.prefill import prefill
 from jaxgen.decode._request.drafts import Draft, DraftModel, PromptLookup
@@ -28,12 +30,14 @@ __all__ = [
     "DiverseBeam",
     "Draft",
     "DraftModel",
+    "Engine",
     "FinishReason",
     "Frontier",
     "Generation",
     "Greedy",
     "Hypotheses",
     "Model",
+    "ModelWrapper",
     "Particles",
     "Prefix",
     "PromptLookup",
@@ -45,6 +49,7 @@ __all__ = [
     "StochasticBeam",
     "Strategy",
     "Stream",
+    "Update",
     "finalize",
     "generate",
     "generate_many",

@@ -1,29 +1,32 @@
-"""`generate`, and the three functions that it is made of."""
+"""`generate`, and `init` and `step` for a loop of your own."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jaxtyping import Array
 from numpy.typing import ArrayLike
 
+from jaxgen._core.mesh import replicated
 from jaxgen._core.programs import Program
-from jaxgen._core.pytree import Flattened
 from jaxgen._core.types import Tree
 from jaxgen._protocols.model import Model
-from jaxgen.decode._decoding import loop as _loop
-from jaxgen.decode._decoding.results import Generation, StepInfo, trim
-from jaxgen.decode._decoding.state import State, prefix_of, start, start_traced
-from jaxgen.decode._prefilling.prefill import caught_up
+from jaxgen.decode._decoding.loop import Run, run_traced
+from jaxgen.decode._decoding.results import Generation, StepInfo
+from jaxgen.decode._decoding.start import start, start_traced
+from jaxgen.decode._decoding.state import State, results_of
+from jaxgen.decode._decoding.step import Carry, advance, when
+from jaxgen.decode._decoding.views import info_at, shown_search
 from jaxgen.decode._request.drafts import Draft
-from jaxgen.decode._request.inputs import checked_model
-from jaxgen.decode._request.plan import Plan
+from jaxgen.decode._request.inputs import Batch, checked_model
+from jaxgen.decode._request.plan import Plan, make_plan
 from jaxgen.decode._request.prefix import Prefix
-from jaxgen.decode._request.request import Request, make_request, split_arguments
+from jaxgen.decode._request.request import choose_layout, make_request, parse_call
 from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._base import TransformLike
-from jaxgen.transforms._context import UNLIMITED, Context
+from jaxgen.transforms._context import Context
 
 
 def generate(
@@ -52,9 +55,9 @@ def generate(
     negative_prompt_ids: ArrayLike | None = None,
     negative_prompt_attention_mask: ArrayLike | None = None,
 ) -> Generation:
-    """Generates for a batch of prompts in one compiled loop.
+    """Generates for a batch of prompts in one call.
 
-    It also works inside the caller's `jax.jit`, `jax.vmap` and `lax.scan`. No gradient flows through it.
+    Inside the caller's `jax.jit`, `jax.vmap` or `lax.scan` it is one compiled loop. No gradient flows through it.
 
     Args:
         model: From `jaxgen.load_model`, or any `Model`.
@@ -78,8 +81,8 @@ def generate(
         return_logits: Also return the whole distribution at each position, before or after the transforms.
         generation_config: A `transformers.GenerationConfig`, a dict, a JSON file or a folder. Arguments override it,
             and it overrides the checkpoint's. Without one, only the checkpoint's token ids are used.
-        prefix: What comes before `input_ids`, already read: one row for all prompts, or one for each. The result is
-            that of the joined prompts.
+        prefix: What comes before `input_ids`, already prefilled: one row for all prompts, or one for each. The result
+            is that of the joined prompts.
         return_prefix: Also return each prompt followed by each of its results, as `Generation.prefix`.
         capacity: The most tokens that a row will ever hold; by default the prefix's. With one result per prompt, the
             prefix that is returned then has the shapes of the one given.
@@ -101,46 +104,44 @@ def generate(
         print(out.tolist(), out.scores)
         ```
     """
-    arguments = {name: value for name, value in locals().items() if name not in ("model", "input_ids")}
-    model, plan, given = split_arguments(model, arguments)
-    return generate_planned(model, plan, input_ids, **given)
-
-
-def generate_planned(model: Model, plan: Plan, input_ids: ArrayLike, **given: Any) -> Generation:
-    """`generate`, for a checked model and its plan. It takes the other arguments, which belong to the prompts."""
-    request = make_request(model, plan, input_ids, **given)
-    if request.is_traced:  # The same program serves every budget of a bucket.
-        state = _run_traced(model, plan.for_device, request.replace(steps=0)).replace(_steps=request.steps)
-    else:
-        state = _run_to_end(model, plan.for_device, request)
-    return results_of(model, state)
-
-
-def _run_to_end(model: Model, plan: Plan, request: Request) -> State:
-    state = start(model, plan, request)
-    model, plan = jax.lax.stop_gradient((model, plan)) if request.is_traced else (model, plan)
-    progress, memory = _loop.run(
-        Flattened.of(model),
-        plan,
-        state._progress,
-        state._memory,
-        np.int32(UNLIMITED),
-        np.zeros(request.sizes.rows, bool),
+    model = checked_model(model)
+    plan = make_plan(
+        model,
+        max_new_tokens=max_new_tokens,
+        max_length=max_length,
+        strategy=strategy,
+        transform=transform,
+        stop_when=stop_when,
+        draft=draft,
+        eos_token_id=eos_token_id,
+        pad_token_id=pad_token_id,
+        top_logprobs=top_logprobs,
+        return_logits=return_logits,
+        return_hidden=return_hidden,
+        generation_config=generation_config,
     )
-    return state.replace(_progress=progress, _memory=memory if request.return_prefix else None)
-
-
-_run_traced = Program(_run_to_end)
-
-
-def results_of(model: Model, state: State) -> Generation:
-    """`finalize`, with the model at hand to read the results that a prefix lacks."""
-    results = finalize(state)
-    return results if results.prefix is None else results.replace(prefix=caught_up(model, results.prefix))
+    batch = Batch(
+        input_ids=input_ids,
+        attention_mask=attention_mask,
+        prefix=prefix,
+        source=source,
+        decoder_input_ids=decoder_input_ids,
+        key=key,
+        capacity=capacity,
+        return_prefix=return_prefix,
+        negative_prompt_ids=negative_prompt_ids,
+        negative_prompt_attention_mask=negative_prompt_attention_mask,
+    )
+    request = make_request(model, plan, batch)
+    layout = choose_layout(model, plan, request)
+    if request.is_traced:  # Without `steps`, the same program serves every budget of a bucket.
+        state = run_traced(model, plan.for_device, request.replace(steps=0), layout=layout)
+        return results_of(model, state.replace(_steps=request.steps))
+    return results_of(model, Run(model, plan.for_device, request, layout).to_end())
 
 
 def init(model: Model, input_ids: Any = None, **arguments: Any) -> State:
-    """Reads the prompts, and returns the state before the first token. Takes the arguments of `generate`.
+    """Prefills the prompts, and returns the state before the first token. Takes the arguments of `generate`.
 
     Example:
         ```python
@@ -149,10 +150,10 @@ def init(model: Model, input_ids: Any = None, **arguments: Any) -> State:
         print(infos.tokens, decode.finalize(state).tolist())
         ```
     """
-    model, plan, given = split_arguments(model, arguments)
-    request = make_request(model, plan, input_ids, **given, is_stepped=True)
-    begin = start_traced if request.is_traced else start
-    return begin(model, plan.for_device, request.replace(steps=0)).replace(_steps=request.steps)
+    model, plan, batch = parse_call(model, input_ids, arguments)
+    request = make_request(model, plan, batch)
+    begin, layout = start_traced if request.is_traced else start, choose_layout(model, plan, request, is_stepped=True)
+    return begin(model, plan.for_device, request.replace(steps=0), layout=layout).replace(_steps=request.steps)
 
 
 def step(model: Model, state: State) -> tuple[State, StepInfo]:
@@ -160,12 +161,20 @@ def step(model: Model, state: State) -> tuple[State, StepInfo]:
 
     Shapes stay the same and the old state stays usable. Once `state.done`, a step changes no result.
     """
-    model = checked_model(model)
-    (progress, memory), info = _loop.step(model, state._plan, state._progress, state._memory, batch=state._batch)
+    carry = state._progress, state._memory
+    (progress, memory), info = _step(checked_model(model), state._plan, carry, batch=state._batch)
     return state.replace(_progress=progress, _memory=memory), info
 
 
-def finalize(state: State) -> Generation:
-    """Returns the results so far. Hypotheses that are still running end with `LENGTH`."""
-    results = trim(_loop.finish(state._plan, state._progress), state._batch, state._steps)
-    return results.replace(prefix=prefix_of(state, results))
+@Program
+def _step(model: Model, plan: Plan, carry: Carry, *, batch: int) -> tuple[Carry, StepInfo]:
+    """Hands out the next position, and advances if some prompt has not reached it."""
+    index, search = carry[0].shown, carry[0].search
+    if plan.draft is None:
+        progress, memory = advance(model, plan, carry)
+    else:
+        lags = (search.active & (search.steps <= index)).any()
+        progress, memory = when(lags, functools.partial(advance, model, plan), carry)
+    progress = progress.replace(shown=jnp.minimum(index + 1, progress.search.steps))
+    info = info_at(plan, shown_search(plan, progress), index)
+    return (progress, memory), replicated(jax.tree.map(lambda field: field[:batch], info))

@@ -9,26 +9,27 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
-from jaxgen._core.mesh import replicated
+from jaxgen._core.mesh import DATA, mesh_of, replicated, shard
 from jaxgen._core.programs import Program
-from jaxgen._core.pytree import Flattened, PyTree, first, where_rows
+from jaxgen._core.pytree import PyTree, first, pad_rows, where_rows
 from jaxgen._protocols.model import Model
-from jaxgen.decode._decoding import loop as _loop
+from jaxgen.decode._decoding.loop import Run
 from jaxgen.decode._decoding.results import Generation, Step, StepInfo
-from jaxgen.decode._decoding.search import Search, stop
-from jaxgen.decode._decoding.state import start, start_traced
-from jaxgen.decode._generate import finalize, results_of
+from jaxgen.decode._decoding.search import committed, stop
+from jaxgen.decode._decoding.state import finalize, results_of
+from jaxgen.decode._decoding.step import Progress
+from jaxgen.decode._decoding.views import info_at, shown_search
 from jaxgen.decode._prefilling.prefill import prefill
 from jaxgen.decode._request.plan import Plan
 from jaxgen.decode._request.prefix import Prefix
-from jaxgen.decode._request.request import Request, make_request, split_arguments
+from jaxgen.decode._request.request import Request, choose_layout, make_request, parse_call
 from jaxgen.strategies._hypotheses import FinishReason
 
 
 def stream(model: Model, input_ids: Any = None, **arguments: Any) -> "Stream":
     """Like `generate`, with the same arguments and results, but yields a `Step` for each token position.
 
-    The arguments are checked and the prompts are read at once. After that, work is done only when a step is asked for.
+    The arguments are checked and the prompts are prefilled at once. Later work is done only when a step is asked for.
 
     Example:
         ```python
@@ -36,25 +37,21 @@ def stream(model: Model, input_ids: Any = None, **arguments: Any) -> "Stream":
             print(step.tokens, step.logprobs)
         ```
     """
-    model, plan, given = split_arguments(model, arguments)
-    return stream_planned(model, plan, input_ids, **given)
-
-
-def stream_planned(model: Model, plan: Plan, input_ids: ArrayLike, **given: Any) -> "Stream":
-    """`stream`, for a checked model and its plan. It takes the other arguments, which belong to the prompts."""
-    return Stream(model, plan.for_device, make_request(model, plan, input_ids, **given))
+    model, plan, batch = parse_call(model, input_ids, arguments)
+    return Stream(model, plan, make_request(model, plan, batch))
 
 
 class Stream(Iterator[Step]):
     """An iterator of `Step`, made by `stream`. As a context manager it closes itself."""
 
     def __init__(self, model: Model, plan: Plan, request: Request) -> None:
-        self._model: Flattened | None = Flattened.of(model)
-        self._state = (start_traced if request.is_traced else start)(model, plan, request)
+        # A copy of the tree, so that an update of the model in place does not reach this stream.
+        self._model: Model | None = jax.tree.map(lambda leaf: leaf, model)
+        self._run: Run | None = Run(model, plan.for_device, request, choose_layout(model, plan, request))
+        self._state = self._run.state
         if isinstance(self._state._progress.shown, jax.core.Tracer):
             raise TypeError("stream runs from Python; inside jit, use generate, or init, step and finalize")
         self._batch, self._steps = request.inputs.batch, request.steps
-        self._unwatched = np.zeros(request.sizes.rows, bool)
         self._index, self._done = 0, self._steps == 0
         self._committed = [(np.zeros(0, np.int32), np.zeros(0, np.float32))] * self._batch
 
@@ -66,10 +63,7 @@ class Stream(Iterator[Step]):
         if self._done:
             self.close()
             raise StopIteration
-        before = self._state._progress.shown
-        self._step()
-        report = jax.device_get(_report(self._state._plan, self._state._progress, before))
-        report = jax.tree.map(lambda field: field[: self._batch], report)
+        report = jax.tree.map(lambda field: np.asarray(field)[: self._batch], self._step())
         index, self._index, self._done = self._index, self._index + 1, bool(report.info.finished.all())
         for row, count in enumerate(report.committed_lengths):
             if count > len(self._committed[row][0]):
@@ -93,13 +87,13 @@ class Stream(Iterator[Step]):
                 f"mask must be booleans shaped like a step's tokens, {shape}; got {mask.dtype} {mask.shape}"
             )
         if not self._done:
-            mask = np.pad(mask.astype(bool), ((0, len(self._unwatched) - self._batch), (0, 0)))
+            mask = pad_rows(mask.astype(bool), len(self._state._progress.shown))
             progress, active = _stop(self._state._plan, self._state._progress, mask)
             self._state, self._done = self._state.replace(_progress=progress), not active
 
     def close(self) -> None:
         """Stops the work and frees the cache, unless it is to be returned. `result` gives what was made so far."""
-        self._done = True
+        self._done, self._run = True, None
         if self._state._prompts is None:
             self._model, self._state = None, self._state.replace(_memory=None)
 
@@ -109,25 +103,28 @@ class Stream(Iterator[Step]):
             pass
         if self._model is None:
             return finalize(self._state)
-        model, state = self._model.rebuild(), self._state
+        model, state = self._model, self._state
         if self._has_memory() or state._plan.strategy.ranks:
             results = results_of(model, state)
             if results.prefix is None or np.all(results.prefix._valid):
                 return results
         results = finalize(state.replace(_prompts=None))
-        return results.replace(prefix=_read_again(model, state._prompts, results))
+        return results.replace(prefix=_prefilled_again(model, state._prompts, results))
 
-    def _step(self) -> None:
-        state = self._state
+    def _step(self) -> "_Report":
+        run = self._run
+        assert run is not None
         try:
-            progress, memory = _loop.run(
-                self._model, state._plan, state._progress, state._memory, np.int32(1), self._unwatched
-            )
-            self._state = state.replace(_progress=progress, _memory=memory)
+            run.state = self._state
+            run.to_next_position()
+            progress = run.state._progress
+            shown, report = _report(run.state._plan.for_results, progress.replace(search=progress.search.without_rules))
+            self._state = run.state.replace(_progress=progress.replace(shown=shown))
         except BaseException:
             # The step may have used up the cache. The progress is never given away, so the results so far are whole.
             self._done = True
             raise
+        return report
 
     def _has_memory(self) -> bool:
         return not any(leaf.is_deleted() for leaf in jax.tree.leaves(self._state._memory))
@@ -149,12 +146,13 @@ class _Report(PyTree):
     committed_lengths: Int[Array, " batch"]
 
 
-def _read_again(model: Model, prompts: Prefix | None, results: Generation) -> Prefix:
+def _prefilled_again(model: Model, prompts: Prefix | None, results: Generation) -> Prefix:
     """The results' prefix, where an interruption has lost the cache or a draft has run too far past them."""
     assert prompts is not None
     if prompts._has_vectors:
         raise ValueError(
-            "this stream's cache was lost, and a prefix with embeddings cannot be read again; run without return_prefix"
+            "this stream's cache was lost, and a prefix with embeddings cannot be prefilled again; "
+            "run without return_prefix"
         )
     starts = (
         tokens[:length].tolist()
@@ -165,26 +163,17 @@ def _read_again(model: Model, prompts: Prefix | None, results: Generation) -> Pr
 
 
 @Program
-def _report(plan: Plan, progress: _loop.Progress, index: Array) -> _Report:
-    shown = _loop.shown_search(plan, progress)
+def _report(plan: Plan, progress: Progress) -> tuple[Array, _Report]:
+    """Hands out one more position: the new count of them, and what is at it."""
+    count = shard(mesh_of(progress), jnp.minimum(progress.shown + 1, progress.search.steps), DATA)
+    shown = shown_search(plan, progress.replace(shown=count))
     sequences = jnp.where(first(shown.live.lengths, shown.live.tokens.shape[-1]), shown.live.tokens, plan.pad_token_id)
-    return replicated(_Report(_loop.info_at(plan, shown, index), sequences, *_committed(plan, shown)))
+    return count, replicated(_Report(info_at(plan, shown, progress.shown), sequences, *committed(plan, shown)))
 
 
 @Program
-def _stop(plan: Plan, progress: _loop.Progress, mask: Array) -> tuple[_loop.Progress, Array]:
+def _stop(plan: Plan, progress: Progress, mask: Array) -> tuple[Progress, Array]:
     """Ends hypotheses where the consumer saw them, and drops what a draft has added to them since."""
-    live = where_rows(mask, _loop.shown_search(plan, progress).live, progress.search.live)
-    progress = progress.replace(search=stop(plan, progress.search.replace(live=live), mask, FinishReason.STOP))
-    return progress, replicated(_loop.shown_search(plan, progress).active.any())
-
-
-def _committed(plan: Plan, search: Search) -> tuple[Array, Array, Array]:
-    """The common start of the running hypotheses and of the ended ones that may still be returned."""
-    results, scores = plan.strategy.results(search.strategy_state, search.live)
-    contenders = search.live.join(results)
-    counted = jnp.concatenate([search.live.running, (scores > -jnp.inf) | (results.lengths > 0)], axis=1)
-    one = contenders.take(counted.argmax(axis=1, keepdims=True))
-    agrees = (contenders.tokens == one.tokens) & first(contenders.lengths, one.tokens.shape[-1])
-    shared = (agrees | ~counted[..., None]).all(axis=1) & counted.any(axis=1, keepdims=True)
-    return one.tokens[:, 0], one.logprobs[:, 0], jnp.cumprod(shared, axis=-1).sum(axis=-1)
+    live = where_rows(mask, shown_search(plan, progress).live, progress.search.live)
+    progress = progress.replace(search=stop(plan, progress.search.replace(live=live), mask, reason=FinishReason.STOP))
+    return progress, replicated(shown_search(plan, progress).active.any())

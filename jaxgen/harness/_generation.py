@@ -8,9 +8,8 @@ from lm_eval.models.utils import handle_stop_sequences, normalize_gen_kwargs, po
 
 from jaxgen._core.warn import warn
 from jaxgen._protocols.model import Model
-from jaxgen.text._call import Call, Job
-from jaxgen.text._schedule import complete
-from jaxgen.text._starts import Starts
+from jaxgen.text._call import Call
+from jaxgen.text._running import complete
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
 
@@ -19,13 +18,12 @@ def generate_texts(
     tokenizer: Tokenizer,
     prompts: Mapping[int, list[int]],
     settings: dict[str, Any],
-    starts: Starts,
     *,
     context: int,
     batch_size: int,
     think_end: str | int | None,
 ) -> Iterator[tuple[int, str]]:
-    """Takes prompts by their place among the requests, and yields each place with its text."""
+    """Takes prompts by their index among the requests, and yields each index with its text."""
     config = dict(normalize_gen_kwargs(settings))
     stops = [stop for stop in handle_stop_sequences(config.pop("until"), tokenizer.wrapped.eos_token) if stop]
     new, total = config.pop("max_gen_toks"), config.get("max_length")
@@ -37,20 +35,18 @@ def generate_texts(
         raise ValueError(f"max_gen_toks ({new}) leaves no room for a prompt in the model's max_length ({context})")
     if cut := sum(len(ids) > room for ids in prompts.values()):
         warn(f"{cut} of {len(prompts)} prompts are cut to their last {room} tokens")
-    kept = {place: ids[-room:] for place, ids in prompts.items()}
+    kept = {index: ids[-room:] for index, ids in prompts.items()}
     if total is None:
-        config["max_new_tokens"] = new  # Each job brings its own budget. This keeps the checkpoint's length out.
+        config["max_new_tokens"] = new  # Each task brings its own budget. This keeps the checkpoint's length out.
 
     # The harness's --seed reaches a model only through NumPy's global generator.
     seed = np.random.randint(2**31)
     call = Call(model, tokenizer, config, stop=stops, seed=seed, batch_size=batch_size)
-    # The longest go first.
-    order = sorted(kept, key=lambda place: -len(kept[place]))
-    jobs = [Job(place, kept[place], _budget(model, len(kept[place]), new, total), call.plan) for place in order]
-    for place, (result, *_) in complete(call, jobs, len(jobs), starts):
+    tasks = [call.task_of_ids(index, ids, _budget(model, len(ids), new, total)) for index, ids in kept.items()]
+    for index, (result, *_) in complete(call, tasks):
         if result.finish_reason == "error":
-            warn(f"request {place} ended early, because no token was allowed or the logits held NaN")
-        yield place, _answer(tokenizer, result.tokens, stops, think_end)
+            warn(f"request {index} ended early, because no token was allowed or the logits held NaN")
+        yield index, _answer(tokenizer, result.tokens, stops, think_end)
 
 
 def _answer(tokenizer: Tokenizer, tokens: list[int], stops: list[str], think_end: str | int | None) -> str:

@@ -22,7 +22,6 @@ from jaxgen.text import Pipeline
 from jaxgen.text._call import BATCH_SIZE
 from jaxgen.text._prompts.chats import template_arguments
 from jaxgen.text._scoring.batches import Pair, score_pairs
-from jaxgen.text._starts import Starts
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
 _Answer = TypeVar("_Answer")
@@ -142,14 +141,14 @@ class JaxgenLM(TemplateLM):
     def loglikelihood_rolling(self, requests: list[Instance], disable_tqdm: bool = False) -> list[float]:
         """The log-probability of each whole text, scored in windows of `max_length` tokens."""
         owners, windows = [], []
-        for place, request in enumerate(requests):
+        for index, request in enumerate(requests):
             ids = self.tok_encode(request.args[0])
             for window in get_rolling_token_windows(ids, self.prefix_token_id, self.max_length, context_len=1):
-                owners.append(place)
+                owners.append(index)
                 windows.append(Pair(*make_disjoint_window(window)))
 
         totals = [0.0] * len(requests)
-        scores = score_pairs(self.model, windows, self.batch_size, Starts(self.model))
+        scores = score_pairs(self.model, windows, self.batch_size)
         for index, scored in tqdm(scores, "loglikelihood_rolling", len(windows), disable=disable_tqdm):
             totals[owners[index]] += math.fsum(scored.logprobs)
         return self._collect("loglikelihood_rolling", [request.args for request in requests], enumerate(totals), True)
@@ -161,10 +160,10 @@ class JaxgenLM(TemplateLM):
 
     def _generate(self, arguments: Sequence[tuple[str, dict[str, Any]]]) -> Iterator[tuple[int, str]]:
         groups: dict[str, dict[int, list[int]]] = {}
-        for place, (context, settings) in enumerate(arguments):
+        for index, (context, settings) in enumerate(arguments):
             prompts = groups.setdefault(json.dumps(settings, default=repr), {})
-            prompts[place] = self.tok_encode(context) or [self.prefix_token_id]
-        tokenizer, starts = Tokenizer(self.tokenizer), Starts(self.model)
+            prompts[index] = self.tok_encode(context) or [self.prefix_token_id]
+        tokenizer = Tokenizer(self.tokenizer)
         for prompts in groups.values():
             _, settings = arguments[min(prompts)]
             yield from generate_texts(
@@ -172,7 +171,6 @@ class JaxgenLM(TemplateLM):
                 tokenizer,
                 prompts,
                 settings,
-                starts,
                 context=self.max_length,
                 batch_size=self.batch_size,
                 think_end=self._think_end,
@@ -186,8 +184,8 @@ class JaxgenLM(TemplateLM):
         pairs = [self._fit(*request) for request in requests]
         if cut := sum(len(kept) < len(context) for (kept, _), (_, context, _) in zip(pairs, requests, strict=True)):
             warn(f"{cut} of {len(pairs)} contexts are cut on the left to fit max_length ({self.max_length})")
-        scores = score_pairs(self.model, pairs, self.batch_size, Starts(self.model))
-        answers = ((place, (math.fsum(scored.logprobs), scored.is_greedy)) for place, scored in scores)
+        scores = score_pairs(self.model, pairs, self.batch_size)
+        answers = ((index, (math.fsum(scored.logprobs), scored.is_greedy)) for index, scored in scores)
         return self._collect("loglikelihood", [texts for texts, _, _ in requests], answers, disable_tqdm)
 
     def _fit(self, texts: tuple[str, str], context: list[int], continuation: list[int]) -> Pair:
@@ -206,10 +204,10 @@ class JaxgenLM(TemplateLM):
     ) -> list[_Answer]:
         """Puts answers in the order of their requests. Each is cached at once, so an interrupted run can go on."""
         collected = {}
-        for place, answer in tqdm(answers, kind, len(arguments), disable=quiet):
-            self.cache_hook.add_partial(kind, arguments[place], answer)
-            collected[place] = answer
-        return [collected[place] for place in range(len(arguments))]
+        for index, answer in tqdm(answers, kind, len(arguments), disable=quiet):
+            self.cache_hook.add_partial(kind, arguments[index], answer)
+            collected[index] = answer
+        return [collected[index] for index in range(len(arguments))]
 
 
 def _read_batch_size(batch_size: int | str, auto: int | None) -> int:

@@ -12,7 +12,7 @@ from jaxgen._core.programs import Program
 from jaxgen._core.types import OwnCache, Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
-from jaxgen._protocols.wrapper import Wrapper
+from jaxgen._protocols.wrapper import ModelWrapper
 from jaxgen.decode._prefilling.feed import logits_of
 from jaxgen.decode._prefilling.prefill import fully_fed, prefill
 from jaxgen.decode._request.inputs import checked_model
@@ -58,7 +58,7 @@ class _Members(Cache):
     caches: tuple[Cache, ...]
 
 
-class _Combined(Wrapper):
+class _Combined(ModelWrapper):
     """Its hidden states are the tuple of its members', so that logits are still computed only where they are needed."""
 
     others: tuple[Model, ...]
@@ -75,6 +75,8 @@ class _Combined(Wrapper):
     trained_positions = property(lambda self: self._least("trained_positions"))
     rope_switch_length = property(lambda self: self._least("rope_switch_length"))
     computes_empty_slots = property(lambda self: any(member.computes_empty_slots for member in self._members))
+    resizable_cache = property(lambda self: all(member.resizable_cache for member in self._members))
+    rope_is_dynamic = property(lambda self: any(member.rope_is_dynamic for member in self._members))
     cache_owner = property(lambda self: [member.cache_owner for member in self._members])
 
     @property
@@ -137,7 +139,7 @@ class _Shifted(Cache):
         return jnp.maximum(self.inner.rewind_limit() - self.offset[:, 0], 0)
 
 
-class _AfterPrefix(Wrapper):
+class _AfterPrefix(ModelWrapper):
     prefix: Prefix
 
     @property

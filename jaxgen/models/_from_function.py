@@ -1,7 +1,7 @@
 """A plain function as a model."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -26,10 +26,10 @@ def from_function(
 
     Args:
         fn: `fn(params, tokens[rows, length]) -> logits[rows, length, vocab]`. Each row starts at index 0 and has
-            filler after its end, so `fn` needs no mask. It is compiled by identity, as `jax.jit` does.
+            padding after its end, so `fn` needs no mask. It is compiled by identity, as `jax.jit` does.
         params: A pytree of arrays. New values do not recompile, and `decode.score` is differentiable in them.
         eos_token_id: The default end id or ids.
-        pad_token_id: The default filler past a row's end.
+        pad_token_id: The default padding past a row's end.
         max_positions: The greatest `length` that `fn` accepts.
 
     Example:
@@ -57,6 +57,9 @@ class _Sequences(Cache):
     def fork(self, width: int, slots: int, reorders: bool) -> Self:
         return type(self)(jnp.pad(self.tokens, ((0, 0), (0, 0), (0, slots))).repeat(width, axis=1))
 
+    def with_more_slots(self, slots: int) -> Self:
+        return self.fork(1, slots, False)
+
     def rewind(self, lengths: Array) -> Self:
         return self  # A causal function never sees later tokens, and they are overwritten before they are reached.
 
@@ -69,7 +72,8 @@ class _FunctionModel(PyTree, Model):
     pad_token_id: int | None = static()
     max_positions: int | None = static()
 
-    computes_empty_slots: ClassVar[bool] = True
+    computes_empty_slots = True
+    resizable_cache = True
 
     def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> _Sequences:
         return _Sequences(jnp.zeros((batch, 1, slots), jnp.int32))

@@ -11,7 +11,7 @@ from jaxgen._core.programs import Program
 from jaxgen._core.types import OwnCache, Tensor, Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import UNCHANGED, Edit, Model, require_layers
-from jaxgen._protocols.wrapper import Wrapper
+from jaxgen._protocols.wrapper import ModelWrapper
 from jaxgen.decode._request.inputs import checked_model
 from jaxgen.transforms._base import traceable
 
@@ -21,13 +21,13 @@ _Intervention: TypeAlias = Callable[[Array, Array, Array], Array]
 def intervene(model: Model, fn: _Intervention) -> Model:
     """A model in which `fn(hidden, layer, positions)` replaces the output of each decoder block.
 
-    It shares the weights of `model`, and can go on from a prefix that `model` has read.
+    It shares the weights of `model`, and can go on from a prefix that `model` has prefilled.
 
     Args:
         model: From `jaxgen.load_model`, or any model that defines `call_layers`.
         fn: Gets `[batch, n, new, width]` states, the block's index from 0 as an array, and `[batch, n, new]` positions,
-            and returns states of that shape. Prompts are read in chunks and in any grouping of rows, so it must treat
-            each vector on its own. It is compiled by identity; arrays in a `jax.tree_util.Partial` are traced and
+            and returns states of that shape. Prompts are prefilled in chunks and in any grouping of rows, so it must
+            treat each vector on its own. It is compiled by identity; arrays in a `jax.tree_util.Partial` are traced and
             differentiable.
 
     Example:
@@ -44,12 +44,16 @@ def intervene(model: Model, fn: _Intervention) -> Model:
     return _Intervened(model, traceable("fn", fn))
 
 
-class _Intervened(Wrapper):
+class _Intervened(ModelWrapper):
     fn: _Intervention
 
     @property
     def hidden_state_widths(self) -> tuple[int, ...] | None:  # type: ignore[override]
         return self.model.hidden_state_widths
+
+    @property
+    def resizable_cache(self) -> bool:  # type: ignore[override]
+        return self.model.resizable_cache
 
     def embeddings_for(self, tokens: Array) -> Array:
         return self.model.embeddings_for(tokens)

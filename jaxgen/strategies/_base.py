@@ -4,16 +4,15 @@ from typing import ClassVar
 
 from jaxtyping import Array, Bool, Float
 
-from jaxgen._core.pytree import PyTree
 from jaxgen._core.types import Tree
 from jaxgen.strategies._frontier import Frontier
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
-from jaxgen.transforms._base import Setup
+from jaxgen.transforms._base import Padded, Setup
 from jaxgen.transforms._context import Context
 from jaxgen.transforms._settings import check_settings
 
 
-class Strategy(PyTree):
+class Strategy(Padded):
     """Base class of search methods. A subclass is a frozen dataclass and a pytree, and needs only `step`.
 
     Fields are traced; declare one as `jax.tree.static()` if it sets a shape. A strategy's state is any pytree of arrays
@@ -24,6 +23,7 @@ class Strategy(PyTree):
             always correct; false is faster for a strategy that never does.
         sums_logits: Whether transformed values are added up as they are. If so, transforms are given
             log-probabilities, as in transformers' beam search; otherwise they are given raw logits.
+        takes_padding: As for a `Transform`.
 
     Example:
         ```python

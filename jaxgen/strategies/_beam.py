@@ -66,6 +66,7 @@ class Beam(Strategy):
     on_totals: Transform | None = converted(_optional_transform, default=None)
 
     sums_logits: ClassVar[bool] = True
+    takes_padding = property(lambda self: self.on_totals is None or self.on_totals.takes_padding)
 
     def __post_init__(self) -> None:
         check_fields(self.num_beams, self.num_return_sequences, self.early_stopping)

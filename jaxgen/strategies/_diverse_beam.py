@@ -59,6 +59,7 @@ class DiverseBeam(Strategy):
     early_stopping: bool | Literal["never"] = static(default=False)
 
     sums_logits: ClassVar[bool] = True
+    takes_padding = True
 
     def __post_init__(self) -> None:
         check_fields(self.num_beams, self.num_return_sequences, self.early_stopping)

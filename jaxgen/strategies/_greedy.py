@@ -23,6 +23,7 @@ class Greedy(Strategy):
     """
 
     reorders: ClassVar[bool] = False
+    takes_padding = True
 
     def step(self, state: Tree, frontier: Frontier) -> tuple[Tree, Hypotheses]:
         tokens = frontier.logits.argmax(axis=-1)
@@ -33,6 +34,8 @@ class GreedyCopies(Greedy):
     """Greedy search that hands out its one result several times, for a config with `num_return_sequences`."""
 
     copies: int = static()
+
+    takes_padding = True
 
     def results(self, state: Tree, live: Hypotheses) -> tuple[Hypotheses, Array]:
         return super().results(state, live.take(jnp.zeros((len(live.lengths), self.copies), jnp.int32)))

@@ -44,6 +44,7 @@ class Particles(Strategy):
     ess_threshold: PerPrompt = converted(real(0, 1), default=0.5)
 
     sums_logits: ClassVar[bool] = True
+    takes_padding = True
 
     @property
     def width(self) -> int:

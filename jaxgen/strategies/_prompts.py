@@ -13,7 +13,7 @@ from jaxgen.transforms._base import Transform
 from jaxgen.transforms._context import Context, close_gaps
 
 VECTOR = -1
-"""Stands among a prompt's tokens where the model has read an embedding."""
+"""Stands among a prompt's tokens where the model was given an embedding."""
 
 
 class Prompts(PyTree):

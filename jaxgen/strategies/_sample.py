@@ -31,6 +31,7 @@ class Sample(Strategy):
     num_return_sequences: int = static(default=1, convert=at_least_one)
 
     reorders: ClassVar[bool] = False
+    takes_padding = True
 
     @property
     def width(self) -> int:

@@ -39,6 +39,8 @@ class StochasticBeam(Strategy):
 
     num_beams: int = static(convert=at_least_one)
 
+    takes_padding = True
+
     @property
     def width(self) -> int:
         return self.num_beams

@@ -1,12 +1,13 @@
 """Text in, text out: `Pipeline`, and what it returns."""
 
-from jaxgen.text._pipeline import Pipeline
+from jaxgen.text._engine import Engine
+from jaxgen.text._pipeline import Pipeline, Session
 from jaxgen.text._prompts.forms import PromptError
 from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
-from jaxgen.text._session import Session
-from jaxgen.text._tokens.stop_strings import stop_strings
+from jaxgen.text._stop_strings import stop_strings
 
 __all__ = [
+    "Engine",
     "GeneratedText",
     "Pipeline",
     "PipelineOutput",

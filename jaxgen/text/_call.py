@@ -1,9 +1,11 @@
 """The arguments of one call of a pipeline, checked and resolved."""
 
+import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+import inspect
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
 from jaxtyping import Array
@@ -12,56 +14,77 @@ from jaxgen import decode
 from jaxgen import transforms as tx
 from jaxgen._core.arguments import whole_number
 from jaxgen._protocols.model import Model
-from jaxgen.config._fields import LENGTHS
-from jaxgen.config._read import overlay, read_config
+from jaxgen.config._fields import KNOWN, LENGTHS, RIVALS
+from jaxgen.config._read import overlay, read_config, suggestion
+from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._request.drafts import Draft
 from jaxgen.decode._request.plan import Plan, make_plan
 from jaxgen.text._prompts.chats import Chat, Tool, template_arguments
-from jaxgen.text._prompts.forms import Prompt, blame
+from jaxgen.text._prompts.forms import Prompt, blame, without_settings
 from jaxgen.text._prompts.intake import Intake
-from jaxgen.text._rules import ban, constrain, strings
+from jaxgen.text._rules import ban, constrain, string_list
 from jaxgen.text._seeds import Seeds
 from jaxgen.text._tokens.detokenize import Detokenizer
 from jaxgen.text._tokens.languages import Languages
-from jaxgen.text._tokens.stop_strings import StopStrings, stop_strings
 from jaxgen.text._tokens.tokenizer import Tokenizer
 from jaxgen.text._tokens.transcript import Transcript
 from jaxgen.transforms._base import TransformLike, as_transform
 
 BATCH_SIZE = 16
 _NEW_TOKENS = 256
+_VARIANTS = 64
+_REPLACED_TOGETHER = ({"choices", "regex", "json_schema"}, {"stop", "stop_strings"}, *map(set, RIVALS))
+"""A prompt's own setting replaces the call's other settings of the same thing."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class Task:
     """A prompt that is ready to run.
 
     Attributes:
-        index: Its place among the caller's prompts.
+        call: The arguments that hold for it.
+        index: Its index among the caller's prompts.
         ids: The model's input.
-        budget: The most tokens that it may get.
-        plan: Only jobs that have the same one run together.
+        rules: Those of `plan`.
+        key: The data of its random key, as one row.
         lead: What its results' texts start with.
         context: The tokens that the new text goes on from; none if it is a text of its own.
-        cached_tokens: How many of `ids` are not read for it.
+        turn_start: For a chat, as for `Client`.
     """
 
+    call: "Call"
     index: int
     ids: list[int]
-    budget: int
     plan: Plan
+    rules: Rules
+    key: np.ndarray | None
     lead: str = ""
     context: Sequence[int] = ()
-    cached_tokens: int = 0
+    turn_start: Callable[[], int] | None = None
+
+    def transcript(self) -> Transcript:
+        """An empty text for one of its results."""
+        return self.call.transcript(self.plan, self.context)
 
 
 class Call:
-    """Takes the arguments of `Pipeline.__call__`.
+    """The arguments of `Pipeline.__call__`, which `of` takes.
 
     Attributes:
         plan: That of every prompt but a chat.
         negative_ids: The one row that guidance steers away from, if the caller gave one.
     """
+
+    _arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, model: Model, tokenizer: Tokenizer, config: object, arguments: dict[str, Any]) -> Self:
+        """`config` is for arguments that have no `generation_config`."""
+        options = dict(arguments)
+        config = config if (own := options.pop("generation_config", None)) is None else own
+        call = cls(model, tokenizer, config, **options)
+        call._arguments = {**options, "generation_config": config}
+        return call
 
     def __init__(
         self,
@@ -94,7 +117,7 @@ class Call:
     ) -> None:
         if include_prompt and model.is_encoder_decoder:
             raise ValueError("include_prompt is for decoders: an encoder-decoder's text does not go on from its source")
-        self.model, self.tokenizer, self.seeds, self.progress = model, tokenizer, Seeds(seed), progress
+        self.model, self.tokenizer, self.seeds, self.progress = model, tokenizer, Seeds(seed, model), progress
         self.batch_size = whole_number("batch_size", batch_size, 1)
         self._include_prompt, self._skip_special = include_prompt, skip_special_tokens
 
@@ -103,7 +126,7 @@ class Call:
         if both := languages.settings.keys() & keywords.keys():
             raise ValueError(f"tgt_lang sets {both.pop()}: pass one of them")
         if stop is not None:
-            keywords["stop_strings"] = keywords.get("stop_strings", []) + strings("stop", stop)
+            keywords["stop_strings"] = keywords.get("stop_strings", []) + string_list("stop", stop)
         own_config = read_config({} if config is None else config, excused=model.generation_config)
         given = overlay(keywords | languages.settings, own_config)
         self.stops = _configured_stops(given, model.generation_config)
@@ -125,40 +148,74 @@ class Call:
         plan = make_plan(model, **self._options)
         self._has_length = (plan.limits.max_new_tokens, plan.limits.max_length) != (None, None)
         self.plan = self._completed(plan)
-        self.strategy = self.plan.strategy
         self.negative_ids = None if negative_prompt is None else [self._negative_ids(negative_prompt)]
-        self._checked: set[tuple[Plan, int]] = set()
+        self._rules = functools.cache(functools.partial(Rules, model))
+        self._variants: collections.OrderedDict[Hashable, Call] = collections.OrderedDict()
 
-    def job(self, index: int, prompt: Prompt) -> Job:
-        """Encodes a prompt, and makes every check that `decode` would make, so that an error has the right index."""
-        is_decoder = not self.model.is_encoder_decoder
+    def task(self, index: int, prompt: Prompt) -> Task:
+        """Checks and encodes a prompt, under its own settings if it has some."""
         with blame(index):
             self.seeds.require_index(index)
-            checked = self._intake.check(prompt)
-            ids = self._intake.input_ids(checked, self.plan.limits.max_length if is_decoder else None)
-            plan = self._chat_plan if isinstance(checked, Chat) else self.plan
-            budget = self._checked_budget(plan, len(ids) if is_decoder else 1)
-        # What a constraint matches is the text of the new tokens by themselves, with no space added.
-        goes_on = is_decoder and not self._is_constrained and (not isinstance(checked, Chat) or checked.is_continued)
-        lead = self._intake.text(checked) if self._include_prompt else ""
-        return Job(index, ids, budget, plan, lead, ids if goes_on else ())
+            prompt, settings = without_settings(prompt)
+            try:
+                seeds = None if (seed := settings.pop("seed", None)) is None else Seeds(seed, self.model)
+                call = self._variant(settings) if settings else self
+            except TypeError as error:
+                raise ValueError(str(error)) from error
+            if seeds is None:
+                return call._task(index, prompt, functools.partial(self.seeds.key, index))
+            seeds.require_count(1)
+            return call._task(index, prompt, functools.partial(seeds.key, 0))
 
-    def transcript(self, job: Job) -> Transcript:
-        """An empty text for one of the job's results."""
+    def task_of_ids(self, index: int, ids: list[int], budget: int) -> Task:
+        """For a caller that has fitted the ids and the budget to the model."""
+        key = self.seeds.key(index)[None] if self.plan.strategy.samples else None
+        plan = self.plan.with_limits(max_new_tokens=budget, is_checkpoints=False)
+        return Task(self, index, ids, plan, self._rules(self.plan), key)
+
+    def transcript(self, plan: Plan, context: Sequence[int]) -> Transcript:
         detokenizer = Detokenizer(
-            self.tokenizer, job.context, skip_special=self._skip_special, tidy=not self._is_constrained
+            self.tokenizer, context, skip_special=self._skip_special, tidy=not self._is_constrained
         )
-        return Transcript(detokenizer, self.stops, {*job.plan.eos_token_ids.tolist(), *self._stop_tokens})
+        return Transcript(detokenizer, self.stops, {*plan.eos_token_ids.tolist(), *self._stop_tokens})
 
-    @functools.cached_property
-    def device_stops(self) -> StopStrings | None:
-        """The stop strings as a `stop_when`, where that ends the same hypotheses as the host would."""
-        if self.plan.stop_when is not None or self.strategy.ranks:
-            return None
-        try:
-            return stop_strings(self.tokenizer.wrapped, self.stops)
-        except ValueError:  # Its tokens spell no fixed bytes, as with WordPiece.
-            return None
+    def _task(self, index: int, prompt: Prompt, key: Callable[[], np.ndarray]) -> Task:
+        is_decoder, checked = not self.model.is_encoder_decoder, self._intake.check(prompt)
+        ids = self._intake.input_ids(checked, self.plan.limits.max_length if is_decoder else None)
+        chat = checked if isinstance(checked, Chat) else None
+        plan = self.plan if chat is None else self._chat_plan
+        self._require_room(plan, len(ids) if is_decoder else 1)
+        # What a constraint matches is the text of the new tokens by themselves, with no space added.
+        goes_on = is_decoder and not self._is_constrained and (chat is None or chat.is_continued)
+        return Task(
+            call=self,
+            index=index,
+            ids=ids,
+            plan=plan,
+            rules=self._rules(plan),
+            key=key()[None] if plan.strategy.samples else None,
+            lead=self._intake.text(checked) if self._include_prompt else "",
+            context=ids if goes_on else (),
+            turn_start=None if chat is None else functools.partial(chat.next_turn_start, ids),
+        )
+
+    def _variant(self, settings: dict[str, Any]) -> "Call":
+        """This call under a prompt's own settings. Recent ones are kept, since many prompts may have the same."""
+        if shared := settings.keys() & {"batch_size", "progress"}:
+            raise ValueError(f"{shared.pop()} is a setting of the whole call, not of one prompt")
+        if unknown := [key for key in settings if key not in _SETTINGS]:
+            raise ValueError(f"it has the key {unknown[0]!r}, which is no setting{suggestion(unknown[0], _SETTINGS)}")
+        name = _description(settings)
+        if name not in self._variants:
+            replaced = set().union(*(names for names in _REPLACED_TOGETHER if names & settings.keys()))
+            given = {name: value for name, value in self._arguments.items() if name not in replaced} | settings
+            self._variants[name] = Call.of(
+                self.model, self.tokenizer, self._arguments["generation_config"], given | {"seed": 0}
+            )
+            if len(self._variants) > _VARIANTS:
+                self._variants.popitem(last=False)
+        self._variants.move_to_end(name)
+        return self._variants[name]
 
     @functools.cached_property
     def _chat_plan(self) -> Plan:
@@ -183,19 +240,30 @@ class Call:
             return plan
         return plan.with_limits(max_new_tokens=_NEW_TOKENS, max_length=self._intake.context)
 
-    def _checked_budget(self, plan: Plan, length: int) -> int:
+    def _require_room(self, plan: Plan, length: int) -> None:
         if (total := plan.limits.max_length) is not None and total <= length:
             limit = "max_length" if self._has_length else "the model's context"
             advice = "" if self._has_length or self.model.max_positions else "; pass max_new_tokens to go past it"
             raise ValueError(f"it has {length} tokens, so {limit} ({total}) leaves no room for more{advice}")
-        budget = (budgets := plan.limits.budgets(lengths := np.array([length]))).item()
-        self._intake.require_room(length + budget, f"its {length} tokens and {budget} new ones make {length + budget}")
-        if (plan, length) not in self._checked:
-            plan.check(self.model, None, lengths, budgets)
-            self._checked.add((plan, length))
-        return budget
+        if (positions := self.model.max_positions) is not None:
+            budget = plan.limits.within(positions, length).budgets(np.array([length])).item()
+            self._intake.require_room(
+                length + budget, f"its {length} tokens and {budget} new ones make {length + budget}"
+            )
+
+
+_SETTINGS = {*KNOWN, *inspect.getfullargspec(Call).kwonlyargs, "generation_config"}
+
+
+def _description(value: object) -> Hashable:
+    """Equal for equal settings. What is neither plain data nor hashable equals nothing."""
+    if isinstance(value, Mapping):
+        return dict, tuple((name, _description(item)) for name, item in value.items())
+    if isinstance(value, list | tuple):
+        return list, tuple(map(_description, value))
+    return (type(value).__name__, value) if isinstance(value, Hashable) else object()
 
 
 def _configured_stops(*configs: Mapping[str, Any]) -> list[str]:
     stops: Any = next((config["stop_strings"] for config in configs if config.get("stop_strings") is not None), [])
-    return strings("stop_strings", stops)
+    return string_list("stop_strings", stops)

@@ -1,6 +1,5 @@
-"""`Pipeline`."""
+"""`Pipeline`, and `Session`, which is a pipeline that keeps its cache."""
 
-import contextlib
 import copy
 import datetime
 import itertools
@@ -14,29 +13,32 @@ from jax.typing import DTypeLike
 from jaxgen._core.arguments import whole_number
 from jaxgen._protocols.model import Model
 from jaxgen.config._read import read_config
+from jaxgen.decode._engine.store import Store
 from jaxgen.decode._request.inputs import checked_model
-from jaxgen.text import _schedule
-from jaxgen.text._call import BATCH_SIZE, Call, Job
-from jaxgen.text._kept_prefix import KeptPrefix, starts_of
+from jaxgen.text import _running
+from jaxgen.text._call import BATCH_SIZE, Call, Task
+from jaxgen.text._engine import Engine
 from jaxgen.text._loading import load
 from jaxgen.text._prompts.chats import Tool, template_arguments
 from jaxgen.text._prompts.forms import Prompt, each_prompt
 from jaxgen.text._prompts.intake import Intake
 from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
-from jaxgen.text._scoring import passages as _scoring
-from jaxgen.text._session import Session
-from jaxgen.text._starts import Starts
+from jaxgen.text._scoring.passages import passages, score_passages
 from jaxgen.text._tokens.languages import Languages
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_SESSION_PREFIXES = 4
+"""A cache that cannot go back needs three for a turn: where its history, its prompt and its answer end."""
+
 
 class Pipeline:
     """A model and its tokenizer: text in, text out. It keeps no state between calls, so threads may share one.
 
-    Within a call, a long start that prompts share is read once. To keep the cache between calls, use `session`.
+    Within a call, a long start that prompts share is prefilled once. To keep the cache between calls, use `session` or
+    `engine`.
 
     Args:
         model: From `jaxgen.load_model`, or any `decode.Model`.
@@ -51,7 +53,7 @@ class Pipeline:
         ```
     """
 
-    _kept_prefix: KeptPrefix | None = None
+    _store: Store | None = None  # That of a session.
 
     def __init__(self, model: Model, tokenizer: "PreTrainedTokenizerBase", generation_config: Any = None) -> None:
         self.model = checked_model(model)
@@ -89,8 +91,8 @@ class Pipeline:
             cache_dir: As for `jaxgen.load_model`.
             adapter: As for `jaxgen.load_model`. The tokenizer is still that of `name`.
         """
-        place = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
-        return cls(*load(name, place, dtype=dtype, quantize=quantize, mesh=mesh, adapter=adapter), generation_config)
+        location = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
+        return cls(*load(name, location, dtype=dtype, quantize=quantize, mesh=mesh, adapter=adapter), generation_config)
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
@@ -103,9 +105,9 @@ class Pipeline:
         """Generates for one prompt or many. Every prompt is checked before any work is done.
 
         Args:
-            prompts: A string, a chat, a list of token ids, or any number of those. A chat is a list of messages, or a
-                dict of `messages` with its own `tools` and `chat_template_kwargs`. If its last message is the
-                assistant's, the model goes on with it.
+            prompts: A string, a chat, a list of token ids, or any number of those. A chat is a list of messages; if
+                the last is the assistant's, the model goes on with it. A prompt with settings of its own is a dict of
+                `prompt` or `messages` and any of the arguments below, which override the call's.
             generation_config: Replaces the pipeline's.
             **arguments: Any field of a generation config, which overrides the config, and those below. With no length
                 from anywhere, a prompt gets up to 256 new tokens within the model's context.
@@ -115,7 +117,7 @@ class Pipeline:
             strategy (Strategy): Replaces the config's search settings.
             draft (PromptLookup | DraftModel): Guesses tokens ahead, which changes the speed and not the result.
             stop_when (Callable): Ends a result where it is true, as in `decode.generate`.
-            top_logprobs (int): Also return this many of the likeliest tokens at each place.
+            top_logprobs (int): Also return this many of the likeliest tokens at each position.
             seed (int | list[int]): With one, prompt i draws from `fold_in(key(seed), i)`; with one per prompt, from
                 `key(seed[i])`. Without it, each call draws anew.
             stop (str | list[str]): Strings that end a result, and are left out of its text.
@@ -139,10 +141,7 @@ class Pipeline:
             TypeError: An argument has a bad type.
         """
         call, listed = self._call(generation_config, arguments), list(each_prompt(prompts)[0])
-        # The longest go first, so that a request that is too large for the memory fails at the start.
-        jobs = sorted(_all_jobs(call, listed), key=lambda job: -len(job.ids))
-        with self._starts(call, jobs) as starts:
-            results = dict(_schedule.complete(call, jobs, len(jobs), starts))
+        results = dict(_running.complete(call, _all_tasks(call, listed), self._store))
         now = datetime.datetime.now(datetime.UTC)
         return PipelineOutput(now, listed, [results[index] for index in range(len(listed))])
 
@@ -158,7 +157,7 @@ class Pipeline:
         total = 1 if is_one else len(prompts) if isinstance(prompts, Sized) else None
         if total is not None:
             call.seeds.require_count(total)
-        return _schedule.complete(call, itertools.starmap(call.job, enumerate(each)), total, Starts(self.model))
+        return _running.complete_lazily(call, itertools.starmap(call.task, enumerate(each)), total)
 
     def stream(
         self, prompts: Prompt | Iterable[Prompt], generation_config: Any = None, **arguments: Any
@@ -169,13 +168,7 @@ class Pipeline:
         final once every beam that can still win starts with it, and the other results follow at the end.
         """
         call = self._call(generation_config, arguments)
-        jobs = _all_jobs(call, list(each_prompt(prompts)[0]))
-
-        def chunks() -> Iterator[TextChunk]:
-            with self._starts(call, jobs) as starts:
-                yield from _schedule.stream(call, jobs, starts)
-
-        return chunks()
+        return _running.stream(call, _all_tasks(call, list(each_prompt(prompts)[0])), self._store)
 
     def score(
         self,
@@ -220,8 +213,8 @@ class Pipeline:
         batch_size, tokenizer = whole_number("batch_size", batch_size, 1), Tokenizer(self._tokenizer)
         template, languages = template_arguments(tools, chat_template_kwargs), Languages(tokenizer, src_lang, tgt_lang)
         intake = Intake(self.model, tokenizer, read_config(self.generation_config or {}), template, languages)
-        passages = _scoring.passages(intake, prompts, continuations, window, stride)
-        return _scoring.score(intake, passages, self._kept_prefix, batch_size, top_logprobs, progress)
+        texts = passages(intake, prompts, continuations, window, stride)
+        return score_passages(intake, texts, self._store, batch_size, top_logprobs, progress)
 
     def perplexity(
         self,
@@ -237,25 +230,67 @@ class Pipeline:
             raise TypeError(f"text must be one string, got {type(text).__name__}; for several, use score")
         return self.score(text, window=window, stride=stride, batch_size=batch_size, progress=progress)[0].perplexity
 
-    def session(self) -> Session:
-        """Starts a `Session`, whose calls read only what the last one has not."""
+    def session(self) -> "Session":
+        """Starts a `Session`, whose calls prefill only what the earlier ones have not."""
         return Session(self)
 
-    def _with(self, kept_prefix: KeptPrefix) -> Self:
-        """This pipeline, as a session uses it."""
-        remembering = copy.copy(self)
-        remembering._kept_prefix = kept_prefix
-        return remembering
-
-    def _starts(self, call: Call, jobs: Sequence[Job]) -> contextlib.AbstractContextManager[Starts]:
-        has_one_result = len(jobs) == call.strategy.width == 1
-        return starts_of(self._kept_prefix, self.model, [job.ids for job in jobs], has_one_result=has_one_result)
+    def engine(self, batch_size: int = BATCH_SIZE, cache_tokens: int | None = None) -> Engine:
+        """Starts an `Engine`, for prompts that arrive one at a time. The arguments are those of `decode.Engine`."""
+        return Engine(self.model, Tokenizer(self._tokenizer), self.generation_config, batch_size, cache_tokens)
 
     def _call(self, generation_config: Any, arguments: dict[str, Any]) -> Call:
         config = self.generation_config if generation_config is None else generation_config
-        return Call(self.model, Tokenizer(self._tokenizer), config, **arguments)
+        return Call.of(self.model, Tokenizer(self._tokenizer), config, arguments)
 
 
-def _all_jobs(call: Call, prompts: Sequence[Prompt]) -> list[Job]:
+class Session:
+    """A pipeline that keeps the model's cache from one call to the next. `Pipeline.session` makes one.
+
+    Pass the whole prompt or chat each time. Only what follows the longest start that it has in common with a recent
+    call's prompt and result is prefilled, so the history may be edited. The results are those of the pipeline.
+
+    Example:
+        ```python
+        pipe = jaxgen.Pipeline.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+        session, chat = pipe.session(), []
+        for question in ("Name a river.", "How long is it?"):
+            chat.append({"role": "user", "content": question})
+            answer = session(chat, max_new_tokens=16).generations[0][0]
+            chat.append({"role": "assistant", "content": answer.text})
+        ```
+    """
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline, self._store = pipeline, Store(_SESSION_PREFIXES, shortest=1)
+
+    def __call__(
+        self, prompts: Prompt | Iterable[Prompt], generation_config: Any = None, **arguments: Any
+    ) -> PipelineOutput:
+        """As `Pipeline.__call__`. With several prompts or results, it keeps the start that the prompts share."""
+        return self._with_store()(prompts, generation_config, **arguments)
+
+    def stream(
+        self, prompts: Prompt | Iterable[Prompt], generation_config: Any = None, **arguments: Any
+    ) -> Iterator[TextChunk]:
+        """As `Pipeline.stream`. The result of a stream that is left early is not kept."""
+        return self._with_store().stream(prompts, generation_config, **arguments)
+
+    def score(
+        self, prompts: Prompt | Iterable[Prompt], continuations: str | Iterable[str] | None = None, **arguments: Any
+    ) -> list[ScoredText]:
+        """As `Pipeline.score`. It keeps the start that the prompts share."""
+        return self._with_store().score(prompts, continuations, **arguments)
+
+    def reset(self) -> None:
+        """Frees the cache."""
+        self._store.clear()
+
+    def _with_store(self) -> Pipeline:
+        pipeline = copy.copy(self._pipeline)
+        pipeline._store = self._store
+        return pipeline
+
+
+def _all_tasks(call: Call, prompts: Sequence[Prompt]) -> list[Task]:
     call.seeds.require_count(len(prompts))
-    return [call.job(index, prompt) for index, prompt in enumerate(prompts)]
+    return [call.task(index, prompt) for index, prompt in enumerate(prompts)]

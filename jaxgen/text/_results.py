@@ -44,7 +44,7 @@ class GeneratedText(_Result):
         top_tokens: With `top_logprobs=k`, the model's k likeliest ids at each token's place.
         top_texts: The text that each of those would have had there.
         top_logprobs: Their log-probabilities, before any transform.
-        cached_tokens: How many of the prompt's tokens were not read for it, because a session had kept them or
+        cached_tokens: How many of the prompt's tokens were not prefilled for it, because a session had kept them or
             another prompt of the call starts with them.
         hidden: `[tokens, layers, width]`, if the config sets `output_hidden_states`.
     """

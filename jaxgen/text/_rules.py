@@ -7,7 +7,7 @@ from jaxgen import transforms as tx
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
 
-def strings(name: str, value: str | Iterable[str]) -> list[str]:
+def string_list(name: str, value: str | Iterable[str]) -> list[str]:
     """One string or several, none of them empty."""
     values = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
     if not all(isinstance(item, str) for item in values):
@@ -20,7 +20,7 @@ def strings(name: str, value: str | Iterable[str]) -> list[str]:
 def ban(tokenizer: Tokenizer, bad_words: str | Iterable[str] | None) -> list[tx.Transform]:
     """Bans each word as the tokenizer spells it, both after a space and with none."""
     spellings: dict[tuple[int, ...], None] = {}
-    for word in [] if bad_words is None else strings("bad_words", bad_words):
+    for word in [] if bad_words is None else string_list("bad_words", bad_words):
         for text in (word, f" {word}") if word == word.lstrip() else (word,):
             if not (ids := tokenizer.encode(text)):
                 raise ValueError(f"bad_words holds {word!r}, for which the tokenizer has no tokens")

@@ -6,17 +6,20 @@ from collections.abc import Iterable
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jaxtyping import Array, UInt32
 
 from jaxgen._core.arguments import whole_number
+from jaxgen._core.mesh import spans_hosts
+from jaxgen._protocols.model import Model
 
 _LIMIT, _WORD = 2**63, 2**32
 
 
 class Seeds:
-    """One seed for all prompts, one for each, or none."""
+    """One seed for all prompts, one for each, or none. With none, all of the model's hosts draw from the first's."""
 
-    def __init__(self, seed: object) -> None:
+    def __init__(self, seed: object, model: Model) -> None:
         if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
             raise TypeError("seed must be an int, or one per prompt; got a random key")
         seed = seed.tolist() if hasattr(seed, "tolist") else seed
@@ -24,7 +27,7 @@ class Seeds:
         if isinstance(seed, Iterable) and not isinstance(seed, str):
             self._each = [_checked(one) for one in seed]
         else:
-            self._shared = secrets.randbits(32) if seed is None else _checked(seed)
+            self._shared = _fresh(model) if seed is None else _checked(seed)
 
     def require_count(self, prompts: int) -> None:
         if self._each is not None and len(self._each) != prompts:
@@ -47,6 +50,11 @@ def _key_data(words: UInt32[Array, "3"], folds: bool) -> UInt32[Array, " words"]
     high, low, index = words
     key = jax.random.wrap_key_data(jax.random.key_data(jax.random.key(low)).at[0].add(high))
     return jax.random.key_data(jax.random.fold_in(key, index) if folds else key)
+
+
+def _fresh(model: Model) -> int:
+    seed = secrets.randbits(32)
+    return int(multihost_utils.broadcast_one_to_all(np.uint32(seed))) if spans_hosts(model) else seed
 
 
 def _checked(seed: object) -> int:

@@ -13,7 +13,7 @@ from jaxgen._core.arguments import check_in_vocabulary, is_traced, token_ids
 from jaxgen._core.buckets import power_of_two
 from jaxgen._core.pytree import static
 from jaxgen.transforms._base import Logits, Setup, Transform
-from jaxgen.transforms._builtin import Historic, at_tokens, token_back
+from jaxgen.transforms._builtin import Builtin, Historic, at_tokens, token_back
 from jaxgen.transforms._context import Context
 from jaxgen.transforms._settings import check_rows
 from jaxgen.transforms._token_sets import TokenSet, is_collection, pad_rows
@@ -29,7 +29,7 @@ def allow_tokens(allow_tokens: ArrayLike) -> Transform:
     return Suppress(TokenSet.of("allow_tokens", allow_tokens), inverted=True)
 
 
-class Suppress(Transform):
+class Suppress(Builtin):
     tokens: TokenSet
     inverted: bool = static()
 
@@ -112,7 +112,7 @@ def _bias(value: object) -> Any:
 
 
 class SequenceBias(Historic):
-    backwards: Int[Array, "sequences longest"]  # Last token first; -1 is filler.
+    backwards: Int[Array, "sequences longest"]  # Last token first; -1 is padding.
     biases: Float[Array, "*batch sequences"]
     name: str = static()
     spares_ends: bool = static()

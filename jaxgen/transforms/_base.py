@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, cast
+from typing import Any, ClassVar, TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
@@ -37,7 +37,22 @@ class Setup:
     budgets: np.ndarray | None = None
 
 
-class Transform(PyTree):
+class Padded(PyTree):
+    """The base of transforms and strategies, each class of which says for itself whether it takes padding."""
+
+    takes_padding: ClassVar[Any] = False
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.takes_padding = vars(cls).get("takes_padding", False)
+
+
+def takes_padding(part: object) -> bool:
+    """Whether a transform, a strategy or a function has declared it. `None` takes padding too."""
+    return part is None or bool(getattr(getattr(part, "func", part), "takes_padding", False))
+
+
+class Transform(Padded):
     """Base class of transforms. A subclass is a frozen dataclass and a pytree: annotate its settings as fields.
 
     Fields are traced, so a new value does not recompile; declare one as `jax.tree.static()` if it sets a shape.
@@ -47,6 +62,11 @@ class Transform(PyTree):
     Attributes:
         hidden_layers: The layers that `__call__` finds in `context.hidden`, numbered as for `return_hidden`. Set it as
             a class attribute or a static field.
+        takes_padding: Set it if the transform holds no array with a row for each prompt, and makes none as large as
+            the context times the vocabulary. Calls of nearby sizes then share its compilation, as with the built-in
+            ones. A subclass does not inherit it. A plain function can have it as an attribute.
+        spells_text: Set it if the transform allows only the tokens of some text, as a constraint does. It is then left
+            out where a config forces the first or the last token.
 
     Example:
         ```python
@@ -62,6 +82,7 @@ class Transform(PyTree):
     """
 
     hidden_layers = cast(Sequence[int], ())  # An annotation would put it first among a subclass's fields.
+    spells_text: ClassVar[bool] = False
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
         """Returns new logits of the same shape."""
@@ -89,12 +110,16 @@ def traceable(name: str, function: object) -> Any:
 class _Function(Transform):
     function: Callable[[Array, Any], Array]
 
+    takes_padding = property(lambda self: takes_padding(self.function))
+
     def __call__(self, logits: Logits, context: Any = None) -> Array:
         return self.function(logits, context)
 
 
 class _Chain(Transform):
     members: tuple[Transform, ...]
+
+    takes_padding = property(lambda self: all(map(takes_padding, self.members)))
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
         for index, member in enumerate(self.members):

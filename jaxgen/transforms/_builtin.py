@@ -14,7 +14,11 @@ from jaxgen.transforms._settings import check_settings
 
 
 class Builtin(Transform):
-    """A transform whose `Setting` fields are checked against the batch."""
+    """A transform whose `Setting` fields are checked against the batch, and which takes padding."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls.takes_padding = True
 
     def check(self, setup: Setup) -> None:
         check_settings(self, setup.batch_size)

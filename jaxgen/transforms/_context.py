@@ -22,7 +22,7 @@ class Context(PyTree):
     """The history of each hypothesis. In a run, `rows` is `batch n`.
 
     Attributes:
-        tokens: The prompt, then what was generated, from index 0 with no gap; filler after. For an encoder-decoder,
+        tokens: The prompt, then what was generated, from index 0 with no gap; padding after. For an encoder-decoder,
             the decoder's side.
         length: How many of `tokens` are real.
         num_generated: How many of those are not the prompt's.

@@ -13,27 +13,28 @@ from jaxgen.transforms._base import Logits, Setup, Transform
 from jaxgen.transforms._context import Context
 
 
-class TextRule(Transform):
-    """A transform that spells out the whole new text, and so would ban a special token that is forced around it."""
-
-
 def beside_forced(transform: Transform, *, first: bool, last: bool) -> Transform:
-    """The transform, in which each `TextRule` leaves the forced steps alone."""
+    """The transform, in which each part that sets `spells_text` leaves the forced steps alone."""
+
+    def spells_text(part: Tree) -> bool:
+        return isinstance(part, Transform) and part.spells_text
 
     def with_room(part: Tree) -> Any:
-        return _BesideForced(part, first, last) if isinstance(part, TextRule) else part
+        return _BesideForced(part, first, last) if spells_text(part) else part
 
     if not (first or last):
         return transform
-    return jax.tree.map(with_room, transform, is_leaf=lambda part: isinstance(part, TextRule))
+    return jax.tree.map(with_room, transform, is_leaf=spells_text)
 
 
 class _BesideForced(Transform):
     """The rule sees a run that starts after the forced first token, and whose budget ends before the last."""
 
-    rule: TextRule
+    rule: Transform
     first: bool = static()
     last: bool = static()
+
+    takes_padding = property(lambda self: self.rule.takes_padding)
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
         is_forced = self._is_first(context.length) | (self.last & (context.remaining == 1))

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 
 from jaxgen._core.logits import log_softmax
 from jaxgen.transforms._base import Logits, Transform
+from jaxgen.transforms._builtin import Builtin
 
 
 def renormalize() -> Transform:
@@ -16,7 +17,7 @@ def renormalize() -> Transform:
     return Renormalize()
 
 
-class Renormalize(Transform):
+class Renormalize(Builtin):
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
         return log_softmax(jnp.asarray(logits))
 
@@ -29,6 +30,6 @@ def remove_invalid() -> Transform:
     return RemoveInvalid()
 
 
-class RemoveInvalid(Transform):
+class RemoveInvalid(Builtin):
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
         return jnp.nan_to_num(logits)

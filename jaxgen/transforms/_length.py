@@ -1,4 +1,4 @@
-"""Endings about where a sequence starts and ends."""
+"""Transforms that decide how a sequence starts, and when it may or must end."""
 
 from collections.abc import Iterable
 

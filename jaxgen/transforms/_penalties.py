@@ -1,4 +1,4 @@
-"""Endings against repeating the history, or for and against repeating the source."""
+"""Penalties and bans against repeating the history, or for and against repeating the source."""
 
 import jax
 import jax.numpy as jnp

@@ -49,10 +49,13 @@ def floor_by_mass(values: Float[Array, "*rows vocab"], weights: Float[Array, "*r
         return floor
     settled = reached[..., -1:] | jnp.isneginf(top[..., -1:])
 
-    def search() -> Array:
+    def search(floor: Array) -> Array:
         # In units of 2**-30, a sum is exact, and each weight is off by less than a float32 sum near 1 would be.
         count, units = (jnp.rint(share * 2**30).astype(jnp.int32) for share in (mass, weights))
         # A settled row keeps its floor, so that not even rounding depends on its neighbours.
         return jnp.where(settled, floor, floor_by_count(values, count, units))
 
-    return jax.lax.cond(settled.all(), lambda: floor, search)
+    # A loop of at most one turn, and no `cond`: under `vmap`, as in the engine, that would always run both branches.
+    return jax.lax.while_loop(lambda loop: loop[0], lambda loop: (~loop[0], search(loop[1])), (~settled.all(), floor))[
+        1
+    ]

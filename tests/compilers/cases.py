@@ -7,12 +7,19 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from support.hlo import Program
 
 from benchmarks.report import line, table
 from benchmarks.workloads import CONFIGS, LLAMA_8B
 from jaxgen import decode
 from jaxgen import transforms as tx
+from jaxgen._core.pytree import Flattened
+from jaxgen.decode._decoding.prediction import Feed
+from jaxgen.decode._engine.pages import split
+from jaxgen.decode._engine.passes import paged_pass
+from jaxgen.decode._engine.scheduler import PageTable
+from jaxgen.decode._request.outputs import Layers
 from jaxgen.models._checkpoints.blueprint import blueprint
 from jaxgen.models._formats.int8 import Quantized
 
@@ -26,30 +33,47 @@ MIXTURE = {
     "num_experts_per_tok": CHOSEN,
 }
 HEAD_SIZE = LLAMA["hidden_size"] // LLAMA["num_attention_heads"]
-PROMPT, NEW, SHARED, READER_SLOTS = 512, 512, 2048, 8192
+PROMPT, NEW, SHARED, PREFILL_SLOTS = 512, 512, 2048, 8192
 MOST_TRAFFIC = 1.15
 """Times the least possible. It catches a copy that is not known by its shape."""
+MOST_PAGED_TRAFFIC = 1.4
+"""The pool has free pages and half-empty ones, and each page's partial result is written and read."""
+PAGE = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
     name: str
     batch: int
-    strategy: decode.Strategy | None = dataclasses.field(default_factory=decode.Greedy)  # The reader has none.
+    strategy: decode.Strategy | None = dataclasses.field(default_factory=decode.Greedy)  # Prefill has none.
     transform: tx.Transform | None = None
     config: dict = dataclasses.field(default_factory=lambda: LLAMA)
     int8: bool = False
     shared: int = 0
+    mean_tokens: int = 0  # For the engine's step, whose rows have log-normal lengths.
+
+    @property
+    def lengths(self):
+        lengths = np.random.default_rng(0).lognormal(0, 1, self.batch)
+        return np.clip(lengths * self.mean_tokens / lengths.mean(), 16, 8192).astype(int).tolist()
+
+    @property
+    def pages(self):
+        table = PageTable(PAGE, 2**30)
+        table.reserve(dict(enumerate(self.lengths)))
+        return table.size
 
 
 CASES = [
-    Case("reader", 1, None),
+    Case("prefill", 1, None),
     Case("greedy", 1),
     Case("top-p", 16, decode.Sample(), tx.top_p(0.9)),
     Case("beam 4", 4, decode.Beam(4)),
     Case("int8", 1, int8=True),
     Case("int8", 16, int8=True),
     Case("shared prefix", 16, shared=SHARED),
+    Case("engine", 64, mean_tokens=2000),
+    Case("engine", 256, mean_tokens=1000),
     Case("experts", 1, config=MIXTURE),
     Case("experts", 16, config=MIXTURE),
 ]
@@ -67,21 +91,41 @@ def abstract_model(case, layers, sharding_of):
     return jax.tree.map(weight, blueprint({**case.config, "num_hidden_layers": layers}))
 
 
-def compiled(case, model):
-    """The pass that adds a chunk to a cache in place, or all of `generate`."""
-    ids = jax.ShapeDtypeStruct((case.batch, PROMPT), "int32")
-    if case.strategy is None:
-        empty = jax.jit(lambda model: model.init_cache(case.batch, READER_SLOTS), keep_unused=True).lower(model)
-        cache = jax.tree.map(
-            lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
-            empty.out_info,
-            empty.compile().output_shardings,
-        )
+def abstract_result(make, model):
+    made = jax.jit(make, keep_unused=True).lower(model)
+    return jax.tree.map(
+        lambda leaf, sharding: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=sharding),
+        made.out_info,
+        made.compile().output_shardings,
+    )
 
-        def read(model, ids, positions, cache):
+
+def compiled_paged_pass(case, model):
+    def pool(model):
+        rest, layers = split(model.init_cache(case.batch, PAGE))
+        return rest, [layer.to_pages(PAGE).take(jnp.zeros(case.pages, int)) for layer in layers]
+
+    def step(model, tokens, start, cache, table):
+        return paged_pass(Flattened.of(model), Layers(), Feed(tokens, start, tokens >= 0), cache, table)
+
+    tokens, start, table = (
+        jax.ShapeDtypeStruct(s, "int32") for s in ((case.batch, 1, 1), (case.batch,), (2, case.pages))
+    )
+    return jax.jit(step, donate_argnums=3).lower(model, tokens, start, abstract_result(pool, model), table).compile()
+
+
+def compiled(case, model):
+    """The engine's pass, the pass that adds a chunk to a cache in place, or all of `generate`."""
+    ids = jax.ShapeDtypeStruct((case.batch, PROMPT), "int32")
+    if case.mean_tokens:
+        return compiled_paged_pass(case, model)
+    if case.strategy is None:
+        cache = abstract_result(lambda model: model.init_cache(case.batch, PREFILL_SLOTS), model)
+
+        def prefill(model, ids, positions, cache):
             return model(ids[:, None], positions[:, None], ids[:, None] >= 0, cache)[::-1]
 
-        return jax.jit(read, donate_argnums=3).lower(model, ids, ids, cache).compile()
+        return jax.jit(prefill, donate_argnums=3).lower(model, ids, ids, cache).compile()
 
     def generate(model, ids, start, key):
         prefix = decode.prefill(model, start) if case.shared else None
@@ -103,7 +147,8 @@ def least_bytes(case, model, rows, heads):
         used = min(1, case.batch * CHOSEN / EXPERTS) if leaf.ndim == 3 else 1
         return used * leaf.dtype.itemsize * math.prod(shard_shape(leaf))
 
-    slots = READER_SLOTS if case.strategy is None else case.shared / rows + PROMPT + case.strategy.width * NEW
+    slots = PREFILL_SLOTS if case.strategy is None else case.shared / rows + PROMPT + case.strategy.width * NEW
+    slots = np.mean(case.lengths) if case.mean_tokens else slots
     cache = len(model.decoder.blocks) * 2 * 2 * rows * heads * slots * HEAD_SIZE
     return cache + sum(map(size, jax.tree.leaves((model.decoder, model.head))))
 
@@ -112,7 +157,8 @@ def copies(case, model, program, rows, heads):
     """What writes a matrix of a weight's shape, in any dtype, or many slots of keys or values."""
     weights = [leaf for leaf in jax.tree.leaves((model.decoder, model.head)) if math.prod(leaf.shape[-2:]) > 2**20]
     shapes = {tuple(sorted(shape[-2:])) for leaf in weights for shape in (leaf.shape, shard_shape(leaf))}
-    many = rows * heads * HEAD_SIZE * (READER_SLOTS if case.strategy is None else 128)
+    many = rows * heads * HEAD_SIZE * (PREFILL_SLOTS if case.strategy is None else 128)
+    many = max(many, case.pages * heads * HEAD_SIZE * PAGE // 4) if case.mean_tokens else many
 
     def is_large(dtype, shape):
         is_cache = dtype == "bf16" and HEAD_SIZE in shape[-2:] and math.prod(shape) >= many
@@ -135,7 +181,7 @@ def check(title, sharding_of, *, device_bytes, data=1, model_axis=1, counts_kern
     print(table(header + ["Kernels per layer", "Conditionals per layer"] * counts_kernels, []), end="")
     faults = []
     for case in cases:
-        model, loops = abstract_model(case, arguments.layers, sharding_of), case.strategy is not None
+        model, loops = abstract_model(case, arguments.layers, sharding_of), bool(case.strategy and not case.mean_tokens)
         result = compiled(case, model)
         memory, program = result.memory_analysis(), Program(result.as_text(), loops)
         used = memory.argument_size_in_bytes + memory.temp_size_in_bytes
@@ -148,6 +194,8 @@ def check(title, sharding_of, *, device_bytes, data=1, model_axis=1, counts_kern
             one = Program(compiled(case, abstract_model(case, 1, sharding_of)).as_text(), loops)
             added = len(program.kernels) - len(one.kernels), len(program.conditionals) - len(one.conditionals)
             cells += [f"{count / (arguments.layers - 1):.1f}" for count in added]
+            if case.mean_tokens and added[1]:
+                faults.append(f"the engine's step for {case.batch} has a conditional in a layer")
         print(line(cells), end="", flush=True)
 
         name = f"{case.name} for {case.batch}"
@@ -155,6 +203,6 @@ def check(title, sharding_of, *, device_bytes, data=1, model_axis=1, counts_kern
             faults.append(f"{name} needs {used / 1e9:.1f} GB")
         if found := copies(case, model, program, *shares):
             faults.append(f"{name} copies or widens the cache or a weight {len(found)} times, as in {found[:3]}")
-        if loops and traffic > MOST_TRAFFIC * least:
+        if case.strategy and traffic > (MOST_PAGED_TRAFFIC if case.mean_tokens else MOST_TRAFFIC) * least:
             faults.append(f"{name} moves {traffic / least:.2f} times the least possible")
     sys.exit("\n".join(faults) or None)

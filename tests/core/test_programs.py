@@ -5,16 +5,18 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from support import toys
 
-from jaxgen._core import programs as _programs
+from jaxgen import decode, models
+from jaxgen._core import programs
 from jaxgen._core.programs import Program
 
 
 @pytest.fixture
 def double(monkeypatch):
     """A program, of which there is room for three forms."""
-    monkeypatch.setattr(_programs, "_BUDGET", 3 * (_programs._LEAST_COST + 1))
-    monkeypatch.setattr(_programs, "_COMPILED", _programs._Kept())
+    monkeypatch.setenv("JAXGEN_PROGRAM_BUDGET", str(3 * (programs._LEAST_COST + 1)))
+    monkeypatch.setattr(programs, "_COMPILED", programs._Kept())
     program = Program(lambda x: 2 * x)
     return lambda size: program(np.ones(size, np.float32))
 
@@ -41,3 +43,19 @@ def test_a_dropped_program_gives_back_its_memory_maps(double):
 
     before = maps_after(range(2, 12))
     assert maps_after(range(12, 72)) - before < 60  # A program that is kept holds three or more.
+
+
+def test_a_bad_budget_is_named(double, monkeypatch):
+    monkeypatch.setenv("JAXGEN_PROGRAM_BUDGET", "large")
+    with pytest.raises(ValueError, match="JAXGEN_PROGRAM_BUDGET must be a whole number"):
+        double(1)
+
+
+def test_a_round_of_training_an_80_layer_model_fits_the_default_budget(compilations):
+    base = toys.transformer(num_hidden_layers=80, hidden_size=8, intermediate_size=8)
+    model = models.add_lora(base, rank=2, key=jax.random.key(0))
+    for _ in range(2):
+        compilations.clear()
+        out = decode.generate(model, [[5, 6]], max_new_tokens=2, strategy=decode.Sample(2), key=jax.random.key(0))
+        decode.score(model, [[5, 6]], out.tokens, reference=base)
+    assert not compilations

@@ -59,7 +59,9 @@ class Program:
                 lines = filter(None, map(_INSTRUCTION.match, block.splitlines()[1:]))
                 self.computations["ENTRY" if header[1] else header[2]] = {m[1]: Instruction(*m.groups()) for m in lines}
         loops = [
-            i for i in self._reached("ENTRY", "to_apply") if i.operation == "while" and 'jit(_run)/while"' in i.rest
+            i
+            for i in self._reached("ENTRY", "to_apply")
+            if i.operation == "while" and 'jit(run_traced)/while"' in i.rest
         ]
         (self.body,) = loops[-1].calls("body") if has_loop else ["ENTRY"]
 

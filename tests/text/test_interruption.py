@@ -5,14 +5,14 @@ import itertools
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from support.spelling import as_joined, reciting
 
 import jaxgen
 from jaxgen import decode
-from jaxgen.decode._decoding import loop as _loop
-from jaxgen.text import _batch
+from jaxgen.decode._engine.runner import Runner
 
 SCRIPTS = {"a": " the cat sat on the mat", "b": " on", "the": " cat sat"}
 PACKAGE = str(Path(jaxgen.__file__).parent)
@@ -69,30 +69,67 @@ def test_a_stream_has_yielded_a_start_of_its_text_and_its_session_goes_on(pipe):
     assert len(texts) > 4
 
 
+@pytest.fixture
+def finished(monkeypatch):
+    """Every job that has been given to an engine and has got its result."""
+    jobs, original = [], Runner.add
+    monkeypatch.setattr(Runner, "add", lambda self, job: jobs.append(job) or original(self, job))
+
+    def indices():
+        found = [index for index, job in enumerate(jobs) if job.result is not None]
+        jobs.clear()
+        return found
+
+    return indices
+
+
 @pytest.mark.parametrize("options", [{}, {"batch_size": 2}, {"stop": "mat"}], ids=["batch", "refilled", "watched"])
-def test_as_completed_yields_each_result_that_was_finished(pipe, options, monkeypatch):
-    prompts, finished, original = list(SCRIPTS), [], _batch.results
+def test_as_completed_yields_each_result_that_was_finished(pipe, options, finished):
+    prompts = list(SCRIPTS)
     expected = pipe(prompts, **options).generations
-    monkeypatch.setattr(_batch, "results", lambda call, one: finished.append(one.job.index) or original(call, one))
     counts = set()
-    for made in interruptions(lambda: finished.clear() or pipe.as_completed(prompts, **options)):
-        assert sorted(index for index, _ in made) == sorted(set(finished))
+    for made in interruptions(lambda: (finished(), pipe.as_completed(prompts, **options))[1]):
+        assert sorted(index for index, _ in made) == finished()
         assert all(results[0].text == expected[index][0].text for index, results in made)
         counts.add(len(made))
     assert {0, 3} <= counts
-    assert not options or counts - {0, 3}, "results that end early are not held back by those that have not"
+    assert counts - {0, 3}, "results that end early are not held back by those that have not"
 
 
-def test_generate_many_yields_every_row_that_its_loop_has_finished(pipe, monkeypatch):
-    loops, original = [], _loop.run
-    monkeypatch.setattr(_loop, "run", lambda *arguments: (original(*arguments), loops.append(None))[0])
-
+def test_generate_many_yields_every_result_that_was_finished(pipe, finished):
     def run():
-        loops.clear()
+        finished()
         return decode.generate_many(pipe.model, [[1]] * 6, batch_size=3, max_new_tokens=2, eos_token_id=())
 
     counts = set()
     for made in interruptions(run):
-        assert [index for index, _ in made] == list(range(3 * len(loops)))
+        assert [index for index, _ in made] == finished()
         counts.add(len(made))
-    assert counts == {0, 3, 6}
+    assert {0, 3, 6} <= counts
+
+
+def test_an_engine_goes_on_after_it_and_loses_and_repeats_nothing(pipe):
+    prompts, options = (
+        [[1], [1, 5, 6], [1, 7]],
+        {"eos_token_id": (), "strategy": decode.Sample(2), "key": jax.random.key(0)},
+    )
+    expected = [decode.generate(pipe.model, ids, max_new_tokens=len(ids) + 2, **options).tolist()[0] for ids in prompts]
+
+    def run(call):
+        engine, updates = decode.Engine(pipe.model, batch_size=2), []
+        for ids in prompts:
+            engine.submit(ids, max_new_tokens=len(ids) + 2, **options)
+        with contextlib.suppress(KeyboardInterrupt), interrupted_at(call) as calls:
+            while engine.pending:
+                updates += engine.step()
+        while engine.pending:
+            updates += engine.step()
+        for ticket, tokens in enumerate(expected):
+            own = [update for update in updates if update.ticket == ticket]
+            assert [update.result.tolist()[0] for update in own if update.result is not None] == [tokens]
+            assert [[token for update in own for token in update.tokens[n]] for n in range(2)] == tokens
+        return next(calls)
+
+    run(-1)
+    for call in np.linspace(0, run(-1) - 1, 60).astype(int):
+        run(call)

@@ -17,7 +17,8 @@ from support.spelling import as_joined, checkpoint, ids, joined, pipeline, recit
 import jaxgen
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen.text import PromptError, _batch
+from jaxgen.decode._engine.runner import Runner
+from jaxgen.text import PromptError
 from jaxgen.text._seeds import Seeds
 
 PROMPTS = ["the cat", "b", "sat on the mat", "a", "é", "the cat", "on a mat the cat sat"]
@@ -70,7 +71,7 @@ def test_every_bit_of_a_seed_counts():
     assert len({str(row) for row in tokens(pipe(["a"] * 7, seed=seeds))}) == 7
     assert tokens(pipe(PROMPTS, seed=0)) != tokens(pipe(PROMPTS, seed=2**32))
     for seed in (-1, -(2**31), 2**32 - 1):
-        np.testing.assert_array_equal(Seeds([seed]).key(0), jax.random.key_data(jax.random.key(seed)))
+        np.testing.assert_array_equal(Seeds([seed], None).key(0), jax.random.key_data(jax.random.key(seed)))
 
 
 def test_a_prompt_may_be_token_ids():
@@ -155,12 +156,12 @@ def test_a_thousand_prompts_come_back_in_order_under_a_bar(capsys):
     assert not captured.out
 
 
-def test_fixed_batches_hold_prompts_of_one_length(monkeypatch):
-    seen, original = [], _batch.stream_planned
-    monkeypatch.setattr(_batch, "stream_planned", lambda **k: seen.append([*map(len, k["input_ids"])]) or original(**k))
+def test_the_longest_prompts_run_first(monkeypatch):
+    seen, original = [], Runner.add
+    monkeypatch.setattr(Runner, "add", lambda self, job: seen.append(job.length) or original(self, job))
     prompts = ["a", "a a a", "b", "b b b", "a a"]
     reciting("small", {})(prompts, max_new_tokens=8, stop="x", stop_when=after_two_tokens, batch_size=2)
-    assert seen == [[4, 4], [3, 2], [2]]
+    assert seen == [4, 4, 3, 2, 2]
 
 
 def test_as_completed_reads_an_endless_source_as_it_goes():
@@ -290,10 +291,10 @@ def given(monkeypatch):
     """The ids that `decode` is given for one prompt."""
 
     def given(pipe, prompt, **arguments):
-        def intercept(input_ids, **_):
-            raise Intercepted(input_ids[0])
+        def intercept(runner, plan, batch, *_):
+            raise Intercepted(batch.input_ids[0].tolist())
 
-        monkeypatch.setattr(_batch, "generate_planned", intercept)
+        monkeypatch.setattr(Runner, "make_job", intercept)
         with pytest.raises(Intercepted) as raised:
             pipe(prompt, max_new_tokens=2, **arguments)
         return raised.value.args[0]

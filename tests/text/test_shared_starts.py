@@ -4,14 +4,11 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from support import families
 from support.counted import counted, fed
 from support.spelling import as_joined, joined
 
 from jaxgen import decode
-from jaxgen.text._starts import Starts
 
 NEW = 4
 RNG = np.random.default_rng(0)
@@ -107,17 +104,3 @@ def test_a_start_is_not_shared_where_what_follows_changes_how_it_is_read(pipe, m
     for limit, expected in ((62, 0), (63, 3 * 60)):
         monkeypatch.setattr(type(pipe.model), "rope_switch_length", limit)
         assert cached(pipe) == expected
-
-
-@given(st.lists(st.lists(st.sampled_from([SHOTS, OTHER_SHOTS, TOPIC, [1], [2]]), min_size=1, max_size=12), max_size=30))
-def test_any_rows_are_grouped_under_their_own_starts_and_few_caches_are_held(parts):
-    rows, starts = [list(itertools.chain(*row)) for row in parts], Starts(families.pipeline("llama").model)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decode, "prefill", lambda model, ids, prefix: (prefix or []) + ids[0])
-        for window in (rows[:15], rows[15:], rows):
-            groups = starts.group(window, lambda places: 0)
-            assert sorted(itertools.chain(*groups.values())) == list(range(len(window)))
-            for start, places in groups.items():
-                assert (starts.read(start)[0] or []) == start.ids
-                assert all(window[place][: len(start.ids)] == start.ids for place in places)
-                assert len(starts._prefixes) <= 8

@@ -9,16 +9,16 @@ import jax
 import pytest
 from support.spelling import as_joined, ids, joined, pipeline, reciting, tokenizer
 
-from jaxgen import decode
+from jaxgen.decode._engine.passes import Weights
 
 ANSWER = " the cat END. sat on the mat"
 
 
 @pytest.fixture
 def steps(monkeypatch):
-    """Every step that a stream takes."""
-    taken, original = [], decode.Stream.__next__
-    monkeypatch.setattr(decode.Stream, "__next__", lambda self: taken.append(step := original(self)) or step)
+    """For each pass of the model, how many hypotheses it feeds."""
+    taken, original = [], Weights.run
+    monkeypatch.setattr(Weights, "run", lambda *given: taken.append(given[2].mask.sum()) or original(*given))
     return taken
 
 
@@ -88,7 +88,7 @@ def test_text_that_is_held_back_is_let_go_when_the_budget_ends():
 def test_a_stop_string_ends_only_its_own_row(steps):
     out = reciting("small", {"a": ANSWER, "b": " on the mat the cat sat"})(["a", "b"], max_new_tokens=16, stop="cat")
     assert [results[0].text for results in out.generations] == [" the ", " on the mat the "]
-    assert sorted(sum(step.mask[:, 0].astype(int) for step in steps)) == [2, 5]
+    assert steps == [2, 2, 1, 1, 1]
 
 
 def test_stop_strings_come_from_the_call_then_the_config():

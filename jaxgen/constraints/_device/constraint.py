@@ -12,12 +12,11 @@ from jaxgen._core.arguments import is_traced
 from jaxgen._core.pytree import static
 from jaxgen.constraints._compiler import DEAD, ENDED, NOWHERE, START, UNCOUNTED, Table
 from jaxgen.constraints._device.matcher import Frame, Matcher, Position
-from jaxgen.transforms import Context, Setup
+from jaxgen.transforms import Context, Setup, Transform
 from jaxgen.transforms._base import Logits
-from jaxgen.transforms._forced import TextRule
 
 
-class Constraint(TextRule):
+class Constraint(Transform):
     """Bans every token after which no match can be completed within the budget. Its state is a `Position`.
 
     An end id is never text: it is allowed exactly where the match is complete. It needs no room in the budget, since a
@@ -26,6 +25,9 @@ class Constraint(TextRule):
 
     matcher: Matcher
     stack_size: int = static()
+
+    spells_text = True
+    takes_padding = True
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
         if context is None or context.state is None:

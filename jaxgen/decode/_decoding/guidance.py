@@ -1,38 +1,17 @@
 """Classifier-free guidance. A negative prompt is a second row of the batch, so a step reads the weights once."""
 
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
-from numpy.typing import ArrayLike
+from jaxtyping import Array, Float, Int
 
 from jaxgen._core.logits import log_softmax
 from jaxgen._core.programs import Program
 from jaxgen._core.pytree import place_rows
 from jaxgen._core.types import Tensor
 from jaxgen._protocols.cache import Cache
-from jaxgen._protocols.model import Model
-from jaxgen.decode._request.tokens import Tokens
 from jaxgen.strategies._prompts import Prompts
-
-
-def read_negative(
-    model: Model, ids: ArrayLike | None, mask: ArrayLike | None, batch: int, is_guided: bool
-) -> Tokens | None:
-    """The caller's negative prompts, checked, with a row for each prompt."""
-    if ids is None:
-        if mask is not None:
-            raise ValueError("negative_prompt_attention_mask needs negative_prompt_ids")
-        return None
-    if not is_guided:
-        raise ValueError("a negative prompt needs a guidance_scale other than 1 in the generation config")
-    name = "negative_prompt_ids"
-    negative = Tokens.read(name, ids, "negative_prompt_attention_mask", mask)
-    negative.require_tokens(name).require_vocabulary(name, model.vocab_size)
-    if (rows := len(negative.ids)) not in (1, batch):
-        raise ValueError(f"{name} has {rows} rows for {batch} prompts: pass one, or one each")
-    return Tokens(negative.ids.repeat(batch // rows, axis=0), negative.mask.repeat(batch // rows, axis=0))
 
 
 def guided(logprobs: Float[Array, "*rows vocab"], negative: Float[Array, "*rows vocab"], scale: Tensor) -> Array:
@@ -48,9 +27,7 @@ class Paired(Cache):
     last_token: Int[Array, " batch"]  # What the negative prompt is fed in its place.
     shift: Int[Array, " batch"]  # How much longer the negative prompt is.
 
-    def doubled(
-        self, tokens: Int[Array, "batch n new"], start: Int[Array, " batch"], mask: Bool[Array, "batch n new"]
-    ) -> tuple[Array, Array, Array]:
+    def doubled(self, tokens: Any, start: Any, mask: Any) -> tuple[Array, Array, Array]:
         """A step's input, for both rows."""
         is_last = (start == self.start)[:, None, None] & (np.arange(tokens.shape[-1]) == 0)
         negative = jnp.where(is_last, self.last_token[:, None, None], tokens)

@@ -1,195 +1,163 @@
-"""The one step function, and the loop that runs it."""
+"""Repeats the step: in a `while_loop` under the caller's `jit`, and from Python as a few programs in turn."""
 
+import collections
 import functools
-from collections.abc import Callable
-from typing import Self
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+import numpy as np
+from jaxtyping import Array
 
-from jaxgen._core.mesh import DATA, mesh_of, place, replicated
+from jaxgen._core.arguments import numpy_for
+from jaxgen._core.mesh import DATA, mesh_of, replicated, shard
 from jaxgen._core.programs import Program
-from jaxgen._core.pytree import Flattened, PyTree, first, place_rows, static, where_rows
-from jaxgen._core.types import Tensor, Tree
+from jaxgen._core.pytree import Flattened
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
-from jaxgen.decode._decoding.prediction import predict
-from jaxgen.decode._decoding.results import Generation, StepInfo
-from jaxgen.decode._decoding.search import Search, choose, rank, token_after
-from jaxgen.decode._decoding.speculation import propose
+from jaxgen.decode._decoding.prediction import Feed, Prediction, run_pass
+from jaxgen.decode._decoding.search import Search, with_more_slots
+from jaxgen.decode._decoding.speculation import DraftCache, propose
+from jaxgen.decode._decoding.start import grown, start, start_traced
+from jaxgen.decode._decoding.state import State
+from jaxgen.decode._decoding.step import Carry, Correction, Progress, Rows, advance, conclude, next_feed
+from jaxgen.decode._request.drafts import guess_count
 from jaxgen.decode._request.plan import Plan
-from jaxgen.strategies._hypotheses import RUNNING, FinishReason, parents_of
+from jaxgen.decode._request.request import Layout, Request, Stage
 
 
-class Memory(PyTree):
-    """The large part of a run, which the loop updates in place."""
+@Program
+def run_traced(model: Model, plan: Plan, request: Request, *, layout: Layout) -> State:
+    """The whole run as one program, with one loop for each stage."""
+    state = start(model, plan, request, layout=layout)
+    step = functools.partial(advance, model, state._plan)
+    for before, stage in zip((None, *layout.stages), layout.stages, strict=False):
+        state = state if before is None else _next_stage(state, before, stage, model.vocab_size)
 
-    cache: Cache
-    draft_state: Tree
-    rows_per_prompt: int = static()  # More than 1 where each of several samples has a row of the cache to itself.
+        def goes_on(carry: Carry, until: int = stage.until) -> Array:
+            return carry[0].search.active.any() & (carry[0].search.steps.max() < until)
 
-    def take(self, rows: Int[Array, " rows"]) -> Self:
-        of_cache = (rows[:, None] * self.rows_per_prompt + jnp.arange(self.rows_per_prompt)).reshape(-1)
-        draft_state = None if self.draft_state is None else self.draft_state.take(rows)
-        return self.replace(cache=self.cache.take(of_cache), draft_state=draft_state)
-
-    def place(self, row: Int[Array, ""], other: Self) -> Self:
-        draft_state = None if self.draft_state is None else self.draft_state.place(row, other.draft_state)
-        return self.replace(cache=self.cache.place(row * self.rows_per_prompt, other.cache), draft_state=draft_state)
-
-
-class Progress(PyTree):
-    """The small part of a run. Every leaf has one row per prompt."""
-
-    search: Search
-    shown: Int[Array, " batch"]  # The positions that have been handed out. With a draft, the search runs ahead of it.
-    fed: Int[Array, "batch n"]  # The tokens that the cache holds for each hypothesis.
-
-    def take(self, rows: Int[Array, " rows"]) -> Self:
-        return jax.tree.map(lambda leaf: jnp.take(leaf, rows, axis=0), self)
-
-    def place(self, row: Int[Array, ""], other: Self) -> Self:
-        return place_rows(self, row, other)
+        progress, memory = jax.lax.while_loop(goes_on, step, (state._progress, state._memory))
+        state = state.replace(_progress=progress.replace(shown=progress.search.steps), _memory=memory)
+    return state if request.return_prefix else state.replace(_memory=None)
 
 
-Carry = tuple[Progress, Memory]
+def _next_stage(state: State, old: Stage, new: Stage, vocab_size: int) -> State:
+    progress, memory, prompts = state._progress, state._memory, state._prompts
+    grow = functools.partial(grown, guesses=guess_count(state._plan.draft))
+    if more := new.cache_slots - old.cache_slots:
+        memory = memory.replace(cache=grow(memory.cache, slots=more))
+        if prompts is not None:
+            prompts = prompts.replace(tokens=numpy_for(prompts.tokens).pad(prompts.tokens, ((0, 0), (0, more))))
+    if memory.draft_cache is not None:  # It may be forked where the model's is not, and then follows the search.
+        slots = max(more, new.search_slots - old.search_slots)
+        memory = memory.replace(draft_cache=grow(memory.draft_cache, slots=slots))
+    if new.search_slots > old.search_slots:
+        progress = progress.replace(
+            search=longer_search(state._plan, progress.search, slots=new.search_slots, vocab_size=vocab_size)
+        )
+    return state.replace(_progress=progress, _memory=memory, _prompts=prompts)
 
 
-def advance(model: Model, plan: Plan, carry: Carry) -> Carry:
-    """Adds a token to each running hypothesis; with a draft, one more for each guess that holds."""
-    # A `while_loop` has no reverse derivative, so a run inside a loss must not depend on what is differentiated.
-    model, plan = jax.lax.stop_gradient((model, plan))
-    if plan.draft is None:
-        carry = _extend(model, plan, None, carry)
-    else:
-        progress, memory = carry
-        guesses, worthwhile, draft_state = propose(plan, progress.search, memory.draft_state, model.vocab_size)
-        carry = progress, memory.replace(draft_state=draft_state)
-        if worthwhile is None:
-            carry = _extend(model, plan, guesses, carry)
-        else:
-            carry = _when(worthwhile, functools.partial(_extend, model, plan, guesses), carry)
-            carry = _when(~worthwhile, functools.partial(_extend, model, plan, None), carry)
-    return place(mesh_of(model), carry[0], DATA), carry[1]
+@Program
+def longer_search(plan: Plan, search: Search, *, slots: int, vocab_size: int) -> Search:
+    return shard(mesh_of(search), with_more_slots(plan, search, slots, vocab_size), DATA)
 
 
-def _extend(model: Model, plan: Plan, guesses: Int[Array, "batch n guesses"] | None, carry: Carry) -> Carry:
-    """Runs the model once, on the newest token and the guesses after it."""
-    progress, memory = carry
-    search, spread = progress.search, memory.rows_per_prompt
-    newest, position = token_after(search, search.steps)
-    tokens = newest[..., None] if guesses is None else jnp.concatenate([newest[..., None], guesses], axis=-1)
-    room = jnp.where(search.live.running, (search.prompts.budgets - search.steps)[:, None], 0)
-    mask, shape = first(room, tokens.shape[-1]), (len(tokens) * spread, -1, tokens.shape[-1])
-    rows = tokens.reshape(shape), position.repeat(spread), mask.reshape(shape)
-    seen, cache = predict(model, plan.layers, *rows, memory.cache)
-    seen = jax.tree.map(lambda field: field.reshape(*tokens.shape, -1), seen)
-    fed = progress.fed + mask.sum(axis=-1, dtype=jnp.int32)
-    if guesses is None:
-        search = choose(plan, search, seen.at(0), search.active)
-        cache = cache.follow(parents_of(search.live)) if plan.strategy.reorders else cache
-        return progress.replace(search=search, fed=fed), memory.replace(cache=cache)
-
-    # Each token is chosen exactly as without a draft. A guess that equals it only means that the next logits are ready.
-    def verify(loop: tuple[Array, Search, Array]) -> tuple[Array, Search, Array]:
-        index, search, ready = loop
-        search = choose(plan, search, seen.at(index), ready)
-        held = (token_after(search, search.steps)[0] == guesses[:, :, index]) | ~search.live.running
-        return index + 1, search, ready & search.active & held.all(axis=1) & (index < guesses.shape[-1])
-
-    _, search, _ = jax.lax.while_loop(lambda loop: loop[2].any(), verify, (jnp.int32(0), search, search.active))
-    fed = fed_for(search, fed)
-    cache = cache.rewind(fed.reshape(shape[:2]).max(axis=1))
-    return progress.replace(search=search, fed=fed), memory.replace(cache=cache)
+class _Status(NamedTuple):
+    is_active: bool
+    most_steps: int
+    lags: bool  # Whether some running prompt has no position left to hand out.
 
 
-def fed_for(search: Search, fed: Int[Array, "batch n"]) -> Int[Array, "batch n"]:
-    """How many of the tokens that were fed are a hypothesis's own, and not its last."""
-    return jnp.clip(search.prompts.lengths[:, None] - 1 + search.live.lengths, 0, fed)
+class Run:
+    """Drives a run from Python. Only the pass is large, so new rules compile only something small.
 
-
-def _run(
-    model: Flattened, plan: Plan, progress: Progress, memory: Memory, shows: Array, watched: Bool[Array, " batch"]
-) -> Carry:
-    """Steps until `shows` more positions can be handed out, every prompt is done, or one that is watched is done.
-
-    `generate`, `stream` and `generate_many` all run this one program.
+    Attributes:
+        state: `to_next_position` never gives the search in it away, so an interruption cannot lose results.
     """
-    goal = progress.shown + shows
 
-    def goes_on(carry: Carry) -> Array:
-        search = carry[0].search
-        return (search.active & (search.steps < goal)).any() & (search.active | ~watched).all()
+    def __init__(self, model: Model, plan: Plan, request: Request, layout: Layout) -> None:
+        self.state = (start_traced if request.is_traced else start)(model, plan, request, layout=layout)
+        self._model, self._vocab_size = Flattened.of(model), model.vocab_size
+        self._stages = collections.deque(layout.stages)
 
-    step = functools.partial(advance, model.rebuild(), plan)
-    progress, memory = jax.lax.while_loop(goes_on, step, (progress, memory))
-    return progress.replace(shown=jnp.minimum(goal, progress.search.steps)), memory
+    def to_end(self) -> State:
+        # An accelerator is sent the next step before the last is known to have been the final one, so it never waits.
+        # A CPU would spend a whole pass on that, and a stage or a draft needs to know where the run is.
+        runs_ahead = _runs_ahead() and len(self._stages) == 1 and self.state._plan.draft is None
+        feed, status = self._prepared()
+        earlier = status
+        while _Status(*np.asarray(earlier if runs_ahead else status).tolist()).is_active:
+            self._step(feed, status, _choose_in_place if self.state._progress.search.records else _choose)
+            earlier, (feed, status) = status, self._prepared()
+        progress = self.state._progress
+        return self.state.replace(_progress=progress.replace(shown=progress.search.steps))
+
+    def to_next_position(self) -> None:
+        """Steps, unless a draft has already brought every prompt past the positions that were handed out."""
+        feed, status = self._prepared()
+        if self.state._plan.draft is None or _Status(*np.asarray(status).tolist()).lags:
+            self._step(feed, status, _choose)
+
+    def _prepared(self, guesses: Array | None = None) -> tuple[Feed, Array]:
+        progress = self.state._progress
+        search = progress.search.without_rules.replace(strategy_state=None, records={})
+        return _prepare(search, progress.shown, guesses, self.state._memory.rows)
+
+    def _step(self, feed: Feed, status: Array, choose: Program[tuple[Progress, Correction]]) -> None:
+        while len(self._stages) > 1 and _Status(*np.asarray(status).tolist()).most_steps >= self._stages[0].until:
+            self.state = _next_stage(self.state, self._stages.popleft(), self._stages[0], self._vocab_size)
+        plan, progress, memory, guesses = self.state._plan, self.state._progress, self.state._memory, None
+        if plan.draft is not None:
+            draft_cache, guesses, worthwhile = run_draft(
+                plan, progress.search, memory.draft_cache, vocab_size=self._vocab_size
+            )
+            memory = memory.replace(draft_cache=draft_cache)
+            feed, guesses = (self._prepared(guesses)[0], guesses) if worthwhile else (feed, None)
+        cache, seen = run_pass(self._model, plan.layers, feed, memory.cache)
+        progress, correction = choose(plan, progress, seen, guesses, memory.rows)
+        self.state = self.state.replace(_progress=progress, _memory=memory.replace(cache=corrected(cache, correction)))
 
 
-run = Program(_run, donate=3)
+def _runs_ahead() -> bool:
+    return jax.default_backend() != "cpu"
 
 
 @Program
-def step(model: Model, plan: Plan, progress: Progress, memory: Memory, *, batch: int) -> tuple[Carry, StepInfo]:
-    """Hands out the next position, and advances if some prompt has not reached it."""
-    index, search = progress.shown, progress.search
-    if plan.draft is None:
-        progress, memory = advance(model, plan, (progress, memory))
-    else:
-        lags = (search.active & (search.steps <= index)).any()
-        progress, memory = _when(lags, functools.partial(advance, model, plan), (progress, memory))
-    progress = progress.replace(shown=jnp.minimum(index + 1, progress.search.steps))
-    info = info_at(plan, shown_search(plan, progress), index)
-    return (progress, memory), replicated(jax.tree.map(lambda field: field[:batch], info))
+def _prepare(search: Search, shown: Array, guesses: Array | None, rows: Rows) -> tuple[Feed, Array]:
+    status = search.active.any(), search.steps.max(), (search.active & (search.steps <= shown)).any()
+    feed = shard(mesh_of(search), rows.for_cache(next_feed(search, guesses)), DATA)
+    return feed, replicated(jnp.stack(status).astype(jnp.int32))
 
 
-def shown_search(plan: Plan, progress: Progress) -> Search:
-    """The search as far as it has been handed out."""
-    if plan.draft is None:
-        return progress.search
-    live, count = progress.search.live, progress.shown[:, None]
-    kept = first(count, live.tokens.shape[-1])
-    cut = {name: jnp.where(kept, getattr(live, name), 0) for name in ("tokens", "logprobs", "token_scores")}
-    earlier = live.replace(
-        **cut, lengths=count, totals=cut["token_scores"].sum(axis=-1), finish_reason=jnp.int32(RUNNING)
-    )
-    failed = (live.finish_reason == FinishReason.ERROR) & progress.search.prompts.valid[:, None]
-    return progress.search.replace(live=where_rows(live.lengths + failed > count, earlier, live))
+def _choose_tokens(
+    plan: Plan, progress: Progress, seen: Prediction, guesses: Array | None, rows: Rows
+) -> tuple[Progress, Correction]:
+    return shard(mesh_of(seen), conclude(plan, progress, seen, guesses, rows), DATA)
 
 
-@Program
-def finish(plan: Plan, progress: Progress) -> Generation:
-    """Ranks what has been handed out. What is still running ends with `LENGTH`."""
-    return jax.lax.stop_gradient(replicated(rank(plan, shown_search(plan, progress))))
+# Records of logits or hidden states are too large to copy at each step.
+_choose, _choose_in_place = Program(_choose_tokens), Program(_choose_tokens, donate=1)
 
 
-def info_at(plan: Plan, search: Search, index: Int[Array, " batch"]) -> StepInfo:
-    """What the live hypotheses hold at one position."""
-    live, index = search.live, index[:, None]
-    mask = live.lengths > index
-
-    def entry(values: Array, otherwise: Tensor | float) -> Array:
-        return jnp.where(mask, jnp.take_along_axis(values, index[..., None], axis=-1, mode="clip")[..., 0], otherwise)
-
-    parents = entry(live._path, jnp.arange(mask.shape[1], dtype=jnp.int32))
-    seen = {
-        name: record[jnp.arange(len(mask))[:, None], parents, index]
-        for name, record in search.records.items()
-        if name != "logits"
-    }
-    return StepInfo(
-        tokens=entry(live.tokens, plan.pad_token_id),
-        logprobs=entry(live.logprobs, 0.0),
-        token_scores=entry(live.token_scores, 0.0),
-        totals=live.totals,
-        mask=mask,
-        finished=~live.running,
-        parents=parents,
-        **where_rows(mask, seen, jax.tree.map(jnp.zeros_like, seen)),
-    )
+def _draft(
+    plan: Plan, search: Search, cache: DraftCache | None, *, vocab_size: int
+) -> tuple[DraftCache | None, Array, Array]:
+    guesses, worthwhile, cache = propose(plan, search, cache, vocab_size)
+    return cache, *replicated((guesses, jnp.asarray(True if worthwhile is None else worthwhile)))
 
 
-def _when(condition: Bool[Array, ""], change: Callable[[Carry], Carry], carry: Carry) -> Carry:
-    """A loop of at most one turn. XLA updates a loop's cache in place, where it copies that of a `cond`."""
-    return jax.lax.while_loop(lambda loop: loop[0], lambda loop: (~loop[0], change(loop[1])), (condition, carry))[1]
+run_draft = Program(_draft, donate=2)
+
+
+def _correct(cache: Cache, correction: Correction) -> Cache:
+    return correction.apply(cache)
+
+
+_run_correction = Program(_correct, donate=0)
+
+
+def corrected(cache: Cache, correction: Correction) -> Cache:
+    is_needed = correction.parents is not None or correction.lengths is not None
+    return _run_correction(cache, correction) if is_needed else cache

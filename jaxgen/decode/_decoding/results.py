@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._core.arguments import numpy_for
 from jaxgen._core.pytree import PyTree
 from jaxgen.decode._request.prefix import Prefix
-from jaxgen.decode._scoring.results import Scores
 
 
 class Generation(PyTree):
@@ -117,28 +117,31 @@ class Step:
         return step
 
 
-Result = TypeVar("Result", Generation, Scores)
+Result = TypeVar("Result", bound=Any)
 
 
 def perplexity(total_logprob: Array, count: Array) -> Array:
     return jnp.exp(-total_logprob / jnp.maximum(count, 1))
 
 
-def trim(result: Result, batch: int, steps: int) -> Result:
-    """Cuts off the rows of filler, and the filler of the per-token fields."""
+def resized(result: Result, batch: int, steps: int, pad_token_id: Any = 0) -> Result:
+    """Cuts off the rows of padding, and gives the per-token fields `steps` positions."""
     axis: int = result.total_logprob.ndim
 
-    def cut(field: Any) -> Any:
+    def fitted(name: str, field: Any) -> Any:
         if len(field) == batch and (field.ndim <= axis or field.shape[axis] == steps):
             return field
-        index = (slice(batch), *(slice(None),) * (axis - 1), slice(steps))[: field.ndim]
-        if (
-            isinstance(field, jax.core.Tracer)
-            or not getattr(field, "is_fully_addressable", False)
-            or field.nbytes > 2**26
-        ):
-            return field[index]
-        # Slicing on the device would compile a small program for every length.
-        return jax.device_put(np.asarray(field)[index], field.sharding if field.committed else None)
+        # On the device, each length would compile a small program.
+        on_host = not isinstance(field, jax.core.Tracer) and field.nbytes <= 2**26
+        array = np.asarray(field) if on_host else field
+        array = array[(slice(batch), *(slice(None),) * (axis - 1), slice(steps))[: field.ndim]]
+        if field.ndim > axis and (missing := steps - array.shape[axis]):
+            widths = [(0, missing * (at == axis)) for at in range(array.ndim)]
+            array = numpy_for(array).pad(array, widths, constant_values=pad_token_id if name == "tokens" else 0)
+        if not on_host or isinstance(field, np.ndarray):
+            return array
+        if not field.is_fully_addressable:
+            return jax.make_array_from_callback(array.shape, field.sharding, array.__getitem__)
+        return jax.device_put(array, field.sharding if field.committed else None)
 
-    return jax.tree.map(cut, result)
+    return result.replace(**{name: fitted(name, field) for name, field in vars(result).items() if field is not None})

@@ -1,6 +1,8 @@
 """The half of a step that knows no model: from logits to the next hypotheses."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,8 @@ from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest, unst
 from jaxgen.strategies._prompts import Endings, Prompts
 from jaxgen.transforms._base import apply, initial_state
 
+T = TypeVar("T")
+
 
 class Search(PyTree):
     """The progress of each prompt. Every leaf has one row per prompt."""
@@ -34,12 +38,35 @@ class Search(PyTree):
     def active(self) -> Bool[Array, " batch"]:
         return self.live.running.any(axis=1)
 
+    @property
+    def without_rules(self) -> "Search":
+        """For programs that do not apply the transform, and so serve every transform."""
+        return self.replace(transform_state=None)
 
-def begin(plan: Plan, prompts: Prompts, slots: int, vocab_size: int) -> Search:
+
+def by_row(function: Callable[..., T]) -> Callable[..., T]:
+    """Lets a function of a plan and of batches take a plan that `has_rows`: each row then runs as a batch of one."""
+
+    @functools.wraps(function)
+    def mapped(plan: Plan, *batches: Tree, **static: Any) -> T:
+        if not plan.has_rows:
+            return function(plan, *batches, **static)
+
+        def one(rows: Any, *batches: Tree) -> T:
+            result = function(plan.of_row(rows), *jax.tree.map(lambda x: x[None], batches), **static)
+            return jax.tree.map(lambda x: x[0], result)
+
+        return jax.vmap(one)(plan.rows, *batches)
+
+    return mapped
+
+
+@by_row
+def begin(plan: Plan, prompts: Prompts, *, slots: int, vocab_size: int) -> Search:
     """The search before its first token."""
     batch, width = len(prompts.lengths), plan.strategy.width
     live = unstarted(batch, width, slots)
-    context = rules_of(plan, prompts).context(live)
+    context = endings_of(plan, prompts).context(live)
     strategy_state, live = plan.strategy.init(live, context)
     seen = predicted(plan, batch, width, slots, vocab_size=vocab_size)
     search = Search(
@@ -50,7 +77,7 @@ def begin(plan: Plan, prompts: Prompts, slots: int, vocab_size: int) -> Search:
         transform_state=initial_state(plan.transform, context),
         records=jax.tree.map(jnp.zeros_like, jax.eval_shape(_entries, plan, seen, seen.logits)),
     )
-    return stop(plan, search, (prompts.budgets == 0)[:, None], FinishReason.LENGTH)
+    return stop(plan, search, (prompts.budgets == 0)[:, None], reason=FinishReason.LENGTH)
 
 
 def predicted(plan: Plan, *rows: int, vocab_size: int) -> Prediction:
@@ -71,17 +98,18 @@ def token_after(search: Search, steps: Int[Array, " batch"]) -> tuple[Int[Array,
 
 
 @Program
+@by_row
 def choose(plan: Plan, search: Search, seen: Prediction, active: Bool[Array, " batch"]) -> Search:
     """Transforms the logits and lets the strategy pick, for the active prompts."""
-    rules, strategy = rules_of(plan, search.prompts).replace(states=seen.states), plan.strategy
+    endings, strategy = endings_of(plan, search.prompts).replace(states=seen.states), plan.strategy
     raw = _without_overflow(seen.logits)
     normalizer = log_normalizer(raw)
     logits = raw - normalizer if strategy.sums_logits else raw
     if seen.negative is not None and plan.guidance_scale is not None:
         logits = guided(raw - normalizer, _without_overflow(seen.negative), plan.guidance_scale)
-    context = rules.context(search.live).replace(state=search.transform_state, _layers=seen.states)
+    context = endings.context(search.live).replace(state=search.transform_state, _layers=seen.states)
     processed = apply(plan.transform, logits, context)
-    frontier = Frontier(search.live, usable(processed, search.live.running), raw, normalizer[..., 0], rules)
+    frontier = Frontier(search.live, usable(processed, search.live.running), raw, normalizer[..., 0], endings)
     strategy_state, live = strategy.step(search.strategy_state, frontier)
     if live.lengths.shape != search.live.lengths.shape:
         expected, got = search.live.lengths.shape, live.lengths.shape
@@ -89,7 +117,7 @@ def choose(plan: Plan, search: Search, seen: Prediction, active: Bool[Array, " b
             f"{type(strategy).__name__}.step must return [batch, width] = {expected} hypotheses, got {got}"
         )
 
-    new = live, strategy_state, rules.next_state(plan.transform, search.transform_state, live)
+    new = live, strategy_state, endings.next_state(plan.transform, search.transform_state, live)
     old = search.live, search.strategy_state, search.transform_state
     live, strategy_state, transform_state = where_rows(active, new, old)
     slot = jnp.where(active, search.steps, live.tokens.shape[-1])
@@ -103,16 +131,18 @@ def _without_overflow(logits: Array) -> Array:
     return jnp.where(jnp.isposinf(logits), jnp.finfo(jnp.float32).max, logits)  # Half precision can overflow.
 
 
-def stop(plan: Plan, search: Search, mask: Tensor | bool, reason: FinishReason) -> Search:
+@by_row
+def stop(plan: Plan, search: Search, mask: Tensor, *, reason: FinishReason) -> Search:
     """Ends the marked hypotheses from outside."""
     mask = jnp.broadcast_to(mask, search.live.lengths.shape)
     strategy_state, live = plan.strategy.stop(search.strategy_state, search.live, mask, reason)
     return search.replace(strategy_state=strategy_state, live=live)
 
 
+@by_row
 def rank(plan: Plan, search: Search) -> Generation:
     """Ranks the results. What is still running ends with `LENGTH`."""
-    search = stop(plan, search, True, FinishReason.LENGTH)
+    search = stop(plan, search, search.live.running, reason=FinishReason.LENGTH)
     results, scores = plan.strategy.results(search.strategy_state, search.live)
     mask = first(results.lengths, results.tokens.shape[-1])
     along_path = jax.vmap(lambda record, path: record[path, jnp.arange(path.shape[-1])])
@@ -132,5 +162,26 @@ def rank(plan: Plan, search: Search) -> Generation:
     )
 
 
-def rules_of(plan: Plan, prompts: Prompts) -> Endings:
+@by_row
+def committed(plan: Plan, search: Search) -> tuple[Array, Array, Array]:
+    """The common start of all that may still be returned: its tokens, their log-probabilities, and its length."""
+    results, scores = plan.strategy.results(search.strategy_state, search.live)
+    contenders = search.live.join(results)
+    counted = jnp.concatenate([search.live.running, (scores > -jnp.inf) | (results.lengths > 0)], axis=1)
+    one = contenders.take(counted.argmax(axis=1, keepdims=True))
+    agrees = (contenders.tokens == one.tokens) & first(contenders.lengths, one.tokens.shape[-1])
+    shared = (agrees | ~counted[..., None]).all(axis=1) & counted.any(axis=1, keepdims=True)
+    return one.tokens[:, 0], one.logprobs[:, 0], jnp.cumprod(shared, axis=-1).sum(axis=-1)
+
+
+def with_more_slots(plan: Plan, search: Search, slots: int, vocab_size: int) -> Search:
+    """The same search with room for `slots` new tokens. What is added is as it would be at the start."""
+
+    def kept(fresh: Array, old: Array) -> Array:
+        return old if fresh.shape == old.shape else jax.lax.dynamic_update_slice(fresh, old, (0,) * old.ndim)
+
+    return jax.tree.map(kept, begin(plan, search.prompts, slots=slots, vocab_size=vocab_size), search)
+
+
+def endings_of(plan: Plan, prompts: Prompts) -> Endings:
     return Endings(prompts, plan.eos_token_ids, plan.stop_when)

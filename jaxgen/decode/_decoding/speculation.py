@@ -6,8 +6,8 @@ from jaxtyping import Array, Bool, Int
 
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
-from jaxgen.decode._decoding.prediction import predict
-from jaxgen.decode._decoding.search import Search, choose, token_after
+from jaxgen.decode._decoding.prediction import Feed, predict
+from jaxgen.decode._decoding.search import Search, by_row, choose, token_after
 from jaxgen.decode._request.drafts import guess_count
 from jaxgen.decode._request.outputs import Layers, Recording
 from jaxgen.decode._request.plan import Plan
@@ -33,6 +33,7 @@ def propose(
     return jnp.clip(guesses, 0, vocab_size - 1), (search.live.running & (guesses[..., 0] >= 0)).any(), None
 
 
+@by_row
 def _guess(plan: Plan, search: Search) -> Int[Array, "batch n guesses"]:
     draft, live = plan.draft, search.live
     assert draft is not None
@@ -57,7 +58,7 @@ def _search_ahead(model: Model, plan: Plan, search: Search, state: DraftCache) -
         trial, state = loop
         mask = wanted(trial)[:, None] & trial.live.running
         tokens, position = token_after(trial, state.fed)
-        seen, cache = predict(model, Layers(), tokens[..., None], position, mask[..., None], state.cache)
+        cache, seen = predict(model, Layers(), Feed(tokens[..., None], position, mask[..., None]), state.cache)
         after = choose(plan, trial, seen.at(0), wanted(trial) & (state.fed == trial.steps))
         return after, DraftCache(cache, state.fed + wanted(trial))
 

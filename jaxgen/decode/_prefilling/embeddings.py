@@ -1,4 +1,4 @@
-"""Vectors that a model reads in place of token embeddings."""
+"""Vectors that a model takes in place of token embeddings."""
 
 import jax
 import jax.numpy as jnp

@@ -1,6 +1,10 @@
-"""Feeds prompts to a model. From Python it runs a few small programs, and under `jit` it is part of the caller's."""
+"""Feeds prompts to a model. From Python it runs a few small programs, and under `jit` it is part of the caller's.
 
-from collections.abc import Iterator
+The work is done by generators that pause after each chunk, so that an engine can decode in between.
+"""
+
+from collections.abc import Generator, Iterator
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,107 +21,122 @@ from jaxgen._core.types import Tensor, Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen.decode._request.inputs import Inputs
-from jaxgen.decode._request.shapes import FEW_ROWS, Sizes
+from jaxgen.decode._request.shapes import FEW_ROWS, Shapes
 from jaxgen.strategies._prompts import Prompts
 
-_LONG_CHUNK = 512
+T = TypeVar("T")
+Work: TypeAlias = Generator[int, None, T]
+"""Yields the number of tokens in each chunk that it has fed, and returns its result."""
+
+LONG_CHUNK = 512
 _COST_OF_A_PASS = {"cpu": 16, "default": 256}
 """Reading the weights takes about as long as multiplying so many tokens by them."""
 
 
-def padded_prompts(model: Model, inputs: Inputs, sizes: Sizes) -> tuple[Prompts, Int[Array, " rows"]]:
-    """The prompts in the shapes of `sizes`, each after its prefix, and how many tokens of each have been fed."""
-    inputs = inputs.with_rows(sizes.rows)
+def completed(work: Work[T]) -> T:
+    """Does all of the work."""
+    while True:
+        try:
+            next(work)
+        except StopIteration as end:
+            return end.value
+
+
+def padded_prompts(model: Model, inputs: Inputs, shapes: Shapes) -> tuple[Prompts, Int[Array, " rows"]]:
+    """The prompts in these shapes, each after its prefix, and how many tokens of each the prefix's cache holds."""
+    inputs = inputs.with_rows(shapes.rows)
     if inputs.source is not None:
-        inputs = inputs.replace(source=inputs.source.padded(sizes.source))
-    return inputs.joined(model, sizes.slots)
+        inputs = inputs.replace(source=inputs.source.padded(shapes.source))
+    return inputs.joined(model, shapes.slots)
 
 
-def read_prompts(
-    model: Model, inputs: Inputs, sizes: Sizes, prompts: Prompts, fed: Array, ahead: Tensor | int = 0
-) -> Cache:
+def prefill_prompts(
+    model: Model, inputs: Inputs, shapes: Shapes, prompts: Prompts, fed: Array, ahead: Tensor | int = 0
+) -> Work[Cache]:
     """Feeds all of each prompt but its last token, which is the input of the first step. No logits are computed.
 
     `prompts` and `fed` are those of `padded_prompts`. `ahead` is how many more tokens of each row are known already,
-    and will be fed together. The cache is the caller's to use up.
+    and will be fed together. The cache is new, so the caller may give its memory away.
     """
-    cache = opened(model, inputs, sizes, prompts, prompts.lengths + ahead)
+    cache = new_cache(model, inputs, shapes, prompts, prompts.lengths + ahead)
     width = inputs.prompt.ids.shape[1]
     most = width * (width > 1) if inputs.prefix is None else width + inputs.prefix._most_unfed - 1
-    return read(model, cache, prompts.tokens, fed, fed_when_read(prompts.lengths, fed), most)
+    return (yield from feed(model, cache, prompts.tokens, fed, fed_after_prefill(prompts.lengths, fed), most))
 
 
-def opened(model: Model, inputs: Inputs, sizes: Sizes, prompts: Prompts, expected: Array) -> Cache:
+def new_cache(model: Model, inputs: Inputs, shapes: Shapes, prompts: Prompts, expected: Array) -> Cache:
     """A cache with the prefix or the source in it, and room for the rest."""
     if inputs.prefix is not None:
-        return _reopen(model, inputs.prefix._cache, expected, shape=inputs.prefix.tokens.shape, sizes=sizes)
+        return _copy_of_prefix(model, inputs.prefix._cache, expected, shape=inputs.prefix.tokens.shape, shapes=shapes)
     encoded = None
     if model.is_encoder_decoder:
-        source = prompts.source if inputs.features is None else inputs.with_rows(sizes.rows).features
+        source = prompts.source if inputs.features is None else inputs.with_rows(shapes.rows).features
         encoded = model.encode_compiled(source, prompts.source_mask)
-    return _open(model, encoded, expected, slots=0 if sizes.slots == 1 and sizes.forks else sizes.slots)
+    return _empty(model, encoded, expected, slots=0 if shapes.slots == 1 and shapes.forks else shapes.slots)
 
 
-def fed_when_read(lengths: Int[Array, " rows"], fed: Int[Array, " rows"]) -> Int[Array, " rows"]:
+def fed_after_prefill(lengths: Int[Array, " rows"], fed: Int[Array, " rows"]) -> Int[Array, " rows"]:
     return numpy_for(lengths, fed).maximum(fed, lengths - 1)
 
 
 @Program
-def _open(model: Model, encoded: Tree, expected: Array, *, slots: int) -> Cache:
-    return _affordable(model.init_cache(len(expected), slots, encoded).expect(expected), len(expected), slots)
+def _empty(model: Model, encoded: Tree, expected: Array, *, slots: int) -> Cache:
+    return affordable(model.init_cache(len(expected), slots, encoded).expect(expected), len(expected), slots)
 
 
 @Program
-def _reopen(model: Model, kept: Cache, expected: Array, *, shape: tuple[int, int], sizes: Sizes) -> Cache:
+def _copy_of_prefix(model: Model, kept: Cache, expected: Array, *, shape: tuple[int, int], shapes: Shapes) -> Cache:
     """A copy of a prefix's cache with room to go on. `shape` is the prefix's rows and slots."""
     rows, held = shape
-    if sizes.own is not None:
-        cache = kept.share_prefix(model.init_cache(sizes.rows, sizes.slots, None), sizes.own)
+    if shapes.own is not None:
+        cache = kept.share_prefix(model.init_cache(shapes.rows, shapes.slots, None), shapes.own)
     else:
-        cache = kept if rows == sizes.rows else kept.take(jnp.arange(sizes.rows) % rows)
-        cache = cache if held == sizes.slots else model.init_cache(sizes.rows, sizes.slots, None).place(0, cache)
-    return _affordable(cache.expect(expected), sizes.rows, sizes.slots)
+        cache = kept if rows == shapes.rows else kept.take(jnp.arange(shapes.rows) % rows)
+        cache = cache if held == shapes.slots else model.init_cache(shapes.rows, shapes.slots, None).place(0, cache)
+    return affordable(cache.expect(expected), shapes.rows, shapes.slots)
 
 
-def _affordable(cache: Cache, rows: int, slots: int) -> Cache:
+def affordable(cache: Cache, rows: int, slots: int) -> Cache:
     require_memory(
         size_of(cache), f"a cache for {rows} rows of {slots:,} tokens (the prompt, max_new_tokens, capacity)"
     )
     return cache
 
 
-def read(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int) -> Cache:
-    """Feeds each row's tokens or vectors from `start` to `end`, which are at most `most`. It uses up the cache."""
+def feed(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int) -> Work[Cache]:
+    """Feeds each row's tokens or vectors from `start` to `end`, which are at most `most`. `cache` is used up."""
     if is_traced(tokens, start, end, cache):
-        return _read_traced(model, cache, tokens, start, end, most)
+        return _feed_traced(model, cache, tokens, start, end, most)
     counts = np.asarray(end - start)
-    if not _is_cheaper_by_row(model, counts):
-        return _read_together(model, cache, tokens, start, end)
+    if not is_cheaper_by_row(model, counts):
+        return (yield from _feed_together(model, cache, tokens, start, end))
     for row in np.flatnonzero(counts > 0).tolist():
         one = take_rows(cache, np.array([row], np.int32))
-        cache = _place(cache, np.int32(row), _read_together(model, one, *(x[row, None] for x in (tokens, start, end))))
+        one = yield from _feed_together(model, one, *(x[row, None] for x in (tokens, start, end)))
+        cache = _place(cache, np.int32(row), one)
     return cache
 
 
-def _read_traced(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int) -> Cache:
-    if not (chunks := -(-most // _LONG_CHUNK)):
+def _feed_traced(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int) -> Cache:
+    if not (chunks := -(-most // LONG_CHUNK)):
         return cache
     size = -(-most // chunks)
 
     def chunk(cache: Cache, offset: Tensor | int) -> tuple[Cache, None]:
-        return _read_chunk(model, cache, tokens, start + offset, end, size), None
+        return _feed_chunk(model, cache, tokens, start + offset, end, size), None
 
     return chunk(cache, 0)[0] if chunks == 1 else jax.lax.scan(chunk, cache, jnp.arange(chunks) * size)[0]
 
 
-def _read_together(model: Model, cache: Cache, tokens: Array, start: Array, end: Array) -> Cache:
+def _feed_together(model: Model, cache: Cache, tokens: Array, start: Array, end: Array) -> Work[Cache]:
     for size in _chunks(len(tokens), int((end - start).max())):
         size = min(size, tokens.shape[1])
-        cache, start = _read_chunk(model, cache, tokens, start, end, size), start + size
+        cache, start = _feed_chunk(model, cache, tokens, start, end, size), start + size
+        yield len(tokens) * size
     return cache
 
 
-def _read_chunk(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, size: int) -> Cache:
+def _feed_chunk(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, size: int) -> Cache:
     xp = numpy_for(tokens, start)
     index = xp.minimum(start[:, None] + xp.arange(size), tokens.shape[1] - 1)
     chunk = xp.take_along_axis(tokens, expand_to(index, tokens.ndim), axis=1)
@@ -130,21 +149,21 @@ def _pass_cost() -> int:
 
 
 def _chunks(rows: int, count: int) -> Iterator[int]:
-    """The sizes of the chunks in which to read `count` tokens of each row. There are few, as each is compiled."""
+    """The sizes of the chunks in which to feed `count` tokens of each row. There are few, as each is compiled."""
     small = max(16, 2 * _pass_cost() // power_of_two(rows))
     large = 4 * small
-    # On a CPU, one row reads a long chunk in 0.85 times as long as four large ones.
-    while rows == 1 and large < _LONG_CHUNK < count + small:
-        yield _LONG_CHUNK
-        count -= _LONG_CHUNK
+    # On a CPU, a long chunk of one row takes 0.85 times as long as four large ones.
+    while rows == 1 and large < LONG_CHUNK < count + small:
+        yield LONG_CHUNK
+        count -= LONG_CHUNK
     while count > 0:
         small_ones = -(-count // small) * (rows * small + _pass_cost())
         yield (size := small if small_ones <= rows * large + _pass_cost() else large)
         count -= size
 
 
-def _is_cheaper_by_row(model: Model, counts: Int[np.ndarray, " rows"]) -> bool:
-    """Whether to read one row at a time, which wastes nothing on ragged rows and needs no program for their number."""
+def is_cheaper_by_row(model: Model, counts: Int[np.ndarray, " rows"]) -> bool:
+    """Whether to prefill one row at a time, which feeds no padding and needs no program for the number of rows."""
 
     def cost(rows: int, count: int) -> int:
         return sum(rows * size + _pass_cost() for size in _chunks(rows, count))
@@ -175,8 +194,8 @@ def fork(cache: Cache, *, width: int, slots: int, reorders: bool) -> Cache:
     return forked
 
 
-def positions_from(model: Model, start: Int[Array, " batch"], mask: Bool[Array, "batch n new"]) -> Array:
-    """The positions of tokens that follow each other from `start`. Those of filler stay inside the model's table."""
+def positions_from(model: Model, start: Int[Tensor, " batch"], mask: Bool[Tensor, "batch n new"]) -> Array:
+    """The positions of tokens that follow each other from `start`. Those of padding stay inside the model's table."""
     xp = numpy_for(start, mask)
     last = None if model.max_positions is None else model.max_positions - 1
     positions = xp.clip(start[:, None, None] + xp.arange(mask.shape[2]), 0, last)

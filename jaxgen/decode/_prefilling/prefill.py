@@ -1,4 +1,4 @@
-"""`prefill`, and the prefix that a run's results make."""
+"""`prefill`, and feeding what a prefix's cache still lacks."""
 
 from typing import Any
 
@@ -9,23 +9,30 @@ from numpy.typing import ArrayLike
 
 from jaxgen._core.arguments import is_traced, numpy_for
 from jaxgen._core.programs import Program, is_tracing
-from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
-from jaxgen.decode._decoding.results import Generation
 from jaxgen.decode._prefilling.embeddings import at_positions, checked_embeddings
-from jaxgen.decode._prefilling.feed import fed_when_read, opened, padded_prompts, read, read_prompts, take_rows
+from jaxgen.decode._prefilling.feed import (
+    Work,
+    completed,
+    fed_after_prefill,
+    feed,
+    new_cache,
+    padded_prompts,
+    prefill_prompts,
+    take_rows,
+)
 from jaxgen.decode._request.inputs import (
+    Batch,
     Inputs,
     check_capacity,
     check_positions,
     check_rotation,
     checked_capacity,
+    checked_inputs,
     checked_model,
-    read_inputs,
 )
 from jaxgen.decode._request.prefix import Prefix
-from jaxgen.decode._request.shapes import ROOMY, Sizes, bucketed, sizes_from_python, traced_sizes
-from jaxgen.decode._request.tokens import appended
+from jaxgen.decode._request.shapes import Demand, Shapes, bucketed, choose_shapes
 from jaxgen.strategies._prompts import VECTOR
 
 
@@ -38,7 +45,7 @@ def prefill(
     capacity: int | None = None,
     embeddings: ArrayLike | None = None,
 ) -> Prefix:
-    """Reads the start of some prompts once, for any number of later calls. It is traceable and differentiable.
+    """Feeds the start of some prompts to the model once, for many later calls. It is traceable and differentiable.
 
     Args:
         model: A decoder.
@@ -46,7 +53,7 @@ def prefill(
         attention_mask: 1 on the real tokens of `input_ids`, or the real vectors of `embeddings`.
         prefix: What comes before them: one row, or one for each.
         capacity: The most tokens that a row will ever hold, which later calls inherit. It fixes the prefix's shapes.
-        embeddings: In place of `input_ids`, `[batch, length, width]` vectors to read as if they were token embeddings.
+        embeddings: In place of `input_ids`, `[batch, length, width]` vectors to feed as if they were token embeddings.
             They take positions, and are no tokens to a transform. The call that follows must bring a token.
 
     Raises:
@@ -61,56 +68,58 @@ def prefill(
     model = checked_model(model)
     if model.is_encoder_decoder:
         raise ValueError("prefill is for decoders; an encoder-decoder takes a forced start in decoder_input_ids")
+    vectors = None
     if embeddings is not None:
         if input_ids is not None:
-            raise ValueError("pass input_ids or embeddings; to read one after the other, pass the first as prefix")
-        embeddings = checked_embeddings(model, embeddings)
-        input_ids = np.zeros(embeddings.shape[:2], np.int32)
-    inputs = read_inputs(model, input_ids, attention_mask=attention_mask, prefix=prefix, may_be_empty=True)
-    capacity, lengths = checked_capacity(capacity, inputs.prefix), inputs.known_lengths
+            raise ValueError("pass input_ids or embeddings; to feed one after the other, pass the first as prefix")
+        vectors = checked_embeddings(model, embeddings)
+        input_ids = np.zeros(vectors.shape[:2], np.int32)
+    batch = Batch(input_ids, attention_mask, prefix, capacity=capacity)
+    return completed(prefilling(model, batch, vectors))
+
+
+def prefilling(model: Model, batch: Batch, embeddings: Array | None = None) -> Work[Prefix]:
+    """`prefill`, a chunk at a time, for a checked decoder."""
+    inputs = checked_inputs(model, batch, may_be_empty=True)
+    capacity, lengths = checked_capacity(batch.capacity, inputs.prefix), inputs.known_lengths
     check_positions(model, lengths, "the prefix")
     check_rotation(model, inputs.prefix, lengths)
-    if lengths is None or is_tracing() or is_traced(model, inputs, embeddings):
-        inputs = bucketed(inputs)
-        sizes = traced_sizes(inputs, inputs.batch, 0, shares=False, capacity=capacity)
-        return _traced(model, inputs, embeddings, sizes=sizes, capacity=capacity)
+    traced = lengths is None or is_tracing() or is_traced(model, inputs, embeddings)
+    inputs = bucketed(inputs) if traced else inputs
+    shapes = choose_shapes(model, inputs, Demand("prefill", traced, is_kept=True, capacity=capacity))
+    if lengths is None or traced:
+        return _prefill_traced(model, inputs, embeddings, shapes=shapes, capacity=capacity)
     check_capacity(capacity, lengths, "the prefix")
-    sizes = sizes_from_python(model, inputs, inputs.batch, int(lengths.max()), ROOMY, shares=False, capacity=capacity)
-    return _prefill(model, inputs, embeddings, sizes=sizes, capacity=capacity)
+    return (yield from _prefill(model, inputs, embeddings, shapes, capacity))
 
 
-def _prefill(model: Model, inputs: Inputs, embeddings: Array | None, *, sizes: Sizes, capacity: int | None) -> Prefix:
-    prompts, fed = padded_prompts(model, inputs, sizes)
-    prompts = prompts.replace(valid=prompts.valid & (prompts.lengths <= (capacity or sizes.slots)))
+def _prefill(
+    model: Model, inputs: Inputs, embeddings: Array | None, shapes: Shapes, capacity: int | None
+) -> Work[Prefix]:
+    prompts, fed = padded_prompts(model, inputs, shapes)
+    prompts = prompts.replace(valid=prompts.valid & (prompts.lengths <= (capacity or shapes.slots)))
     if embeddings is None:
-        cache, fed = read_prompts(model, inputs, sizes, prompts, fed), fed_when_read(prompts.lengths, fed)
-        return _on_device(Prefix._of(model, prompts, fed, cache, capacity))
+        cache = yield from prefill_prompts(model, inputs, shapes, prompts, fed)
+        return on_device(Prefix._of(model, prompts, fed_after_prefill(prompts.lengths, fed), cache, capacity))
 
-    xp, cache = numpy_for(prompts), opened(model, inputs, sizes, prompts, prompts.lengths)
+    xp, cache = numpy_for(prompts), new_cache(model, inputs, shapes, prompts, prompts.lengths)
     start = prompts.lengths - inputs.prompt.mask.sum(axis=1, dtype=np.int32)
-    # No token can be held back before a vector, nor can a vector be, since a prefix does not keep them.
-    end = xp.where(start < prompts.lengths, prompts.lengths, fed_when_read(prompts.lengths, fed))
+    # A prefix usually leaves its last token for the next call to feed. It does not keep vectors, so a row that ends
+    # with some is fed to its very end.
+    end = xp.where(start < prompts.lengths, prompts.lengths, fed_after_prefill(prompts.lengths, fed))
     if inputs.prefix is not None:
-        cache = read(model, cache, prompts.tokens, fed, xp.minimum(start, end), inputs.prefix._most_unfed)
-    vectors, is_vector = at_positions(embeddings, inputs.prompt.mask, start, sizes.slots)
-    cache = read(model, cache, vectors, start, prompts.lengths, embeddings.shape[1])
+        cache = yield from feed(model, cache, prompts.tokens, fed, xp.minimum(start, end), inputs.prefix._most_unfed)
+    vectors, is_vector = at_positions(embeddings, inputs.prompt.mask, start, shapes.slots)
+    cache = yield from feed(model, cache, vectors, start, prompts.lengths, embeddings.shape[1])
     prompts = prompts.replace(tokens=xp.where(is_vector, VECTOR, prompts.tokens), has_vectors=True)
-    return _on_device(Prefix._of(model, prompts, end, cache, capacity))
+    return on_device(Prefix._of(model, prompts, end, cache, capacity))
 
 
-_traced = Program(_prefill)
-
-
-def with_results(prompts: Prefix, results: Generation, cache: Cache, fed: Array, most_unfed: int) -> Prefix:
-    """Each prompt followed by each of its results. `cache` and `fed` have a row for each result."""
-    before = prompts.tokens, prompts.lengths, prompts._valid
-    xp = numpy_for(before, results.tokens, fed)
-    rows, steps = results.lengths.size, results.tokens.shape[2]
-    tokens, lengths, valid = (xp.repeat(xp.asarray(field), results.lengths.shape[1], axis=0) for field in before)
-    new, count = xp.asarray(results.tokens).reshape(rows, steps), xp.asarray(results.lengths).reshape(rows)
-    joined = appended(tokens, lengths, new, count, tokens.shape[1])
-    fields = {"_fed": xp.asarray(fed).reshape(rows), "_valid": valid, "_cache": cache, "_most_unfed": most_unfed}
-    return _on_device(prompts.replace(tokens=joined, lengths=lengths + count, **fields))
+@Program
+def _prefill_traced(
+    model: Model, inputs: Inputs, embeddings: Array | None, *, shapes: Shapes, capacity: int | None
+) -> Prefix:
+    return completed(_prefill(model, inputs, embeddings, shapes, capacity))
 
 
 def caught_up(model: Model, prefix: Prefix) -> Prefix:
@@ -119,17 +128,18 @@ def caught_up(model: Model, prefix: Prefix) -> Prefix:
         return prefix
     xp = numpy_for(prefix)
     tokens, lengths, fed = map(xp.asarray, (prefix.tokens, prefix.lengths, prefix._fed))
-    end = fed_when_read(lengths, fed)
-    cache = read(model, prefix._cache, tokens, fed, end, prefix._most_unfed - 1)
-    return _on_device(prefix.replace(_fed=end, _cache=cache, _most_unfed=1))
+    end = fed_after_prefill(lengths, fed)
+    cache = completed(feed(model, prefix._cache, tokens, fed, end, prefix._most_unfed - 1))
+    return on_device(prefix.replace(_fed=end, _cache=cache, _most_unfed=1))
 
 
 def fully_fed(model: Model, prefix: Prefix) -> Prefix:
     """A copy whose cache holds the last tokens too."""
     tokens, lengths, fed = map(numpy_for(model, prefix).asarray, (prefix.tokens, prefix.lengths, prefix._fed))
     cache = take_rows(prefix._cache, np.arange(len(lengths), dtype=np.int32))
-    return prefix.replace(_fed=prefix.lengths, _cache=read(model, cache, tokens, fed, lengths, prefix._most_unfed))
+    cache = completed(feed(model, cache, tokens, fed, lengths, prefix._most_unfed))
+    return prefix.replace(_fed=prefix.lengths, _cache=cache)
 
 
-def _on_device(prefix: Prefix) -> Prefix:
+def on_device(prefix: Prefix) -> Prefix:
     return jax.tree.map(lambda leaf: jax.device_put(leaf) if isinstance(leaf, np.ndarray) else leaf, prefix)

@@ -1,10 +1,12 @@
 """A model's input, checked on the host."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import Array, Int
+from numpy.typing import ArrayLike
 
 from jaxgen._core.arguments import check_in_vocabulary, is_traced, numpy_for, whole_number
 from jaxgen._core.mesh import with_automatic_axes
@@ -19,7 +21,7 @@ from jaxgen.transforms._context import UNLIMITED
 
 
 class Inputs(PyTree):
-    """What a call gives the model to read.
+    """The tokens or features that a call gives the model.
 
     Attributes:
         prompt: The decoder's tokens, after any prefix.
@@ -45,7 +47,7 @@ class Inputs(PyTree):
         return None if is_traced(self.prefix.lengths) else own + np.asarray(self.prefix.lengths)
 
     def with_rows(self, rows: int) -> "Inputs":
-        """With rows of filler, which have no real token."""
+        """With rows of padding, which have no real token."""
         source = None if self.source is None else self.source.with_rows(rows)
         features = self.features
         if rows > self.batch:
@@ -86,18 +88,26 @@ def checked_model(model: object) -> Model:
     return with_automatic_axes(model)
 
 
-def read_inputs(
-    model: Model,
-    input_ids: Any,
-    *,
-    attention_mask: Any = None,
-    prefix: object = None,
-    source: Tree = None,
-    decoder_input_ids: Any = None,
-    start: int | None = None,
-    may_be_empty: bool = False,
-) -> Inputs:
+@dataclasses.dataclass(frozen=True)
+class Batch:
+    """The arguments of a call that belong to its prompts, as the caller gave them. `generate` describes each."""
+
+    input_ids: Any = None
+    attention_mask: Any = None
+    prefix: Any = None
+    source: Tree = None
+    decoder_input_ids: Any = None
+    key: Any = None
+    capacity: object = None
+    return_prefix: bool = False
+    negative_prompt_ids: Any = None
+    negative_prompt_attention_mask: Any = None
+
+
+def checked_inputs(model: Model, batch: Batch, start: int | None = None, *, may_be_empty: bool = False) -> Inputs:
     """Checks everything that is known about the input. `start` is an encoder-decoder's start token."""
+    input_ids, attention_mask, prefix = batch.input_ids, batch.attention_mask, batch.prefix
+    source, decoder_input_ids = batch.source, batch.decoder_input_ids
     if input_ids is None and attention_mask is not None:
         raise ValueError("attention_mask marks the real tokens of input_ids, and input_ids is None")
     if model.is_encoder_decoder:
@@ -112,7 +122,7 @@ def read_inputs(
     prefix = None if prefix is None else checked_prefix(model, prefix)
     if prefix is not None and input_ids is None:
         input_ids = np.zeros((len(prefix.lengths), 0), np.int32)
-    given = Tokens.read("input_ids", input_ids, "attention_mask", attention_mask)
+    given = Tokens.parse("input_ids", input_ids, "attention_mask", attention_mask)
     inputs = Inputs(given.require_vocabulary("input_ids", model.vocab_size), prefix)
     if prefix is not None and len(prefix.lengths) not in (1, inputs.batch):
         raise ValueError(
@@ -133,15 +143,15 @@ def _check_own_prefixes(model: Model, batch: int) -> None:
     for _, lengths in model.own_prefixes:
         if len(lengths) not in (1, batch):
             raise ValueError(
-                f"a prefix given to combine has {len(lengths)} rows, and {batch} prompts are read together: pass one "
-                "row, or one each. generate_many reads prompts one at a time"
+                f"a prefix given to combine has {len(lengths)} rows, and {batch} prompts run together: pass one "
+                "row, or one each. An engine takes one row"
             )
 
 
 def _with_source(model: Model, input_ids: Any, mask: Any, features: Tree, decoder_input_ids: Any, start: Any) -> Inputs:
     source = None
     if features is None:
-        source = Tokens.read("input_ids", input_ids, "attention_mask", mask).require_tokens("input_ids")
+        source = Tokens.parse("input_ids", input_ids, "attention_mask", mask).require_tokens("input_ids")
         source.require_vocabulary("input_ids", model.source_vocab_size or model.vocab_size)
         check_positions(model, source.known_lengths, "the source")
         batch = len(source.ids)
@@ -152,7 +162,7 @@ def _with_source(model: Model, input_ids: Any, mask: Any, features: Tree, decode
 
     start = whole_number("decoder_start_token_id", start, 0)
     check_in_vocabulary("decoder_start_token_id", start, model.vocab_size)
-    prompt = Tokens.read("decoder_input_ids", [start] if decoder_input_ids is None else decoder_input_ids)
+    prompt = Tokens.parse("decoder_input_ids", [start] if decoder_input_ids is None else decoder_input_ids)
     prompt.require_tokens("decoder_input_ids").require_vocabulary("decoder_input_ids", model.vocab_size)
     if len(prompt.ids) not in (1, batch):
         raise ValueError(f"decoder_input_ids has {len(prompt.ids)} rows for {batch} sources: pass one, or one each")
@@ -206,7 +216,7 @@ def check_rotation(model: Model, prefix: Prefix | None, lengths: np.ndarray | No
     if passes.any():
         warn(
             f"row {passes.argmax()} may pass the {limit} tokens at which this model changes its rotation, and its "
-            "earlier tokens would keep the old one; read the text again from its start to go on from there"
+            "earlier tokens would keep the old one; prefill the text again from its start to go on from there"
         )
 
 
@@ -220,3 +230,21 @@ def checked_capacity(capacity: object, prefix: Prefix | None) -> int | None:
 def check_capacity(capacity: int | None, needed: np.ndarray, what: str) -> None:
     if capacity is not None and needed.max() > capacity:
         raise ValueError(f"in row {needed.argmax()}, {what} would take {needed.max()} tokens; capacity is {capacity}")
+
+
+def checked_negative(
+    model: Model, ids: ArrayLike | None, mask: ArrayLike | None, batch: int, is_guided: bool
+) -> Tokens | None:
+    """The caller's negative prompts, checked, with a row for each prompt."""
+    if ids is None:
+        if mask is not None:
+            raise ValueError("negative_prompt_attention_mask needs negative_prompt_ids")
+        return None
+    if not is_guided:
+        raise ValueError("a negative prompt needs a guidance_scale other than 1 in the generation config")
+    name = "negative_prompt_ids"
+    negative = Tokens.parse(name, ids, "negative_prompt_attention_mask", mask)
+    negative.require_tokens(name).require_vocabulary(name, model.vocab_size)
+    if (rows := len(negative.ids)) not in (1, batch):
+        raise ValueError(f"{name} has {rows} rows for {batch} prompts: pass one, or one each")
+    return Tokens(negative.ids.repeat(batch // rows, axis=0), negative.mask.repeat(batch // rows, axis=0))

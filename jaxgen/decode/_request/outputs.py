@@ -1,4 +1,4 @@
-"""The optional per-position outputs: the likeliest tokens, and whole distributions."""
+"""The optional outputs at each position: the likeliest tokens, whole distributions and hidden states."""
 
 import dataclasses
 from collections.abc import Iterable, Iterator
@@ -18,7 +18,7 @@ from jaxgen.transforms._base import Transform
 
 
 class Recording(PyTree):
-    """Which of them the caller asked for."""
+    """Whether the caller asked for the likeliest tokens, and for whole distributions."""
 
     top_logprobs: int = static()
     return_logits: str | None = static()
@@ -51,7 +51,7 @@ States = dict[int, Array]
 
 
 class Layers(PyTree):
-    """Which layers those are. With none, the model is called as if it offered none."""
+    """The layers whose states a run returns, and those that its transforms read. With none, `__call__` is used."""
 
     returned: tuple[int, ...] = static(default=())
     watched: tuple[int, ...] = static(default=())
@@ -96,10 +96,10 @@ class Layers(PyTree):
             raise ValueError(f"call_layers returned states of widths {got}, and hidden_state_widths is {self.widths}")
         return states[-1], self._picked(states), cache
 
-    def read(
+    def call_compiled(
         self, model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache
     ) -> tuple[Tree, States, Cache]:
-        """`call`, compiled. It uses up the cache."""
+        """`call`, compiled. It may take over the memory of the cache."""
         if not self._all:
             hidden, cache = model.call_compiled(tokens, positions, mask, cache, hidden=True)
             return hidden, {}, cache

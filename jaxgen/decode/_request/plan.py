@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import numpy as np
 from jaxtyping import Array, Float, Int
 
@@ -15,7 +16,7 @@ from jaxgen.config._resolve import Resolved, resolve
 from jaxgen.decode._request.drafts import Draft, PromptLookup
 from jaxgen.decode._request.outputs import Layers, Recording
 from jaxgen.strategies._base import Strategy
-from jaxgen.transforms._base import Setup, Transform, traceable
+from jaxgen.transforms._base import Setup, Transform, as_transform, takes_padding, traceable
 from jaxgen.transforms._context import UNLIMITED, Context
 from jaxgen.transforms._settings import Setting
 
@@ -27,6 +28,15 @@ class Limits:
     max_new_tokens: int | tuple[int, ...] | None = None
     max_length: int | None = None
     decoder_start_token_id: int | None = None
+    is_checkpoints: bool = False  # Whether the length is the checkpoint's own, which is cut to what fits.
+
+    def within(self, tokens: int, longest: int) -> "Limits":
+        """Cuts a checkpoint's own length to rows of so many tokens, if that leaves room after the longest prompt."""
+        if not self.is_checkpoints or tokens <= longest:
+            return self
+        if isinstance(self.max_new_tokens, int):
+            return dataclasses.replace(self, max_new_tokens=min(self.max_new_tokens, tokens - longest))
+        return dataclasses.replace(self, max_length=self.max_length and min(self.max_length, tokens))
 
     def budgets(self, lengths: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " batch"]:
         """How many tokens prompts of these lengths may get."""
@@ -63,6 +73,19 @@ class Plan(PyTree):
     layers: Layers
     guidance_scale: Float[Tensor, ""] | None  # `None` without guidance.
     limits: Limits = static(default=Limits())
+    # In an engine, the rows of a search may differ in their numbers. Those leaves are then here, with a row for each.
+    rows: list[Array | None] | None = None
+
+    @property
+    def has_rows(self) -> bool:
+        return self.rows is not None
+
+    def of_row(self, values: list[Any]) -> "Plan":
+        """The plan of one row, from its part of `rows`."""
+        shared, structure = jax.tree.flatten(self.replace(rows=None))
+        return jax.tree.unflatten(
+            structure, [one if own is None else own for one, own in zip(shared, values, strict=True)]
+        )
 
     def with_limits(self, **changes: Any) -> "Plan":
         """The same plan with another `max_new_tokens`, `max_length` or `decoder_start_token_id`."""
@@ -72,6 +95,25 @@ class Plan(PyTree):
     def for_device(self) -> "Plan":
         """Without the limits, so that new ones compile nothing."""
         return self.replace(limits=Limits())
+
+    @property
+    def for_results(self) -> "Plan":
+        """Without what ranking does not use, so that other rules compile nothing for it."""
+        return self if self.has_rows else self.replace(transform=as_transform("transform", None), stop_when=None)
+
+    def takes_padding(self, model: Model) -> bool:
+        """Whether rows of padding and a context with room to spare change no result, and cost next to nothing."""
+        if not all(map(takes_padding, (self.strategy, self.transform, self.stop_when))):
+            return False
+        return not self.has_values_per_prompt(model)
+
+    def has_values_per_prompt(self, model: Model) -> bool:
+        """Whether some setting is tied to the number of prompts."""
+        try:
+            self.check(model, None)
+        except ValueError:
+            return True
+        return False
 
     def check(
         self, model: Model, batch_size: int | None, lengths: np.ndarray | None = None, budgets: np.ndarray | None = None
@@ -128,7 +170,12 @@ def make_plan(
         recording=Recording.of(top_logprobs, settings.return_logits, model.vocab_size),
         layers=layers,
         guidance_scale=_checked_guidance(model, settings.guidance_scale),
-        limits=Limits(each or settings.max_new_tokens, settings.max_length, settings.decoder_start_token_id),
+        limits=Limits(
+            each or settings.max_new_tokens,
+            settings.max_length,
+            settings.decoder_start_token_id,
+            settings.length_is_checkpoints,
+        ),
     )
 
 

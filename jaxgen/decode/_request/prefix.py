@@ -1,12 +1,13 @@
-"""`Prefix`: tokens that a model has read, with its cache of them."""
+"""`Prefix`: prefilled tokens, with the cache that holds them."""
 
 import dataclasses
-import functools
 import math
 import zlib
+from collections.abc import Iterable
 from typing import Any, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 from numpy.typing import ArrayLike
@@ -14,14 +15,15 @@ from numpy.typing import ArrayLike
 from jaxgen._core.arguments import is_traced, numpy_for
 from jaxgen._core.programs import Program
 from jaxgen._core.pytree import PyTree, first, static
-from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.cache import Cache, widened
 from jaxgen._protocols.model import Model
+from jaxgen.decode._request.footprint import empty_cache_shapes
 from jaxgen.strategies._prompts import VECTOR, Prompts
 
 
 @dataclasses.dataclass(frozen=True)
 class Maker:
-    """What can be told of the model that made a prefix without reading its weights."""
+    """The shapes and dtypes of the model that made a prefix. They catch a prefix that is used with another model."""
 
     vocab_size: int
     weights: int
@@ -40,7 +42,7 @@ class Maker:
 
 
 class Prefix(PyTree):
-    """The start of some prompts, which a model has read once and need not read again.
+    """The start of some prompts, prefilled once so that later calls need not feed it again.
 
     `decode.prefill` and `return_prefix=True` make one, and `prefix=` goes on from it. It is an immutable pytree, so
     using it leaves it usable. It belongs to the weights that made it: other weights of the same shapes are not noticed,
@@ -66,6 +68,25 @@ class Prefix(PyTree):
     def _of(cls, model: Model, prompts: Prompts, fed: Array, cache: Cache, capacity: int | None) -> Self:
         fields = prompts.tokens, prompts.lengths, fed, prompts.valid, cache, Maker.of(model), capacity
         return cls(*fields, _has_vectors=prompts.has_vectors)
+
+    @classmethod
+    def join(cls, prefixes: Iterable["Prefix"]) -> "Prefix":
+        """One prefix with the rows of several from one model, in order, whatever their sizes.
+
+        It has the largest of their capacities, or none if one of them has none.
+        """
+        parts = [] if isinstance(prefixes, Prefix) else list(prefixes)
+        if not parts or not all(isinstance(part, Prefix) for part in parts):
+            raise TypeError("Prefix.join takes a list of one or more prefixes")
+        if len(makers := {part._maker for part in parts}) > 1 or len({_layout(p._cache)[0] for p in parts}) > 1:
+            raise ValueError(f"the prefixes come from different models, with {' and with '.join(map(str, makers))}")
+        capacities = [part._capacity or 0 for part in parts]
+        agreed = {
+            "_capacity": max(capacities) if all(capacities) else None,
+            "_most_unfed": max(part._most_unfed for part in parts),
+            "_has_vectors": any(part._has_vectors for part in parts),
+        }
+        return parts[0] if len(parts) == 1 else _join([part.replace(**agreed) for part in parts])
 
     def take(self, rows: ArrayLike) -> "Prefix":
         """Picks or repeats rows, by a list or an array of their indices."""
@@ -107,9 +128,22 @@ class Prefix(PyTree):
         if is_known and not is_traced(cut) and (lost := np.asarray(self._valid) & ~np.asarray(cut._valid)).any():
             raise ValueError(
                 f"row {lost.argmax()} cannot be truncated to {lengths[lost.argmax()]} tokens: the ring of a sliding "
-                "window has wrapped, and lost what came before; read the shorter prompt with decode.prefill"
+                "window has wrapped, and lost what came before; pass the shorter prompt to decode.prefill"
             )
         return cut
+
+
+@Program
+def _join(parts: list[Prefix]) -> Prefix:
+    slots, counts = max(part.tokens.shape[1] for part in parts), [len(part.lengths) for part in parts]
+    cache = widened(*(part._cache for part in parts)).take(jnp.arange(sum(counts)) % counts[0])
+    for row, part in zip(np.cumsum(counts).tolist(), parts[1:], strict=False):
+        cache = cache.place(row, part._cache)
+    rest = [
+        part.replace(tokens=jnp.pad(part.tokens, ((0, 0), (0, slots - part.tokens.shape[1]))), _cache=None)
+        for part in parts
+    ]
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *rest).replace(_cache=cache)
 
 
 @Program
@@ -141,18 +175,13 @@ def checked_prefix(model: Model, prefix: object) -> Prefix:
             f"the prefix comes from a model of another shape or dtype, with {prefix._maker}; this one has "
             f"{maker}{shapes}"
         )
-    empty = jax.eval_shape(functools.partial(_empty_cache, shape=prefix.tokens.shape), model)
+    empty = empty_cache_shapes(model, *prefix.tokens.shape)
     if (held := _layout(prefix._cache)) != (own := _layout(empty)):
         raise ValueError(
             f"the prefix comes from a model of another shape or dtype: its cache is {held[1]:.200}, "
             f"and this model's is {own[1]:.200}"
         )
     return prefix
-
-
-@Program
-def _empty_cache(model: Model, *, shape: tuple[int, int]) -> Cache:
-    return model.init_cache(*shape, None)
 
 
 def _layout(cache: Cache) -> tuple[Any, str]:

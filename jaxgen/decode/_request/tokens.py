@@ -1,4 +1,4 @@
-"""Reads batches of token ids in the forms that callers have them, and checks them."""
+"""Parses batches of token ids in the forms that callers have them, and checks them."""
 
 from collections.abc import Sequence
 from typing import Any, Self
@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from jaxgen._core.arguments import is_traced, numpy_for
 from jaxgen._core.buckets import bucket
-from jaxgen._core.pytree import PyTree, first
+from jaxgen._core.pytree import PyTree, first, pad_rows
 
 IGNORED_LABEL = -100
 
@@ -22,7 +22,7 @@ class Tokens(PyTree):
     mask: Bool[Array, "*rows width"]
 
     @classmethod
-    def read(
+    def parse(
         cls, name: str, ids: object, mask_name: str = "", mask: ArrayLike | None = None, ranks: tuple[int, ...] = (2,)
     ) -> Self:
         """From an array of any library, one flat sequence, or ragged lists."""
@@ -67,7 +67,7 @@ class Tokens(PyTree):
         return self
 
     def padded(self, width: int | None = None) -> Self:
-        """As int32, with filler up to the compile bucket."""
+        """As int32, with padding up to the compile bucket."""
         width = bucket(self.ids.shape[-1]) if width is None else width
         widths = [(0, 0)] * (self.ids.ndim - 1) + [(0, width - self.ids.shape[-1])]
         ids, mask = (numpy_for(array).pad(array, widths) for array in (self.ids, self.mask))
@@ -75,8 +75,7 @@ class Tokens(PyTree):
 
     def with_rows(self, rows: int) -> Self:
         """With more rows, which have no real token."""
-        widths = [(0, rows - len(self.ids))] + [(0, 0)] * (self.ids.ndim - 1)
-        return type(self)(*(numpy_for(array).pad(array, widths) for array in (self.ids, self.mask)))
+        return pad_rows(self, rows)
 
     def packed(self, vocab_size: int) -> tuple[Int[Array, "*rows width"], Int[Array, "*rows"], Bool[Array, "*rows"]]:
         """The rows with their padding on the right, their lengths, and which hold only valid ids."""

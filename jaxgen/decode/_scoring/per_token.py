@@ -15,7 +15,7 @@ from jaxgen.decode._prefilling.feed import logits_of
 from jaxgen.decode._request.outputs import States
 from jaxgen.decode._request.plan import Plan
 from jaxgen.decode._scoring.reference import Reference
-from jaxgen.decode._scoring.teacher_forcing import Reading
+from jaxgen.decode._scoring.teacher_forcing import TargetStates
 from jaxgen.strategies._prompts import Prompts
 from jaxgen.transforms._base import apply, initial_state
 
@@ -24,7 +24,7 @@ _LOGITS_PER_CHUNK = 2**24
 
 def per_token(
     model: Model,
-    reading: Reading,
+    forced: TargetStates,
     tokens: Int[Array, "batch n slots"],
     prompts: Prompts | None,
     plan: Plan,
@@ -74,7 +74,7 @@ def per_token(
             fields["kl"] = _kl(log_softmax(raw), log_softmax(other))
         return state, fields
 
-    arrays = reading.hidden, tokens, None if reference is None else reference.reading.hidden, reading.states
+    arrays = forced.hidden, tokens, None if reference is None else reference.forced.hidden, forced.states
     by_position = jnp.arange(slots), *jax.tree.map(lambda array: jnp.moveaxis(array, 2, 0), arrays)
     chunks = jax.tree.map(lambda array: array.reshape(slots // size, size, *array.shape[1:]), by_position)
     _, fields = jax.lax.scan(chunk, None if prompts is None else initial_state(transform, context(0)), chunks)

@@ -11,21 +11,20 @@ from numpy.typing import ArrayLike
 from jaxgen._core.arguments import is_traced, numpy_for
 from jaxgen._core.memory import require_memory
 from jaxgen._core.mesh import replicated
-from jaxgen._core.programs import Program, is_tracing
+from jaxgen._core.programs import Program
 from jaxgen._core.pytree import expand_to, where_rows
 from jaxgen._core.types import Tree
 from jaxgen._core.warn import warn
 from jaxgen._protocols.model import Model
-from jaxgen.decode._decoding.results import perplexity, trim
-from jaxgen.decode._request import shapes as _sizes
-from jaxgen.decode._request.inputs import Inputs, check_positions, check_rotation, checked_model, read_inputs
+from jaxgen.decode._decoding.results import perplexity, resized
+from jaxgen.decode._request.inputs import Batch, Inputs, check_positions, check_rotation, checked_inputs, checked_model
 from jaxgen.decode._request.plan import Plan, make_plan
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.tokens import IGNORED_LABEL, Tokens
 from jaxgen.decode._scoring.per_token import per_token
 from jaxgen.decode._scoring.reference import Reference, checked_reference
 from jaxgen.decode._scoring.results import Scores
-from jaxgen.decode._scoring.teacher_forcing import Reading, teacher_force
+from jaxgen.decode._scoring.teacher_forcing import TargetStates, teacher_force
 from jaxgen.strategies._prompts import Prompts
 from jaxgen.transforms._base import Setup, TransformLike, is_identity
 from jaxgen.transforms._context import UNLIMITED
@@ -67,7 +66,7 @@ def score(
         return_logits: Also return the whole distribution at each position, before or after the transform.
         prefix: What comes before `input_ids`, as for `generate`. Gradients flow through it to `prefill`.
         source: For an encoder that does not read tokens, as for `generate`.
-        score_mask: Shaped like the targets, with 0 on those that are read but not scored, such as a tool's output.
+        score_mask: Shaped like the targets, with 0 on those that are fed but not scored, such as a tool's output.
         eos_token_id: The end ids that the transforms see, as for `generate`.
         generation_config: As for `generate`. With a run's settings, `token_scores` are those of that run.
         entropy: Also return the entropy at each position, after the transform.
@@ -94,10 +93,8 @@ def score(
     plan = make_plan(model, **outputs, **settings).replace(draft=None)
     if plan.guidance_scale is not None:
         raise ValueError("score does not take guidance_scale: set it to 1, or score a model from models.combine")
-    given = {"prefix": prefix, "source": source, "decoder_input_ids": decoder_input_ids}
-    inputs = read_inputs(
-        model, input_ids, attention_mask=attention_mask, **given, start=plan.limits.decoder_start_token_id
-    )
+    given = Batch(input_ids, attention_mask, prefix, source, decoder_input_ids)
+    inputs = checked_inputs(model, given, plan.limits.decoder_start_token_id)
     batch, lengths = inputs.batch, inputs.known_lengths
     if targets is None:
         if model.is_encoder_decoder:
@@ -107,7 +104,7 @@ def score(
         needed, what = lengths, "input_ids"
         inputs, scored = _split_first_token(inputs)
     else:
-        scored, what = _read_targets(targets, target_mask, batch, model.vocab_size), "the prompt and its target"
+        scored, what = _parse_targets(targets, target_mask, batch, model.vocab_size), "the prompt and its target"
         if (needed := scored.known_lengths) is not None:
             # A target's last token is only predicted, so it takes no position.
             needed = needed + (0 if lengths is None else expand_to(lengths, needed.ndim) - 1)
@@ -118,27 +115,27 @@ def score(
     wanted = scored
     if score_mask is not None:
         name, ids = ("input_ids", input_ids) if targets is None else ("targets", targets)
-        wanted = scored.replace(mask=scored.mask & Tokens.read(name, ids, "score_mask", score_mask, (2, 3)).mask)
+        wanted = scored.replace(mask=scored.mask & Tokens.parse(name, ids, "score_mask", score_mask, (2, 3)).mask)
     size = scored.ids.size * (plan.recording.bytes_per_position(model.vocab_size) + plan.layers.bytes_per_position)
     require_memory(size, f"return_hidden, return_logits or top_logprobs for {scored.ids.size:,} positions")
     ends = tuple(plan.eos_token_ids.tolist())
     plan.transform.check(Setup(model.vocab_size, ends, batch, None if targets is None else lengths))
 
-    rows = _padded_rows(model, plan, inputs, wanted)
-    candidates = jax.tree.map(lambda x: x if x.ndim == 3 else x[:, None], scored.padded().with_rows(rows))
-    reading, prompts = teacher_force(model, plan.layers, inputs, candidates)
+    candidates = jax.tree.map(lambda x: x if x.ndim == 3 else x[:, None], scored.padded())
+    forced, prompts = teacher_force(model, plan.layers, inputs, candidates, pads_rows=plan.takes_padding(model))
+    rows = len(forced.valid)
     scores = _scores(
         model,
         plan.for_device,
         # Without a transform, the prompts' width has no say in what is compiled.
         None if is_identity(plan.transform) else _with_budgets(prompts, plan),
-        reading,
-        None if reference is None else Reference.of(reference, inputs, candidates),
-        candidates,
+        forced,
+        None if reference is None else Reference.of(reference, inputs, candidates, rows),
+        candidates.with_rows(rows),
         wanted.padded().with_rows(rows).mask,
         entropy=entropy,
     )
-    return trim(scores, batch, scored.ids.shape[-1])
+    return resized(scores, batch, scored.ids.shape[-1])
 
 
 def _split_first_token(inputs: Inputs) -> tuple[Inputs, Tokens]:
@@ -154,28 +151,21 @@ def _split_first_token(inputs: Inputs) -> tuple[Inputs, Tokens]:
     return inputs.replace(prompt=prompt), Tokens(ids, mask & ~leads)
 
 
-def _read_targets(targets: ArrayLike, mask: ArrayLike | None, batch: int, vocab_size: int) -> Tokens:
-    read = Tokens.read("targets", targets, "target_mask", mask, ranks=(2, 3))
-    if len(read.ids) != batch:
+def _parse_targets(targets: ArrayLike, mask: ArrayLike | None, batch: int, vocab_size: int) -> Tokens:
+    given = Tokens.parse("targets", targets, "target_mask", mask, ranks=(2, 3))
+    if len(given.ids) != batch:
         raise ValueError(
-            f"targets has {len(read.ids)} rows for {batch} prompts; for n candidates each, pass [batch, n, length]"
+            f"targets has {len(given.ids)} rows for {batch} prompts; for n candidates each, pass [batch, n, length]"
         )
-    real = (read.ids != IGNORED_LABEL) & read.mask
+    real = (given.ids != IGNORED_LABEL) & given.mask
     if not is_traced(real):
         between = (real.cumsum(axis=-1) > 0) & (real[..., ::-1].cumsum(axis=-1)[..., ::-1] > 0)
-        if (between & read.mask & ~real).any():
+        if (between & given.mask & ~real).any():
             warn(
                 f"targets holds {IGNORED_LABEL} between real tokens, which takes those places out of the context; "
-                "to read tokens without scoring them, keep their ids and pass score_mask"
+                "to feed tokens without scoring them, keep their ids and pass score_mask"
             )
-    return read.replace(mask=real).require_vocabulary("targets", vocab_size)
-
-
-def _padded_rows(model: Model, plan: Plan, inputs: Inputs, targets: Tokens) -> int:
-    if not _sizes.takes_padding(model, plan):
-        return inputs.batch
-    traced = is_tracing() or is_traced(model, plan, inputs, targets)
-    return _sizes.rows_on_mesh(model, inputs.batch if traced else _sizes.padded_rows(model, inputs, False))
+    return given.replace(mask=real).require_vocabulary("targets", vocab_size)
 
 
 def _with_budgets(prompts: Prompts, plan: Plan) -> Prompts:
@@ -189,7 +179,7 @@ def _scores(
     model: Model,
     plan: Plan,
     prompts: Prompts | None,
-    reading: Reading,
+    forced: TargetStates,
     reference: Reference | None,
     targets: Tokens,
     wanted: Bool[Array, "*rows slots"],
@@ -197,8 +187,8 @@ def _scores(
     entropy: bool,
 ) -> Scores:
     tokens = targets.packed(model.vocab_size)[0]
-    fields = per_token(model, reading, tokens, prompts, plan, reference, entropy)
-    valid = reading.valid if reference is None else reading.valid & reference.reading.valid
+    fields = per_token(model, forced, tokens, prompts, plan, reference, entropy)
+    valid = forced.valid if reference is None else forced.valid & reference.forced.valid
     for name in ("logprobs", "token_scores", "entropy", "reference_logprobs", "kl"):
         if name in fields:
             fields[name] = jnp.where(valid[..., None], fields[name], jnp.nan)

@@ -1,6 +1,4 @@
-"""Has a model read prompts and their given continuations, for the hidden states that predict each token."""
-
-import dataclasses
+"""Feeds a model prompts and their given continuations, for the hidden states that predict each token."""
 
 from jaxtyping import Array, Bool, Shaped
 
@@ -8,16 +6,23 @@ from jaxgen._core.arguments import is_traced, numpy_for
 from jaxgen._core.programs import Program, is_tracing
 from jaxgen._core.pytree import PyTree, first
 from jaxgen._protocols.model import Model
-from jaxgen.decode._prefilling.feed import fed_when_read, fork, padded_prompts, positions_from, read_prompts
-from jaxgen.decode._request import shapes as _sizes
+from jaxgen.decode._prefilling.feed import (
+    completed,
+    fed_after_prefill,
+    fork,
+    padded_prompts,
+    positions_from,
+    prefill_prompts,
+)
 from jaxgen.decode._request.inputs import Inputs
 from jaxgen.decode._request.outputs import Layers, States
+from jaxgen.decode._request.shapes import Demand, Shapes, bucketed, choose_shapes
 from jaxgen.decode._request.tokens import Tokens
 from jaxgen.strategies._prompts import Prompts
 
 
-class Reading(PyTree):
-    """What a model made of the targets, with their padding moved to the right.
+class TargetStates(PyTree):
+    """The hidden states for the targets, with their padding moved to the right.
 
     Attributes:
         hidden: The state from which each token is predicted.
@@ -30,43 +35,37 @@ class Reading(PyTree):
     valid: Bool[Array, "rows n"]
 
 
-def teacher_force(model: Model, layers: Layers, inputs: Inputs, targets: Tokens) -> tuple[Reading, Prompts]:
-    """Reads `[rows, n, slots]` targets after their prompts. Rows past those of `inputs` are filler."""
-    rows, width, slots = targets.ids.shape
-    ahead, shares = 0 if width > 1 else slots - 1, inputs.batch > 1
-    if (lengths := inputs.known_lengths) is None or is_tracing() or is_traced(model, inputs, targets):
-        inputs = _sizes.bucketed(inputs)
-        sizes = _sizes.traced_sizes(inputs, rows, ahead, shares=shares)
-        return _read_traced(model, layers, inputs, targets, sizes=dataclasses.replace(sizes, forks=width > 1))
-    needed = int(lengths.max()) + ahead
-    sizes = _sizes.sizes_from_python(model, inputs, rows, needed, _sizes.LEAST_SLOTS * 2, shares=shares)
-    sizes = dataclasses.replace(sizes, forks=width > 1)
-    if lengths.max() == 1 and inputs.prefix is None:
-        # Nothing is read before the targets, so a late fork can have all the slots.
-        is_late = model.lazy_fork is not None
-        sizes = dataclasses.replace(sizes, slots=1 if is_late else needed, forks=sizes.forks or is_late)
-    return _read(model, layers, inputs, targets, sizes=sizes)
+def teacher_force(
+    model: Model, layers: Layers, inputs: Inputs, targets: Tokens, *, pads_rows: bool
+) -> tuple[TargetStates, Prompts]:
+    """Feeds `[batch, n, slots]` targets after their prompts. With `pads_rows`, the results may have more rows."""
+    _, width, slots = targets.ids.shape
+    traced = inputs.known_lengths is None or is_tracing() or is_traced(model, inputs, targets)
+    inputs = bucketed(inputs) if traced else inputs
+    demand = Demand("score", traced, 0 if width > 1 else slots - 1, width, width > 1, inputs.batch > 1, pads_rows)
+    shapes = choose_shapes(model, inputs, demand)
+    return (_force_traced if traced else _force)(model, layers, inputs, targets.with_rows(shapes.rows), shapes=shapes)
 
 
-def _read(
-    model: Model, layers: Layers, inputs: Inputs, targets: Tokens, *, sizes: _sizes.Sizes
-) -> tuple[Reading, Prompts]:
+def _force(
+    model: Model, layers: Layers, inputs: Inputs, targets: Tokens, *, shapes: Shapes
+) -> tuple[TargetStates, Prompts]:
     tokens, lengths, valid = targets.packed(model.vocab_size)
     _, width, slots = tokens.shape
-    prompts, fed = padded_prompts(model, inputs, sizes)
-    cache = read_prompts(model, inputs, sizes, prompts, fed, lengths.max(axis=1))
-    fed = fed_when_read(prompts.lengths, fed)
+    prompts, fed = padded_prompts(model, inputs, shapes)
+    cache = completed(prefill_prompts(model, inputs, shapes, prompts, fed, lengths.max(axis=1)))
+    fed = fed_after_prefill(prompts.lengths, fed)
     xp = numpy_for(fed)
     valid &= (prompts.valid & (prompts.lengths > fed))[:, None]
     if model.max_positions is not None:
         valid &= prompts.lengths[:, None] + lengths - 1 <= model.max_positions
-    if sizes.forks:
-        late = model.lazy_fork
-        cache = fork(cache, width=width, slots=slots, reorders=False) if late is None else late(cache, width, slots)
+    if shapes.forks:
+        lazy = model.lazy_fork
+        cache = fork(cache, width=width, slots=slots, reorders=False) if lazy is None else lazy(cache, width, slots)
     last = xp.broadcast_to(prompts.last_token[..., None], (*lengths.shape, 1))
     before, mask = xp.concatenate([last, tokens[..., :-1]], axis=-1), first(lengths, slots)
-    hidden, states, _ = layers.read(model, before, positions_from(model, fed, mask), mask, cache)
-    return Reading(hidden, states, valid), prompts
+    hidden, states, _ = layers.call_compiled(model, before, positions_from(model, fed, mask), mask, cache)
+    return TargetStates(hidden, states, valid), prompts
 
 
-_read_traced = Program(_read)
+_force_traced = Program(_force)

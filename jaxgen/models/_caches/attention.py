@@ -4,10 +4,11 @@ from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.buckets import largest_divisor
-from jaxgen._core.mesh import DATA, MODEL, mesh_of, place
+from jaxgen._core.mesh import DATA, MODEL, mesh_of, shard
 from jaxgen._protocols.cache import Cache
 from jaxgen.models._kernels.attention import attend
 from jaxgen.models._kernels.segments import Pattern, Segment
@@ -18,8 +19,19 @@ _MOVED_AT_ONCE = 32
 
 
 def on_mesh(mesh: jax.sharding.AbstractMesh | None, cache: T) -> T:
-    """Splits prompts over the mesh's data axis, and the heads of keys and values over its model axis."""
-    return jax.tree.map(lambda leaf: place(mesh, leaf, DATA, MODEL if leaf.ndim == 5 else None), cache)
+    """Shards prompts over the mesh's data axis, and the heads of keys and values over its model axis."""
+    return jax.tree.map(lambda leaf: shard(mesh, leaf, DATA, MODEL if leaf.ndim == 5 else None), cache)
+
+
+def storable(keys: Array, values: Array, dtype: DTypeLike) -> tuple[Array, Array]:
+    """New `[batch, n, new, heads, size]` keys and values, in the dtype of a cache and with the heads second.
+
+    A masked value still meets a weight of 0, and 0 * NaN would reach hypotheses that never saw it. A masked key has no
+    such effect, so the key carries the NaN instead.
+    """
+    finite = jnp.isfinite(values := values.astype(dtype))
+    keys, values = jnp.where(finite, keys, jnp.nan).astype(dtype), jnp.where(finite, values, 0)
+    return keys.transpose(0, 3, 1, 2, 4), values.transpose(0, 3, 1, 2, 4)
 
 
 class AttentionCache(Cache):
@@ -63,13 +75,8 @@ class AttentionCache(Cache):
             soft_cap: Scores become `soft_cap * tanh(scores / soft_cap)`, before the bias.
         """
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
-        # A masked value still meets a weight of 0, and 0 * NaN would reach hypotheses that never saw it. A masked key
-        # does not, so the key carries the NaN instead.
-        finite = jnp.isfinite(values := values.astype(self._values.dtype))
-        keys, values = jnp.where(finite, keys, jnp.nan).astype(self._keys.dtype), jnp.where(finite, values, 0)
         end = jnp.where(mask, positions + 1, 0).max(axis=(1, 2))
-        new = keys.transpose(0, 3, 1, 2, 4), values.transpose(0, 3, 1, 2, 4)
-        cache, owned = self._extended(*new, positions, mask, end)
+        cache, owned = self._extended(*storable(keys, values, self._keys.dtype), positions, mask, end)
         cache = on_mesh(mesh_of(queries), cache.replace(_length=jnp.maximum(self._length, end)))
         pattern = Pattern(True, self._window(window), bias, soft_cap)
         return attend(queries, positions, [*self._shared, *owned], pattern).astype(queries.dtype), cache
@@ -107,8 +114,12 @@ class AttentionCache(Cache):
         placed = Cache.place(self.replace(_of_batch=None), row, other.replace(_of_batch=None))
         return on_mesh(mesh_of(other), placed.replace(_of_batch=self._of_batch))
 
-    def share_prefix(self, roomy: Self, slots: int) -> Self:
-        return self._afresh(len(roomy._length), 1, slots).replace(_of_batch=on_mesh(mesh_of(self), self._frozen()))
+    def share_prefix(self, empty: Self, slots: int) -> Self:
+        return self._afresh(len(empty._length), 1, slots).replace(_of_batch=on_mesh(mesh_of(self), self._frozen()))
+
+    def with_more_slots(self, slots: int) -> Self:
+        keys, values = (jnp.pad(x, ((0, 0),) * 3 + ((0, slots), (0, 0))) for x in (self._keys, self._values))
+        return self.replace(_keys=keys, _values=values)
 
     @property
     def _slots(self) -> int:

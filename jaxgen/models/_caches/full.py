@@ -1,15 +1,18 @@
-"""The cache of a layer that attends to all of its past."""
+"""The cache of a layer that attends to all of its past: in rows, in a row for all beams, or in pages."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._core.mesh import mesh_of
 from jaxgen._core.pytree import take_hypotheses
-from jaxgen.models._caches.attention import AttentionCache
-from jaxgen.models._kernels.segments import Segment
+from jaxgen._protocols.cache import Cache
+from jaxgen.models._caches.attention import AttentionCache, on_mesh, storable
+from jaxgen.models._kernels.paged_attention import attend_to_pages
+from jaxgen.models._kernels.segments import Pattern, Segment
 
 _WIDEST_MASKED_BEAM = 8
 """Up to this width, beams see their ancestors through a mask, which copies nothing but multiplies the arithmetic."""
@@ -22,6 +25,8 @@ class FullCache(AttentionCache):
     follows from its position, so feeding a position again replaces it.
     """
 
+    is_pageable: ClassVar[bool] = True
+
     @classmethod
     def empty(cls, *, batch: int, slots: int, heads: int, head_size: int, dtype: DTypeLike = jnp.float32) -> Self:
         """A cache for `batch` prompts of up to `slots` tokens. `heads` counts key-value heads."""
@@ -30,12 +35,20 @@ class FullCache(AttentionCache):
 
     def fork(self, width: int, slots: int, reorders: bool) -> AttentionCache:
         if width == 1 == self._keys.shape[2]:
-            keys, values = (jnp.pad(x, ((0, 0),) * 3 + ((0, slots), (0, 0))) for x in (self._keys, self._values))
-            return self.replace(_keys=keys, _values=values)
+            return self.with_more_slots(slots)
         if not reorders or width > _WIDEST_MASKED_BEAM:
             return super().fork(width, slots, reorders)
         ancestors = jnp.zeros((len(self._length), width, slots * width), bool)
         return _BeamCache(**vars(super().fork(1, slots * width, reorders)), _ancestors=ancestors)
+
+    def to_pages(self, size: int) -> "PagedCache":
+        def cut(held: Array) -> Array:
+            batch, heads, _, _, width = held.shape
+            pages = held.reshape(batch, heads, 1, -1, size, width)
+            return jnp.moveaxis(pages, 3, 1).reshape(-1, heads, 1, size, width)
+
+        whole = self.with_more_slots(-self._slots % size)
+        return PagedCache(cut(whole._keys), cut(whole._values))
 
     def _owned(self, end: Int[Array, " batch"]) -> Segment:
         # Constants where they can be, so that a step spends no kernel on them.
@@ -70,6 +83,10 @@ class _BeamCache(AttentionCache):
     def fork(self, width: int, slots: int, reorders: bool) -> AttentionCache:
         raise ValueError("this cache has been forked already")
 
+    def with_more_slots(self, slots: int) -> Self:
+        more = slots * self._ancestors.shape[1]
+        return super().with_more_slots(more).replace(_ancestors=jnp.pad(self._ancestors, ((0, 0), (0, 0), (0, more))))
+
     def follow(self, parents: Int[Array, "batch n"]) -> Self:
         return self.replace(_ancestors=take_hypotheses(self._ancestors, parents))
 
@@ -84,3 +101,62 @@ class _BeamCache(AttentionCache):
         held = self._first[:, None] + jnp.arange(self._slots) // width
         filled = jnp.clip((end - self._first) * width, 0, self._slots)
         return cache.replace(_ancestors=ancestors), [Segment(cache._keys, cache._values, held, ancestors, filled)]
+
+
+class PagedCache(Cache):
+    """A `FullCache` in pages, for the engine. A page holds a stretch of one row. A pass feeds each row one token."""
+
+    _keys: Float[Array, "pages heads 1 slots size"]
+    _values: Float[Array, "pages heads 1 slots size"]
+    _table: Int[Array, "2 pages"] | None = None
+
+    def with_table(self, table: Int[Array, "2 pages"] | None) -> Self:
+        """For a pass: each page's row (-1 if it is free), and the position of its first slot."""
+        return self.replace(_table=table)
+
+    def take(self, rows: Int[Array, " rows"]) -> Self:
+        """Picks or repeats pages."""
+        return on_mesh(mesh_of(self), super().take(rows))
+
+    def put(self, pages: Int[Array, " count"], other: Self) -> Self:
+        """Overwrites these pages with those of `other`. An index past the end is skipped."""
+        keys = self._keys.at[pages].set(other._keys, mode="drop")
+        return on_mesh(mesh_of(self), type(self)(keys, self._values.at[pages].set(other._values, mode="drop")))
+
+    def to_row(self, length: Int[Array, " 1"]) -> FullCache:
+        """The pages in turn, as the cache of one row that holds `length` tokens."""
+        _, heads, _, _, size = self._keys.shape
+        keys, values = (jnp.moveaxis(x, 0, 2).reshape(1, heads, 1, -1, size) for x in (self._keys, self._values))
+        return on_mesh(mesh_of(self), FullCache(keys, values, length, None, None, None))
+
+    def attend(
+        self,
+        queries: Float[Array, "batch 1 1 heads size"],
+        keys: Float[Array, "batch 1 1 kv_heads size"],
+        values: Float[Array, "batch 1 1 kv_heads size"],
+        positions: Int[Array, "batch 1 1"],
+        mask: Bool[Array, "batch 1 1"],
+        *,
+        scale: float | None = None,
+        window: int | None = None,
+        bias: Float[Array, "offsets heads"] | None = None,
+        soft_cap: float | None = None,
+    ) -> tuple[Float[Array, "batch 1 1 heads size"], Self]:
+        """As `FullCache.attend`."""
+        assert self._table is not None
+        (owners, starts), (pages, heads, _, slots, _) = self._table, self._keys.shape
+        rows, position = jnp.arange(len(queries))[:, None], positions[:, 0]
+        is_target = (owners == rows) & (starts == position - position % slots) & mask[:, 0]
+        page = jnp.where(is_target.any(axis=1, keepdims=True), is_target.argmax(axis=1, keepdims=True), pages + rows)
+
+        def written(held: Array, new: Array) -> Array:
+            # One index for each head, for the reason given in `AttentionCache._written`.
+            at = held.at[page, jnp.arange(heads), 0, position % slots]
+            return at.set(new[:, :, 0, 0], mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+        keys, values = map(written, (self._keys, self._values), storable(keys, values, self._keys.dtype))
+        keys, values = on_mesh(mesh_of(queries), (keys, values))
+        segment = Segment(keys, values, starts[:, None] + jnp.arange(slots), jnp.ones((1, 1, slots), bool))
+        queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
+        mixed = attend_to_pages(queries, positions, segment, owners, Pattern(True, window, bias, soft_cap))
+        return mixed.astype(queries.dtype), self.replace(_keys=keys, _values=values)

@@ -34,6 +34,13 @@ class WindowCache(AttentionCache):
     def _afresh(self, batch: int, width: int, slots: int) -> Self:
         return super()._afresh(batch, width, min(slots, self.window)).replace(_oldest=jnp.zeros(batch, jnp.int32))
 
+    def rewind(self, lengths: Int[Array, " batch"]) -> Self:
+        # A row that starts afresh has lost nothing, whatever the ring held before.
+        return super().rewind(lengths).replace(_oldest=jnp.where(lengths > 0, self._oldest, 0))
+
+    def with_more_slots(self, slots: int) -> Self:
+        return super().with_more_slots(max(0, min(slots, self.window - self._slots)))
+
     def with_rewind_room(self, tokens: int) -> Self:
         if self._slots < self.window or self._slots == self.window + tokens:
             return self

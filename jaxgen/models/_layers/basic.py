@@ -173,4 +173,7 @@ class FeedForward(nnx.Module):
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
         gate, *up = self.up.parts(x)
-        return self.down(functools.reduce(jnp.multiply, up, self.activation(gate)))
+        # The `where` keeps the activation out of the CPU's matrix kernel, which takes each constant as a whole array.
+        # Without it, `test_scoring_long_rows_holds_no_array_for_each_layer` fails.
+        activated = jnp.where(jnp.isneginf(gate), 0.0, self.activation(gate))
+        return self.down(functools.reduce(jnp.multiply, up, activated))

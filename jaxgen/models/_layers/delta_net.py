@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._core.mesh import DATA, MODEL, mesh_of, place
+from jaxgen._core.mesh import DATA, MODEL, mesh_of, shard
 from jaxgen.models._caches import RecurrentCache
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
@@ -79,5 +79,5 @@ class GatedDeltaNet(nnx.Module):
         steps = (per_head(jnp.where(real, y, 0)) for y in (jax.nn.sigmoid(rates), log_decays))
         state, outputs = delta_rule(state, HeadInputs(unit(queries) * key**-0.5, unit(keys), per_head(vectors), *steps))
         outputs = jnp.moveaxis(self.norm(outputs) * jax.nn.silu(per_head(gates)), 4, 2)
-        cache = cache.replace(state=place(mesh_of(self), (recent, state), DATA, None, MODEL))
+        cache = cache.replace(state=shard(mesh_of(self), (recent, state), DATA, None, MODEL))
         return self.out(outputs.reshape(*mask.shape, -1)), cache

@@ -7,7 +7,7 @@ from typing import Any
 from flax import nnx
 from jaxtyping import Array
 
-from jaxgen._core.mesh import DATA, mesh_of, place
+from jaxgen._core.mesh import DATA, mesh_of, shard
 from jaxgen._core.programs import Program
 from jaxgen._core.types import Tree
 from jaxgen.models._caches.trees import LazyFork
@@ -97,7 +97,7 @@ class Stack(nnx.Module):
 
 @Program
 def _enter(stack: Stack, shared: Embedding, tokens: Array, positions: Array) -> tuple[Array, Array | None]:
-    x = place(mesh_of(shared), stack.enter(shared, tokens, positions), DATA)
+    x = shard(mesh_of(shared), stack.enter(shared, tokens, positions), DATA)
     return x, None if stack.relative_bias is None else stack.relative_bias()
 
 
@@ -114,7 +114,7 @@ def _call_block(given: tuple[Array, Any], rest: tuple[Block, Array, Array, Any])
         x, _ = block(x, positions, mask, cache.forked(), bias)
     else:
         x, cache = block(x, positions, mask, cache, bias)
-    return place(mesh_of(block), x, DATA), cache
+    return shard(mesh_of(block), x, DATA), cache
 
 
 _block, _block_in_place = Program(_run_block), Program(_run_block, donate=4)

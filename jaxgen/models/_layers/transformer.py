@@ -53,6 +53,11 @@ class Transformer(nnx.Module, Model):
 
     origin: Origin
 
+    @property
+    def resizable_cache(self) -> bool:  # type: ignore[override]
+        """A subclass that changes the pass or the cache has to declare it again."""
+        return type(self).__call__ is Transformer.__call__ and type(self).init_cache is Transformer.init_cache
+
     def __init__(
         self,
         embedding: Embedding,

@@ -10,13 +10,13 @@ from typing import Any, Self, TypeAlias
 import jinja2
 
 from jaxgen._core.warn import warn
+from jaxgen.decode._engine.store import common_length
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
 Message: TypeAlias = Mapping[str, Any]
 Tool: TypeAlias = Mapping[str, Any] | Callable[..., object]
 
 _ROLES = ("system", "user", "assistant", "tool")
-_KEYS = ("messages", "tools", "chat_template_kwargs")
 # Arguments of `apply_chat_template` that never reach the template, and would change what it returns.
 _RESERVED = frozenset(
     {"add_generation_prompt", "continue_final_message", "conversation", "max_length", "messages", "padding"}
@@ -49,11 +49,9 @@ class Chat:
     arguments: dict[str, Any]
 
     @classmethod
-    def read(cls, tokenizer: Tokenizer, prompt: object, arguments: Mapping[str, Any]) -> Self:
+    def parse(cls, tokenizer: Tokenizer, prompt: object, arguments: Mapping[str, Any]) -> Self:
         """Takes a list of messages, or a dict that has them beside arguments of their own."""
         if isinstance(prompt, Mapping) and "messages" in prompt:
-            if unknown := [key for key in prompt if key not in _KEYS]:
-                raise ValueError(f"it has the key {unknown[0]!r}, and a chat's keys are {', '.join(_KEYS)}")
             arguments = {**arguments, **template_arguments(prompt.get("tools"), prompt.get("chat_template_kwargs"))}
             prompt = prompt["messages"]
         if not (isinstance(prompt, Sequence) and prompt and all(isinstance(message, Mapping) for message in prompt)):
@@ -90,6 +88,16 @@ class Chat:
             answer = {"role": "assistant", "content": [{"type": "text", "text": text}] if parts else text}
             return dataclasses.replace(self, messages=[*self.messages, answer])
         return self.with_last_text(text_of(self.messages[-1]) + text)
+
+    def next_turn_start(self, ids: list[int]) -> int:
+        """How many of its `ids` the next turn will begin with. A template may rewrite the turn once it is over."""
+        answered = self.answered("a")
+        question = next((message for message in reversed(self.messages) if message["role"] == "user"), None)
+        try:
+            later = dataclasses.replace(answered, messages=[*answered.messages, *filter(None, [question])]).ids()
+        except ValueError:  # The template refuses that turn.
+            return 0
+        return common_length(ids, later)
 
     def with_last_text(self, text: str) -> Self:
         *before, last = self.messages

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
 
@@ -36,8 +36,8 @@ def blame(index: int) -> Iterator[None]:
 
 def each_prompt(prompts: object, name: str = "prompts") -> tuple[Iterator[Prompt], bool]:
     """The prompts, and whether one was given by itself. Of an iterator of several, only the first is taken at once."""
-    if isinstance(prompts, str) or (isinstance(prompts, Mapping) and "messages" in prompts):
-        return iter([prompts]), True
+    if isinstance(prompts, str) or _has_settings(prompts):
+        return iter([cast(Prompt, prompts)]), True
     if isinstance(prompts, bytes | Mapping | set) or not isinstance(prompts, Iterable):
         raise TypeError(
             f"{name} must be a string, a list of chat messages or of token ids, or a list of those; "
@@ -45,9 +45,38 @@ def each_prompt(prompts: object, name: str = "prompts") -> tuple[Iterator[Prompt
         )
     rest = map(_without_arrays, _without_arrays(prompts))
     first = list(itertools.islice(rest, 1))
-    if first and (is_id(first[0]) or (isinstance(first[0], Mapping) and "messages" not in first[0])):
+    if first and (is_id(first[0]) or (isinstance(first[0], Mapping) and not _has_settings(first[0]))):
         return iter([[*first, *rest]]), True
     return itertools.chain(first, rest), False
+
+
+def one_prompt(prompt: object) -> Prompt:
+    each, is_one = each_prompt(prompt, "prompt")
+    if not is_one:
+        raise TypeError("a request is one prompt: a string, a list of chat messages or a list of token ids")
+    return next(each)
+
+
+def without_settings(prompt: Prompt) -> tuple[Prompt, dict[str, Any]]:
+    """A prompt, and the arguments that it brings for itself. Those of its template stay with a chat."""
+    if not (isinstance(prompt, Mapping) and _has_settings(prompt)):
+        return prompt, {}
+    if "prompt" in prompt and "messages" in prompt:
+        raise ValueError('it has both "prompt" and "messages"')
+    settings = dict(prompt)
+    content = _without_arrays(settings.pop("messages" if "messages" in prompt else "prompt"))
+    template: dict[str, Any] = {
+        name: settings.pop(name) for name in ("tools", "chat_template_kwargs") if name in settings
+    }
+    is_plain = isinstance(content, str) or (isinstance(content, Sequence) and all(map(is_id, content)))
+    if "messages" in prompt or not is_plain:
+        return {"messages": content, **template}, settings
+    return content, settings | {name: value for name, value in template.items() if value is not None}
+
+
+def _has_settings(value: object) -> bool:
+    """Whether it is a prompt in a dict, and not a message of a chat."""
+    return isinstance(value, Mapping) and ("messages" in value or ("prompt" in value and "role" not in value))
 
 
 def is_id(value: object) -> bool:

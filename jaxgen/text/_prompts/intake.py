@@ -6,7 +6,7 @@ from typing import Any, TypeAlias, cast
 
 from jaxgen._protocols.model import Model
 from jaxgen.text._prompts.chats import Chat, require_unicode
-from jaxgen.text._prompts.forms import Prompt, is_id
+from jaxgen.text._prompts.forms import Prompt, is_id, without_settings
 from jaxgen.text._tokens.languages import Languages
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
@@ -36,9 +36,12 @@ class Intake:
         return self.model.max_positions or self.model.trained_positions
 
     def check(self, prompt: Prompt) -> Checked:
+        prompt, settings = without_settings(prompt)
+        if settings:
+            raise ValueError(f"it has the key {next(iter(settings))!r}, and here a prompt takes no settings")
         is_ids = isinstance(prompt, list | tuple) and bool(prompt) and all(map(is_id, prompt))
         if not (is_ids or isinstance(prompt, str)):
-            return Chat.read(self.tokenizer, prompt, self.template_arguments)
+            return Chat.parse(self.tokenizer, prompt, self.template_arguments)
         if given := [name for name, value in self.template_arguments.items() if value is not None]:
             raise ValueError(f"it is not a chat, so there is no template to take {', '.join(given)}")
         return require_unicode(prompt) if isinstance(prompt, str) else list(map(int, cast(Sequence[int], prompt)))

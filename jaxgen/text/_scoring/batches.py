@@ -11,10 +11,11 @@ import jax
 from jaxgen import decode
 from jaxgen._core.buckets import power_of_two
 from jaxgen._protocols.model import Model
-from jaxgen.text._starts import Starts
+from jaxgen.decode._engine.store import Store, can_share, common_start, shared_starts
+from jaxgen.decode._prefilling.feed import completed
 
 CALL_OVERHEAD = 64
-"""A call that scores a few short rows takes about as long as reading so many more tokens."""
+"""A call that scores a few short rows takes about as long as prefilling so many more tokens."""
 
 _TOKENS_PER_BATCH = 8192
 _SHORT = 16  # Targets up to this long run together, whatever their lengths.
@@ -38,7 +39,7 @@ class PairScores(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Row:
-    """A context, and the targets that share one pass over it, each with its place among the pairs."""
+    """A context, and the targets that share one pass over it, each with its index among the pairs."""
 
     context: list[int]
     targets: dict[int, list[int]]
@@ -49,16 +50,24 @@ class _Row:
 
 
 def score_pairs(
-    model: Model, pairs: Sequence[Pair], batch_size: int, starts: Starts, **arguments: Any
+    model: Model, pairs: Sequence[Pair], batch_size: int, store: Store | None = None, **arguments: Any
 ) -> Iterator[tuple[int, PairScores]]:
-    """Yields each pair's place with its scores. `arguments` go to `decode.score`.
+    """Yields each pair's index with its scores. `arguments` go to `decode.score`.
 
-    A start that contexts share is read once, and so is a context that several targets follow.
+    A start that contexts share is prefilled once, and so is a context that several targets follow. A session's `store`
+    keeps the start that all of them share.
     """
     rows, longest = _rows(pairs, batch_size), max((len(pair.targets) for pair in pairs), default=0)
-    for start, places in starts.group([row.context for row in rows], lambda _: CALL_OVERHEAD, longest).items():
-        prefix, _ = starts.read(start)
-        rests = [_Row(rows[place].context[len(start.ids) :], rows[place].targets) for place in places]
+    contexts, shelf = [row.context for row in rows], (store or Store()).shelf_for(model)
+    by_start: dict[tuple[tuple[int, ...], ...], list[_Row]] = {((), ()): rows}
+    if can_share(model, max(map(len, contexts), default=0) + longest):
+        by_start, kept = collections.defaultdict(list), () if store is None else (common_start(contexts),)
+        for row, lengths in zip(rows, shared_starts(contexts, CALL_OVERHEAD), strict=True):
+            by_start[tuple(row.context[: max((0, *kept, *lengths))]), (*kept, *lengths)].append(row)
+    # In this order, a start is still kept when those that go on from it are prefilled.
+    for start, lengths in sorted(by_start):
+        prefix = completed(shelf.prefill(model, list(start), lengths))[0]
+        rests = [_Row(row.context[len(start) :], row.targets) for row in by_start[start, lengths]]
         for batch in _batches(rests, batch_size):
             width = max(len(row.targets) for row in batch)
             targets = [[*row.targets.values(), *[[]] * (width - len(row.targets))] for row in batch]
@@ -68,12 +77,12 @@ def score_pairs(
 
 def _rows(pairs: Sequence[Pair], most: int) -> list[_Row]:
     by_context = collections.defaultdict(list)
-    for place, pair in enumerate(pairs):
-        by_context[tuple(pair.context)].append(place)
+    for index, pair in enumerate(pairs):
+        by_context[tuple(pair.context)].append(index)
     return [
-        _Row(list(context), {place: pairs[place].targets for place in places[start : start + most]})
-        for context, places in by_context.items()
-        for start in range(0, len(places), most)
+        _Row(list(context), {index: pairs[index].targets for index in indices[start : start + most]})
+        for context, indices in by_context.items()
+        for start in range(0, len(indices), most)
     ]
 
 
@@ -89,7 +98,7 @@ def _batches(rows: Sequence[_Row], batch_size: int) -> Iterator[list[_Row]]:
 
 def _by_pair(batch: Sequence[_Row], scores: decode.Scores) -> Iterator[tuple[int, PairScores]]:
     for b, row in enumerate(batch):
-        for n, (place, tokens) in enumerate(row.targets.items()):
+        for n, (index, tokens) in enumerate(row.targets.items()):
             at = b, n, slice(len(tokens))
             top = (None if field is None else field[at].tolist() for field in (scores.top_tokens, scores.top_logprobs))
-            yield place, PairScores(scores.logprobs[at].tolist(), bool(scores.is_greedy[b, n]), *top)
+            yield index, PairScores(scores.logprobs[at].tolist(), bool(scores.is_greedy[b, n]), *top)

@@ -2,14 +2,14 @@
 
 import contextlib
 
+from jaxgen.decode._engine.store import common_length
 from jaxgen.text._prompts.chats import Chat, text_of
 from jaxgen.text._prompts.intake import Checked, Intake
 from jaxgen.text._scoring.batches import Pair
-from jaxgen.text._starts import common_length
 
 
 def split(intake: Intake, prompt: Checked, text: str) -> Pair:
-    """The tokens that the model reads, and those that it is scored on."""
+    """The tokens that the model is given, and those that it is scored on."""
     if isinstance(prompt, str):
         # Tokenizers join a space to the word after it.
         alone, joint = intake.encode(prompt.rstrip()), intake.encode(prompt + text)

@@ -6,15 +6,14 @@ from collections.abc import Iterable, Sequence
 
 from jaxgen._core.arguments import whole_number
 from jaxgen._protocols.model import Model
-from jaxgen.text._kept_prefix import KeptPrefix, starts_of
+from jaxgen.decode._engine.store import Store, can_share, shared_starts
 from jaxgen.text._prompts.chats import Chat, require_unicode
 from jaxgen.text._prompts.forms import Prompt, blame, each_prompt
 from jaxgen.text._prompts.intake import Checked, Intake
 from jaxgen.text._results import ScoredText
-from jaxgen.text._schedule import progress_bar
+from jaxgen.text._running import progress_bar
 from jaxgen.text._scoring.batches import CALL_OVERHEAD, Pair, PairScores, score_pairs
 from jaxgen.text._scoring.continuations import split
-from jaxgen.text._starts import Starts
 from jaxgen.text._tokens.detokenize import texts_in_place, token_texts
 
 
@@ -55,10 +54,10 @@ def passages(
     return made
 
 
-def score(
+def score_passages(
     intake: Intake,
     texts: Sequence[Passage],
-    kept_prefix: KeptPrefix | None,
+    store: Store | None,
     batch_size: int,
     top_logprobs: int | None,
     progress: bool,
@@ -70,12 +69,11 @@ def score(
     if texts and texts[0].start_token is not None:
         arguments["generation_config"] = {"decoder_start_token_id": texts[0].start_token}
 
-    scores, contexts = {}, [pair.context for pair in pairs.values()]
-    resumed = starts_of(kept_prefix, intake.model, contexts, more=max(counts, default=0))
-    with resumed as starts, progress_bar(progress, sum(counts), "token") as bar:
-        for place, scored in score_pairs(intake.model, list(pairs.values()), batch_size, starts, **arguments):
-            scores[keys[place]] = scored
-            bar.update(counts[place])
+    scores = {}
+    with progress_bar(progress, sum(counts), "token") as bar:
+        for index, scored in score_pairs(intake.model, list(pairs.values()), batch_size, store, **arguments):
+            scores[keys[index]] = scored
+            bar.update(counts[index])
     return [_scored(intake, passage, [scores[_key(pair)] for pair in passage.pairs]) for passage in texts]
 
 
@@ -85,12 +83,12 @@ def _key(pair: Pair) -> tuple[tuple[int, ...], ...]:
 
 def _cut_at_shared_starts(model: Model, texts: list[Passage]) -> list[Passage]:
     """A start that whole texts share has scores too. As a pair of its own, it is scored once for all of them."""
-    rows, cut = [[*text.pairs[0].context, *text.pairs[0].targets] for text in texts], list(texts)
-    for start, places in Starts(model).group(rows, lambda _: CALL_OVERHEAD).items():
-        for place in places:
-            edges = sorted({1, len(rows[place]), *(len(shared.ids) for shared in start.lineage() if shared.ids)})
-            parts = [Pair(rows[place][:begin], rows[place][begin:end]) for begin, end in itertools.pairwise(edges)]
-            cut[place] = dataclasses.replace(texts[place], pairs=parts + texts[place].pairs[1:])
+    rows, cut = [[*text.pairs[0].context, *text.pairs[0].targets] for text in texts], []
+    if not can_share(model, max(map(len, rows), default=0)):
+        return texts
+    for text, row, starts in zip(texts, rows, shared_starts(rows, CALL_OVERHEAD), strict=True):
+        parts = [Pair(row[:begin], row[begin:end]) for begin, end in itertools.pairwise(sorted({1, *starts, len(row)}))]
+        cut.append(dataclasses.replace(text, pairs=parts + text.pairs[1:]))
     return cut
 
 

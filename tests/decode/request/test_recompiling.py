@@ -65,8 +65,8 @@ def test_new_values_and_nearby_sizes_do_not_recompile(run, arguments, compilatio
     assert not compilations
 
 
-def loops(compilations):
-    return compilations.count("jit(_run)")
+def passes(compilations):
+    return compilations.count("jit(_pass)")
 
 
 @pytest.mark.parametrize(
@@ -78,28 +78,27 @@ def loops(compilations):
         ({"max_new_tokens": [3, 9]}, False),
         ({"input_ids": [[1] * 16] * 5}, True),
         ({"max_new_tokens": 500}, True),
-        ({"eos_token_id": (1, 2)}, True),
-        ({"top_logprobs": 2}, True),
-        ({"strategy": decode.Sample(), "key": jax.random.key(0)}, True),
-        ({"transform": lambda logits, context: logits}, True),
+        ({"eos_token_id": (1, 2)}, False),
+        ({"top_logprobs": 2}, False),
+        ({"strategy": decode.Sample(), "key": jax.random.key(0)}, False),
+        ({"transform": lambda logits, context: logits}, False),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else None,
 )
-def test_the_table_of_what_compiles_a_loop(change, compiles, compilations):
+def test_the_table_of_what_compiles_the_models_pass(change, compiles, compilations):
     model = toys.transformer(num_hidden_layers=1, hidden_size=8)
     arguments = {"model": model, "input_ids": [[1] * 16] * 2, "max_new_tokens": 16}
     decode.generate(**arguments)
     compilations.clear()
     decode.generate(**arguments | change)
-    assert loops(compilations) == compiles
+    assert passes(compilations) == compiles
 
 
-def test_generate_stream_and_generate_many_share_their_loop(compilations):
+def test_generate_and_stream_share_their_pass_whatever_the_rules(compilations):
     model, prompts = toys.transformer(num_hidden_layers=1, hidden_size=16), [[5, 6], [7], [8, 9, 10], [11]]
     decode.generate(model, prompts, max_new_tokens=4)
-    decode.stream(model, prompts[:3], max_new_tokens=9).result()
-    list(decode.generate_many(model, prompts * 2, batch_size=4, max_new_tokens=5))
-    assert loops(compilations) == 1
+    decode.stream(model, prompts[:3], max_new_tokens=9, transform=tx.no_repeat_ngram(2)).result()
+    assert passes(compilations) == 1
 
 
 def test_varied_calls_compile_few_programs(compilations):
@@ -114,7 +113,7 @@ def test_varied_calls_compile_few_programs(compilations):
     assert counts[-1] - counts[59] <= 3
 
 
-def test_reading_and_scoring_compile_one_block_for_all_layers(compilations):
+def test_prefill_and_scoring_compile_one_block_for_all_layers(compilations):
     def blocks_compiled(layers):
         model = toys.transformer(num_hidden_layers=layers, hidden_size=40 + 8 * layers)
         compilations.clear()

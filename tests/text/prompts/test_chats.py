@@ -29,7 +29,7 @@ def chatting(content="{{ m.content }}", **attributes):
 
 
 def prompt_ids(pipe, prompt, **arguments):
-    return Call(pipe.model, Tokenizer(pipe.tokenizer), None, **arguments).job(0, prompt).ids
+    return Call(pipe.model, Tokenizer(pipe.tokenizer), None, **arguments).task(0, prompt).ids
 
 
 def template_ids(pipe, chat, **arguments):

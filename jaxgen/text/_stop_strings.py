@@ -11,8 +11,8 @@ from jaxtyping import Array, Bool, Int, UInt8
 from jaxgen._core.buckets import power_of_two
 from jaxgen._core.pytree import PyTree, first
 from jaxgen._core.vocabulary import vocabulary_of
-from jaxgen.text import _rules
 from jaxgen.text._prompts.chats import require_unicode
+from jaxgen.text._rules import string_list
 from jaxgen.text._tokens.tokenizer import Tokenizer
 from jaxgen.transforms._context import Context
 
@@ -39,7 +39,7 @@ def stop_strings(tokenizer: "PreTrainedTokenizerBase", strings: str | Iterable[s
         out = decode.generate(model, [[464, 3290]], max_new_tokens=32, stop_when=stop)
         ```
     """
-    texts = _rules.strings("strings", strings)
+    texts = string_list("strings", strings)
     stops, vocabulary = [require_unicode(text).encode() for text in texts], vocabulary_of(tokenizer)
     named = [token for token, text in Tokenizer(tokenizer).special.items() if text in texts]
     # One more id, with no text, stands for those that the model has beyond the tokenizer's.
@@ -74,6 +74,8 @@ class StopStrings(PyTree):
     edges: Int[Array, " pieces+1"]
     holds_stop: Bool[Array, " pieces"]
     stops: Int[Array, "stops width"]
+
+    takes_padding = True
 
     def __call__(self, context: Context) -> Bool[Array, "batch n"]:
         is_new = context.mask & ~first(context.length - context.num_generated, context.tokens.shape[-1])

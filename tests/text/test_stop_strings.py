@@ -8,7 +8,7 @@ from support.spelling import as_joined, ids, reciting, tokenizer
 
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen.text import _batch, stop_strings
+from jaxgen.text import stop_strings
 
 LENGTH = 12
 POOLS = {
@@ -71,11 +71,10 @@ def test_under_jit_it_ends_where_the_pipeline_does_and_new_strings_compile_nothi
     assert not compilations
 
 
-def test_the_pipeline_refills_its_batch_under_stop_strings(monkeypatch):
+def test_the_pipeline_refills_its_batch_under_stop_strings():
     scripts = {"a": " the cat sat on the mat the cat END", "b": " END on", "the": " on END"}
     pipe, prompts = reciting("small", scripts), ["a", "b", "the", "b", "the"]
     expected = pipe(prompts, max_new_tokens=16, stop="END")
-    monkeypatch.setattr(_batch, "stream_planned", None)
     completed = list(pipe.as_completed(prompts, max_new_tokens=16, stop="END", batch_size=2))
     assert [index for index, _ in completed] == [1, 2, 3, 4, 0]
     assert [results[0].text for _, results in sorted(completed)] == [row[0].text for row in expected.generations]

@@ -1,0 +1,100 @@
+"""The engine on requests of uneven length and with different settings. Each function returns rows of a table."""
+
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+import jaxgen
+from benchmarks import llama_cpp
+from benchmarks.features import CHAT, speedup
+from benchmarks.processes import timed
+from benchmarks.report import Row
+from benchmarks.workloads import SMOLLM2
+from jaxgen import decode
+from jaxgen._core.memory import size_of
+from jaxgen.models._checkpoints.random import random_model
+
+BATCH = 16
+_TINY = {"model_type": "llama", "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 2, "vocab_size": 64}
+
+
+def uneven(count: int, median: int, most: int, vocab: int) -> tuple[list[list[int]], list[int]]:
+    """Prompts of 16 to 96 random ids, and log-normal budgets."""
+    rng = np.random.default_rng(0)
+    budgets = np.clip(rng.lognormal(np.log(median), 1.2, count), 1, most).astype(int).tolist()
+    return [rng.integers(vocab // 8, vocab, length).tolist() for length in rng.integers(16, 97, count)], budgets
+
+
+def many(model: decode.Model, prompts: list[list[int]], budgets: list[int], batch: int = BATCH) -> list[list[int]]:
+    options: dict[str, Any] = {"batch_size": batch, "max_new_tokens": budgets.__getitem__, "eos_token_id": ()}
+    return [result.tolist()[0][0] for _, result in sorted(decode.generate_many(model, prompts, **options))]
+
+
+def rollouts() -> list[Row]:
+    model, (prompts, budgets) = jaxgen.load_model(SMOLLM2), uneven(48, 30, 500, 30000)
+    (first, _), (warm, tokens) = (timed(lambda: many(model, prompts, budgets)) for _ in range(2))
+    rows = [
+        Row(f"48 uneven rollouts of {sum(budgets):,} tokens in all, warm; SmolLM2-135M", warm, " s"),
+        Row("The same in a new process, compiling included", first, " s"),
+    ]
+    if shutil.which("llama-server") is None:
+        return rows
+    with llama_cpp.server(SMOLLM2, BATCH, 768) as complete, ThreadPoolExecutor(BATCH) as pool:
+        complete(prompts[0], 2)
+        seconds, theirs = timed(lambda: list(pool.map(complete, prompts, budgets)))
+    if list(map(len, theirs)) != budgets:
+        raise RuntimeError("llama.cpp made other numbers of tokens")
+    return [
+        *rows,
+        Row("Warm, against llama.cpp's server with 16 slots in float32", seconds / warm),
+        Row(
+            "Rollouts whose first 8 tokens equal llama.cpp's",
+            sum(a[:8] == b[:8] for a, b in zip(tokens, theirs, strict=True)),
+            " of 48",
+        ),
+    ]
+
+
+def own_settings() -> list[Row]:
+    def request(n: int) -> dict[str, Any]:
+        fields = {f"field{n}{letter}": {"type": "string", "minLength": 200} for letter in "abcd"[: 1 + n % 4]}
+        schema = {"type": "object", "properties": fields, "required": list(fields)}
+        numbers = {"temperature": 0.5 + n / 16, "top_p": 0.8 + n / 100, "repetition_penalty": 1.05 + n / 100}
+        return {"messages": [{"role": "user", "content": "Describe a book."}], "json_schema": schema, **numbers}
+
+    def run(requests: list[dict[str, Any]]) -> None:
+        out = pipe(requests, do_sample=True, seed=0, max_new_tokens=64)
+        lengths.append(sum(len(results[0].tokens) for results in out.generations))
+
+    pipe, lengths = jaxgen.Pipeline.from_pretrained(CHAT), []
+    ratio = speedup(lambda: run([request(0)] * BATCH), lambda: run(list(map(request, range(BATCH)))), 3)
+    name = "16 requests with 16 settings and schemas against 16 alike, per token; SmolLM2-135M"
+    return [Row(name, ratio * lengths[1] / lengths[0])]
+
+
+def cache_memory() -> list[Row]:
+    model, (prompts, budgets) = random_model({**_TINY, "num_hidden_layers": 1}), uneven(96, 200, 1500, 64)
+    engine, ratios = decode.Engine(model, batch_size=32), []
+    for ids, budget in zip(prompts, budgets, strict=True):
+        engine.submit(ids, max_new_tokens=budget, eos_token_id=())
+    per_token = size_of(model.init_cache(1, 1024)) / 1024
+    while engine.pending:
+        engine.step()
+        if (held := sum(job.length + job.steps for job in engine._runner.running)) > 3000:
+            ratios.append(sum(size_of(c.pool.layers) for c in engine._runner._cohorts.values()) / (held * per_token))
+    name = "Memory of the pages over that of the tokens held, past 3,000 tokens"
+    return [Row(f"{name}: mean", float(np.mean(ratios))), Row(f"{name}: most", max(ratios))]
+
+
+def host_time() -> list[Row]:
+    model, prompts = random_model({**_TINY, "num_hidden_layers": 1}), uneven(1024, 1, 1, 64)[0]
+
+    def fixed() -> list[list[int]]:
+        batches = (prompts[start : start + BATCH] for start in range(0, len(prompts), BATCH))
+        results = (decode.generate(model, batch, max_new_tokens=8, eos_token_id=()) for batch in batches)
+        return [tokens for result in results for (tokens,) in result.tolist()]
+
+    name = "`generate_many` against fixed batches of 16, where the host's work is all; 1,024 prompts, a tiny model"
+    return [Row(name, speedup(fixed, lambda: many(model, prompts, [8] * len(prompts)), 3))]

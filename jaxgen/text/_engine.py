@@ -1,0 +1,183 @@
+"""`Engine`: the engine for text, in a thread of its own."""
+
+import functools
+import queue
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Self
+
+from jaxgen._core.mesh import spans_hosts
+from jaxgen._protocols.model import Model
+from jaxgen.decode._engine.engine import lasting_store
+from jaxgen.decode._engine.job import Job
+from jaxgen.decode._engine.runner import Runner
+from jaxgen.text._answer import Answer
+from jaxgen.text._call import Call
+from jaxgen.text._prompts.forms import Prompt, one_prompt
+from jaxgen.text._results import GeneratedText, TextChunk
+from jaxgen.text._tokens.tokenizer import Tokenizer
+
+
+class _Order(NamedTuple):
+    """A request, and where its chunks and its results go."""
+
+    answer: Answer
+    future: Future[list[GeneratedText]]
+    on_chunk: Callable[[TextChunk], None] | None
+
+
+class Engine:
+    """Runs prompts together as they arrive, from any thread, each with its own settings. `Pipeline.engine` makes one.
+
+    It is a `decode.Engine` for text. The end of a `with` block waits for the requests that are left, or cancels them if
+    the block has raised.
+
+    Example:
+        ```python
+        pipe = jaxgen.Pipeline.from_pretrained("distilbert/distilgpt2")
+        with pipe.engine() as engine:
+            story = engine.submit("Once upon a time", max_new_tokens=12, do_sample=True, seed=0)
+            for chunk in engine.stream("The capital of France is", max_new_tokens=4):
+                print(chunk.text, end="")
+            print(story.result()[0].text)
+        ```
+    """
+
+    def __init__(
+        self, model: Model, tokenizer: Tokenizer, config: object, batch_size: int, cache_tokens: int | None
+    ) -> None:
+        if spans_hosts(model):
+            raise ValueError(
+                "this model is on several hosts, whose threads would not run requests in the same order; make the same "
+                "calls to a decode.Engine, or to the pipeline, on each"
+            )
+        self._runner = Runner(model, batch_size, cache_tokens, lasting_store(batch_size))
+        self._tokenizer, self._config = tokenizer, config
+        # Only the engine's thread changes the runner and the orders. The others send it functions to call.
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._orders: dict[Job, _Order] = {}
+        self._futures: set[Future[list[GeneratedText]]] = set()
+        self._lock, self._is_closed = threading.Lock(), False
+        self._thread = threading.Thread(target=self._serve, name="jaxgen-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, prompt: Prompt, **arguments: Any) -> Future[list[GeneratedText]]:
+        """Queues one prompt, with the arguments of a pipeline's call, and returns the future of its results.
+
+        The prompt and the arguments are checked at once. Cancelling the future ends the request, even if it is running.
+        """
+        return self._submit(prompt, arguments)
+
+    def stream(self, prompt: Prompt, **arguments: Any) -> Iterator[TextChunk]:
+        """Queues one prompt, and returns its chunks as `Pipeline.stream` does. Leaving the loop cancels it."""
+        waiting: queue.SimpleQueue[TextChunk | None] = queue.SimpleQueue()
+        future = self._submit(prompt, arguments, waiting.put)
+        future.add_done_callback(lambda _: waiting.put(None))
+
+        def chunks() -> Iterator[Any]:
+            try:
+                yield  # From here on, closing or dropping the generator reaches the `finally`.
+                yield from iter(waiting.get, None)
+                future.result()
+            finally:
+                future.cancel()
+
+        next(started := chunks())
+        return started
+
+    def update_weights(self, model: Model) -> None:
+        """As `decode.Engine.update_weights`. A request that is submitted after this returns uses only these weights."""
+        self._send(functools.partial(self._runner.update_weights, self._runner.checked_weights(model)))
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Refuses new requests, and waits for those that are left. With `cancel`, it ends them first."""
+        with self._lock:
+            self._is_closed, futures = True, list(self._futures)
+        for future in futures if cancel else ():
+            future.cancel()
+        self._inbox.put(lambda: None)
+        try:
+            self._thread.join()
+        except KeyboardInterrupt:
+            for future in futures:
+                future.cancel()
+            raise
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self.close(cancel=kind is not None)
+
+    def _submit(
+        self, prompt: Prompt, arguments: dict[str, Any], on_chunk: Callable[[TextChunk], None] | None = None
+    ) -> Future[list[GeneratedText]]:
+        """`on_chunk` is called in the engine's thread, so it must not wait."""
+        if shared := arguments.keys() & {"batch_size", "progress"}:
+            raise TypeError(f"{shared.pop()} is no setting of one request")
+        call = Call.of(self._runner.model, self._tokenizer, self._config, arguments)
+        call.seeds.require_count(1)
+        answer = Answer(self._runner, call.task(0, one_prompt(prompt)), streams=on_chunk is not None)
+        order = _Order(answer, Future(), on_chunk)
+        self._send(functools.partial(self._add, order), order.future)
+        order.future.add_done_callback(functools.partial(self._forget, answer.job))
+        return order.future
+
+    def _send(self, message: Callable[[], object], *futures: Future[list[GeneratedText]]) -> None:
+        with self._lock:
+            if self._is_closed:
+                raise RuntimeError("this engine is closed")
+            self._futures.update(futures)
+            self._inbox.put(message)
+
+    def _forget(self, job: Job, future: Future[list[GeneratedText]]) -> None:
+        with self._lock:
+            self._futures.discard(future)
+        if future.cancelled():
+            self._inbox.put(functools.partial(self._runner.cancel, job))
+
+    def _add(self, order: _Order) -> None:
+        self._orders[order.answer.job] = order
+        self._runner.add(order.answer.job)
+
+    def _serve(self) -> None:
+        try:
+            while self._orders or not (self._is_closed and self._inbox.empty()):
+                if not self._orders:
+                    self._inbox.get()()
+                while not self._inbox.empty():
+                    self._inbox.get()()
+                self._runner.collect()
+                self._runner.dispatch()
+                self._deliver()
+        except BaseException as error:  # No caller may be left waiting.
+            with self._lock:
+                self._is_closed, futures = True, list(self._futures)
+            for future in futures:
+                if not future.done() and future.set_running_or_notify_cancel():
+                    future.set_exception(error)
+
+    def _deliver(self) -> None:
+        """Makes the text of the last step, while the device works on the next."""
+        for job in self._runner.running:
+            _send_chunks(self._orders[job])
+        while self._runner.finished:
+            order = self._orders.pop(job := self._runner.finished.popleft())
+            if not order.future.set_running_or_notify_cancel():
+                continue
+            try:
+                if job.error is not None:
+                    raise job.error
+                _send_chunks(order)
+                results = order.answer.results()
+            except Exception as error:
+                order.future.set_exception(error)
+            else:
+                order.future.set_result(results)
+
+
+def _send_chunks(order: _Order) -> None:
+    if order.on_chunk is not None:
+        for chunk in order.answer.chunks():
+            order.on_chunk(chunk)

@@ -78,8 +78,10 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
     extra += literal
     if extra:
         raise UsageError(_unexpected(extra, re.findall(r"--[\w-]+", command.format_help())))
-    if getattr(args, "top_logprobs", None) and not args.json:
-        raise UsageError("--top-logprobs needs --json")
+    if getattr(args, "top_logprobs", None) and not args.json and args.output is None:
+        raise UsageError("--top-logprobs needs --json or --output")
+    if getattr(args, "resume", False) and args.output is None:
+        raise UsageError("--resume needs --output")
     return args
 
 
@@ -101,6 +103,8 @@ def _shared_flags(command: argparse.ArgumentParser, noun: str) -> None:
     add("--input-format", choices=("text", "jsonl"), help="default: by the file's extension, else by how it starts")
     add("--chat", action="store_true", help="send each prompt as a user's message, through the chat template")
     add("--json", action="store_true", help="write one line of JSON for each result, as it finishes")
+    add("--output", metavar="FILE", help="write those lines to this file, which must be new or empty")
+    add("--resume", action="store_true", help="do only what the file of --output lacks")
     add("--show-scores", action="store_true", help=_SHOW_SCORES)
     progress = "show a progress bar on standard error (default: on a terminal, for several lines)"
     add("--progress", action=argparse.BooleanOptionalAction, help=progress)

@@ -1,23 +1,27 @@
 """`jaxgen generate`."""
 
 import argparse
+import dataclasses
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from jaxgen._core.json import Json
 from jaxgen.cli._flags import CONFIG_FLAGS, SHARED_FLAGS, UsageError
-from jaxgen.cli._input import Entry, naming_lines, read_entries
+from jaxgen.cli._input import Entry, naming, naming_lines, read_entries
 from jaxgen.cli._json_flags import json_schema, template_arguments
 from jaxgen.cli._loading import given, load_draft, load_pipeline
 from jaxgen.cli._output import complain, shown, with_scores, write, write_json
+from jaxgen.cli._results_file import results_file
 from jaxgen.config._read import read_config
 
 if TYPE_CHECKING:
-    from jaxgen.text import GeneratedText, TextChunk
+    from jaxgen.text import GeneratedText, Pipeline, TextChunk
 
     Completed = tuple[int, list[GeneratedText]]
 
 _PASSED_ON = ("seed", "stop", "bad_words", "choices", "regex", "skip_special_tokens")
+_OF_REQUEST = {"seed": "seed", "echo": "include_prompt"}
 
 
 def generation_arguments(args: argparse.Namespace) -> dict[str, Any]:
@@ -37,25 +41,64 @@ def generation_arguments(args: argparse.Namespace) -> dict[str, Any]:
 def generate(args: argparse.Namespace) -> None:
     arguments = generation_arguments(args) | given(args, "include_prompt", *SHARED_FLAGS)
     entries = read_entries(args)
-    prompts = [(entry.as_chat() if args.chat else entry).for_pipeline() for entry in entries]
-
-    pipe = load_pipeline(args)
-    if args.draft_model is not None:
-        arguments["draft"] = load_draft(args)
-    sources = arguments, arguments["generation_config"], pipe.model.generation_config
-    counts = (source.get("num_return_sequences") for source in sources)
-    streams = len(entries) == 1 and next(filter(None, counts), 1) == 1 and not args.json
+    asked = [entry.as_chat() for entry in entries] if args.chat else entries
     progress = len(entries) > 1 and sys.stderr.isatty() if args.progress is None else args.progress
+    if args.output is not None:
+        with results_file(args, asked, arguments) as file:
+            pipe, prompts = _load(args, asked, arguments)
+            file.begin(pipe)
+            with naming_lines(entries):
+                for index, results in _complete(pipe, prompts, file.missing(len(prompts)), arguments, progress):
+                    file.write(_records(entries, index, results))
+        return
 
+    pipe, prompts = _load(args, asked, arguments)
+    own = prompts[0] if isinstance(prompts[0], dict) else {}
+    sources = own, arguments, arguments["generation_config"], pipe.model.generation_config
+    counts = (source.get("num_return_sequences") for source in sources)
     with naming_lines(entries):
-        if streams:
+        if len(entries) == 1 and next(filter(None, counts), 1) == 1 and not args.json:
             _write_stream(entries[0], pipe.stream(prompts, progress=progress, **arguments), args.show_scores)
             return
         completed = pipe.as_completed(prompts, progress=progress, **arguments)
-        if args.json:
-            _write_records(entries, completed)
-        else:
+        if not args.json:
             _write_lines(entries, _in_order(completed), args.show_scores)
+            return
+        for index, results in completed:
+            for record in _records(entries, index, results):
+                write_json(record)
+
+
+def _load(
+    args: argparse.Namespace, entries: Sequence[Entry], arguments: dict[str, Any]
+) -> tuple["Pipeline", list[Json]]:
+    """The pipeline, and the prompts as it takes them. It adds the draft model to the arguments."""
+    pipe = load_pipeline(args)
+    if args.draft_model is not None:
+        arguments["draft"] = load_draft(args)
+    return pipe, [_with_request(entry, pipe, arguments).for_pipeline() for entry in entries]
+
+
+def _with_request(entry: Entry, pipe: "Pipeline", arguments: dict[str, Any]) -> Entry:
+    if (request := entry.request) is None:
+        return entry
+    with naming(entry.place):
+        settings = request.settings(pipe, arguments)
+    own = {name: request.fields[field] for field, name in _OF_REQUEST.items() if field in request.fields}
+    return dataclasses.replace(entry, settings=settings | own)
+
+
+def _complete(
+    pipe: "Pipeline", prompts: Sequence[Json], indices: Sequence[int], arguments: dict[str, Any], progress: bool
+) -> Iterator["Completed"]:
+    """Runs some of the prompts, each with the random key of its index among them all."""
+    from jaxgen.text._running import complete_lazily
+
+    call = pipe._call(None, {**arguments, "progress": progress})
+    # Mending a line makes it another input, which cannot be resumed. So a bad one must be found before any work.
+    for index in indices:
+        call.task(index, prompts[index])
+    return complete_lazily(call, (call.task(index, prompts[index]) for index in indices), len(indices))
 
 
 def _write_stream(entry: Entry, chunks: Iterable["TextChunk"], show_scores: bool) -> None:
@@ -65,10 +108,11 @@ def _write_stream(entry: Entry, chunks: Iterable["TextChunk"], show_scores: bool
     warn_if_failed(entry.place, [chunk.finish_reason])
 
 
-def _write_records(entries: Sequence[Entry], completed: Iterable["Completed"]) -> None:
-    for index, results in completed:
-        for n, result in enumerate(results):
-            write_json({"prompt_index": index, "sequence_index": n, **entries[index].labels(), **result.to_dict()})
+def _records(entries: Sequence[Entry], index: int, results: Sequence["GeneratedText"]) -> list[dict[str, Any]]:
+    return [
+        {"prompt_index": index, "sequence_index": n, **entries[index].labels(), **result.to_dict()}
+        for n, result in enumerate(results)
+    ]
 
 
 def _write_lines(entries: Sequence[Entry], completed: Iterable["Completed"], show_scores: bool) -> None:

@@ -12,15 +12,15 @@ from pathlib import Path
 from typing import cast
 
 from jaxgen._core.json import Json
-from jaxgen.cli._flags import UsageError, flag_of
-from jaxgen.config._fields import SUPPORTED
+from jaxgen._openai.request import Request
+from jaxgen.cli._flags import UsageError
+from jaxgen.cli._line_settings import batch_request, is_batch_line, take_settings
 
 _FORMATS = {".txt": "text", ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
 _LINE_END = re.compile(r"\r*\n|\r")
 _LIKE_JSON = re.compile(r'\s*(\[\s*)*[\[{]\s*"')
 _PROMPT_KEYS = ("prompt", "messages", "text")
 _TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
-_SETTINGS = {*SUPPORTED, "seed", "stop", "bad_words", "regex", "json_schema"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +32,16 @@ class Entry:
         prompt: A string or a list of chat messages.
         continuation: What to score after it.
         metadata: The other keys of its JSON object.
+        settings: Its own arguments of the pipeline.
+        request: The request that it is a prompt of, if it is from one of OpenAI's batch files.
     """
 
     place: str
     prompt: Json
     continuation: str | None = None
     metadata: dict[str, Json] = dataclasses.field(default_factory=dict)
+    settings: dict[str, Json] = dataclasses.field(default_factory=dict)
+    request: Request | None = None
 
     def as_chat(self) -> "Entry":
         if _is_ids(self.prompt):
@@ -47,9 +51,14 @@ class Entry:
         return dataclasses.replace(self, prompt=[{"role": "user", "content": self.prompt}])
 
     def for_pipeline(self) -> Json:
-        """The prompt, with the line's own arguments for the template if it is a chat."""
+        """The prompt, with the line's own settings, and its arguments for the template if it is a chat."""
         own = {key: self.metadata[key] for key in _TEMPLATE_KEYS if self.metadata.get(key) is not None}
-        return {"messages": self.prompt, **own} if own and _is_chat(self.prompt) else self.prompt
+        key, own = ("messages", own | self.settings) if _is_chat(self.prompt) else ("prompt", self.settings)
+        return {key: self.prompt, **own} if own else self.prompt
+
+    def content(self) -> Json:
+        """All that its results depend on."""
+        return self.prompt, self.continuation, self.metadata, self.settings, self.request and repr(self.request.fields)
 
     def labels(self) -> dict[str, Json]:
         """The fields of the input that are copied to its line of JSON output."""
@@ -77,7 +86,11 @@ def read_entries(args: argparse.Namespace) -> list[Entry]:
     if (args.input_format or _FORMATS.get(Path(name).suffix.lower(), by_content)) == "text":
         return [Entry(place, line) for place, line in lines]
     records = _as_one_document(name, whole, len(lines)) or [(place, _parsed(place, line)) for place, line in lines]
-    return [_json_entry(place, record, scoring=args.command == "score") for place, record in records]
+    entries = []
+    for place, record in records:
+        with naming(place):
+            entries += _json_entries(place, record, scoring=args.command == "score")
+    return entries
 
 
 def arriving_lines() -> Iterator[str]:
@@ -90,6 +103,14 @@ def arriving_lines() -> Iterator[str]:
     except UnicodeDecodeError as error:
         problem = f"the byte {error.object[error.start]:#x} is not {error.encoding.upper()}"
         raise ValueError(f"standard input: {problem}; save the file as UTF-8") from None
+
+
+@contextlib.contextmanager
+def naming(place: str) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{place}: {error}") from error
 
 
 @contextlib.contextmanager
@@ -153,24 +174,26 @@ def _is_ids(value: Json) -> bool:
     return isinstance(value, list) and bool(value) and all(type(one) is int for one in value)
 
 
-def _json_entry(place: str, record: Json, scoring: bool) -> Entry:
+def _json_entries(place: str, record: Json, scoring: bool) -> list[Entry]:
     record = record if isinstance(record, dict) else {"prompt": record}
     keys = [key for key in _PROMPT_KEYS if key in record]
+    if not keys and not scoring and is_batch_line(record):
+        request = batch_request(record)
+        return [Entry(place, prompt, metadata=record, request=request) for prompt in request.prompts]
     if len(keys) != 1:
         found = ", ".join(map(json.dumps, record)) or "no key"
-        raise ValueError(f'{place}: it needs exactly one of "prompt", "messages" and "text", and has {found}')
+        raise ValueError(f'it needs exactly one of "prompt", "messages" and "text", and has {found}')
     prompt = record.pop(keys[0])
     if not (isinstance(prompt, str) or _is_chat(prompt) or _is_ids(prompt)):
         got = json.dumps(prompt, ensure_ascii=False)[:60]
-        raise ValueError(f"{place}: {keys[0]} must be a string or a list of chat messages or of token ids, got {got}")
+        raise ValueError(f"{keys[0]} must be a string or a list of chat messages or of token ids, got {got}")
     for key in record:
         if key not in _TEMPLATE_KEYS and (meant := key.strip().lower().replace("-", "_")) in _TEMPLATE_KEYS:
-            raise ValueError(f'{place}: it has the key {json.dumps(key)}; write "{meant}"')
+            raise ValueError(f'it has the key {json.dumps(key)}; write "{meant}"')
 
     if scoring:
         if not isinstance(record.get("continuation", ""), str):
-            raise ValueError(f"{place}: continuation must be a string, got {json.dumps(record['continuation'])[:60]}")
-        return Entry(place, prompt, record.pop("continuation", None), record)
-    if setting := next((key for key in record if key in _SETTINGS), None):
-        raise ValueError(f"{place}: {setting} cannot be set for one line; pass {flag_of(setting)} for all of them")
-    return Entry(place, prompt, None, record)
+            raise ValueError(f"continuation must be a string, got {json.dumps(record['continuation'])[:60]}")
+        return [Entry(place, prompt, record.pop("continuation", None), record)]
+    settings = take_settings(record)
+    return [Entry(place, prompt, None, record, settings)]

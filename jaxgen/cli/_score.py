@@ -1,6 +1,7 @@
 """`jaxgen score`."""
 
 import argparse
+import contextlib
 import dataclasses
 import sys
 from collections.abc import Iterator, Sequence
@@ -11,6 +12,7 @@ from jaxgen.cli._input import Entry, naming_lines, read_entries
 from jaxgen.cli._json_flags import template_arguments
 from jaxgen.cli._loading import given, load_pipeline
 from jaxgen.cli._output import shown, with_scores, write, write_json
+from jaxgen.cli._results_file import results_file
 
 if TYPE_CHECKING:
     from jaxgen.text import Pipeline, ScoredText
@@ -21,14 +23,22 @@ _LINES_AT_ONCE = 256  # Enough to group lines by length, and few enough that res
 def score(args: argparse.Namespace) -> None:
     entries = _with_prompts(read_entries(args), args)
     options = given(args, "window", "stride", *SHARED_FLAGS) | template_arguments(args)
-    pipe = load_pipeline(args)
-    from tqdm import tqdm
+    with contextlib.ExitStack() as stack:
+        file = None if args.output is None else stack.enter_context(results_file(args, entries, options))
+        pipe, indices = load_pipeline(args), list(range(len(entries)))
+        if file is not None:
+            file.begin(pipe)
+            indices = file.missing(len(entries))
+        from tqdm import tqdm
 
-    progress = len(entries) > 1 and sys.stderr.isatty() if args.progress is None else args.progress
-    with tqdm(total=len(entries), unit="text", disable=not progress) as bar:
-        for index, result in enumerate(_scores(pipe, entries, options)):
-            if args.json:
-                write_json({"prompt_index": index, **entries[index].labels(), **result.to_dict()})
+        progress = len(entries) > 1 and sys.stderr.isatty() if args.progress is None else args.progress
+        bar = stack.enter_context(tqdm(total=len(indices), unit="text", disable=not progress))
+        for index, result in zip(indices, _scores(pipe, [entries[i] for i in indices], options), strict=True):
+            record = {"prompt_index": index, **entries[index].labels(), **result.to_dict()}
+            if file is not None:
+                file.write([record])
+            elif args.json:
+                write_json(record)
             else:
                 write(_line(result, args.show_scores))
             bar.update()

@@ -6,9 +6,10 @@ import re
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
-from support.spelling import checkpoint
+from support.spelling import checkpoint, pipeline
 
 from jaxgen.cli._program_cache import after_repair
 
@@ -87,3 +88,19 @@ def test_ctrl_c_keeps_whole_lines_and_a_terminal_gets_a_bar(tmp_path, environmen
     assert "/100000" in shown
     assert "Traceback" not in shown
     assert any((tmp_path / "mine").iterdir())
+
+
+@pytest.mark.slow
+def test_a_job_that_is_killed_resumes(tmp_path, run):
+    (tmp_path / "in.txt").write_text("the cat\n" * 300)
+    job = ["generate", checkpoint("small").folder, "--input", "in.txt", "--max-new-tokens", "8", "--do-sample"]
+    job += ["--seed", "0", "--output", out := tmp_path / "out.jsonl"]
+    with subprocess.Popen([*JAXGEN, *job], cwd=tmp_path) as process:
+        while process.poll() is None and not (out.exists() and out.stat().st_size):
+            time.sleep(0.005)
+        process.kill()
+    assert 0 < out.read_text().count("\n") < 300
+    assert run(*job, "--resume").status == 0
+    unbroken = pipeline("small")(["the cat"] * 300, max_new_tokens=8, do_sample=True, seed=0).generations
+    records = sorted(map(json.loads, out.read_text().splitlines()), key=lambda record: record["prompt_index"])
+    assert [record["tokens"] for record in records] == [result.tokens for (result,) in unbroken]

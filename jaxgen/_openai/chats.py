@@ -1,0 +1,75 @@
+"""OpenAI's messages and tools, in the form that transformers' chat templates take."""
+
+import contextlib
+import json
+
+from jaxgen._core.json import Json
+from jaxgen._openai.values import RequestError, list_of, mapping, refuse, string
+
+_ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+
+
+def messages(name: str, value: Json) -> list[dict[str, Json]]:
+    return list_of(_message)(name, value) or refuse(name, "a list of one or more messages", value)
+
+
+def tool(name: str, value: Json) -> dict[str, Json]:
+    _function(name, value)
+    return value
+
+
+def tool_choice(name: str, value: Json) -> str:
+    """A mode or a tool's name, as the pipeline takes it."""
+    if isinstance(value, dict):
+        return _function(name, value)["name"]
+    return value if value in ("auto", "none", "required") else refuse(name, "auto, none, required or a function", value)
+
+
+def template_variables(name: str, value: Json) -> dict[str, Json]:
+    # A template is a program, and the second decides whether a user's text can pass for a turn marker.
+    for reserved in ("chat_template", "sanitize_control_tokens"):
+        if reserved in mapping(name, value):
+            raise RequestError(f"{name} cannot set {reserved}, which is no variable of the template", name)
+    return value
+
+
+def _message(name: str, value: Json) -> dict[str, Json]:
+    # Clients send back a response's message whole, with its nulls and empty lists, which a template takes for values.
+    message = {key: item for key, item in mapping(name, value).items() if item not in (None, [])}
+    if (role := string(f"{name}.role", message.get("role"))) not in _ROLES:
+        refuse(f"{name}.role", f"one of {', '.join(_ROLES)}", role)
+    for key in ("audio", "function_call", "refusal"):
+        if key in message:
+            raise RequestError(f"{name}.{key} is not supported", f"{name}.{key}")
+    content = message.get("content", "" if role == "assistant" else None)
+    read = list_of(_part) if isinstance(content, list) else string
+    message |= {"role": _ROLES[role], "content": read(f"{name}.content", content)}
+    if "reasoning" in message:
+        message.setdefault("reasoning_content", message.pop("reasoning"))
+    if "tool_calls" in message:
+        message["tool_calls"] = list_of(_call)(f"{name}.tool_calls", message["tool_calls"])
+    return message
+
+
+def _part(name: str, value: Json) -> dict[str, str]:
+    if (kind := mapping(name, value).get("type")) != "text":
+        refuse(f"{name}.type", '"text"', kind)
+    return {"type": "text", "text": string(f"{name}.text", value.get("text"))}
+
+
+def _call(name: str, value: Json) -> dict[str, Json]:
+    """On the wire, arguments are JSON text. Templates take an object."""
+    function = _function(name, value)
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError):  # Another model may have written broken JSON; it stays as it was.
+            arguments = json.loads(arguments)
+    return {**value, "function": {"name": function["name"], "arguments": arguments}}
+
+
+def _function(name: str, value: Json) -> dict[str, Json]:
+    if (kind := mapping(name, value).get("type", "function")) != "function":
+        refuse(f"{name}.type", '"function"', kind)
+    function = mapping(f"{name}.function", value.get("function"))
+    string(f"{name}.function.name", function.get("name"))
+    return function

@@ -1,0 +1,132 @@
+"""A checked request, and the pipeline's arguments that it stands for."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+from jaxgen._core.json import Json
+from jaxgen._openai.fields import CHAT, COMPLETION, checked_fields
+from jaxgen._openai.values import RequestError
+from jaxgen.config._fields import KNOWN
+from jaxgen.config._read import overlay, read_config
+
+if TYPE_CHECKING:
+    from jaxgen.text import Pipeline
+
+PATHS = {"/v1/chat/completions": True, "/v1/completions": False}
+"""For each path, whether it takes a chat."""
+
+_ARGUMENTS = {
+    "max_tokens": "max_new_tokens",
+    "max_completion_tokens": "max_new_tokens",
+    "response_format": "json_schema",
+    **{name: name for name in ("stop", "repetition_penalty", "tools", "chat_template_kwargs")},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """The body of a request for completions or for a chat's answer.
+
+    Attributes:
+        prompts: Strings or lists of ids; or the one chat.
+        fields: The others that are set, parsed.
+    """
+
+    is_chat: bool
+    prompts: list[Json]
+    fields: dict[str, Any]
+
+    @classmethod
+    def parse(cls, body: Json, is_chat: bool) -> Self:
+        fields, key = checked_fields(body, CHAT if is_chat else COMPLETION), "messages" if is_chat else "prompt"
+        if (prompts := fields.pop(key, None)) is None:
+            raise RequestError(f"{key} is required", key, code="missing_required_parameter")
+        if len({fields[name] for name in ("max_tokens", "max_completion_tokens") if name in fields}) > 1:
+            raise RequestError("max_tokens and max_completion_tokens differ: send one of them", "max_tokens")
+        if fields.get("top_logprobs") and not fields.get("logprobs"):
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        return cls(is_chat, [prompts] if is_chat else prompts, fields)
+
+    @property
+    def n(self) -> int:
+        return self.fields.get("n", 1)
+
+    @property
+    def top_logprobs(self) -> int | None:
+        """How many of the likeliest tokens it asks for; `None` if it asks for no log-probabilities at all."""
+        if self.is_chat:
+            return self.fields.get("top_logprobs", 0) if self.fields.get("logprobs") else None
+        return self.fields.get("logprobs")
+
+    def settings(self, pipe: "Pipeline", arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Each prompt's own settings, all but the seed, in a call of `pipe` that has these arguments."""
+        fields, config = self.fields, configured(pipe, arguments)
+        settings = {own: fields[name] for name, own in _ARGUMENTS.items() if name in fields}
+        settings |= self._search(config, arguments.get("strategy"))
+        if self.top_logprobs:
+            settings["top_logprobs"] = self.top_logprobs
+        if "chat_template_kwargs" in fields:
+            settings["chat_template_kwargs"] = {
+                **(arguments.get("chat_template_kwargs") or {}),
+                **fields["chat_template_kwargs"],
+            }
+        if rules := self._transforms(pipe.model.vocab_size, arguments.get("transform")):
+            settings["transform"] = rules
+        if fields.get("stop_token_ids"):
+            settings["eos_token_id"] = [
+                *self._ends(pipe, config),
+                *self._known("stop_token_ids", pipe.model.vocab_size),
+            ]
+        return settings
+
+    def _search(self, config: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
+        """Where nothing says otherwise, OpenAI's API samples from the whole distribution, and transformers does not."""
+        asked = {name: self.fields[name] for name in ("temperature", "top_p", "top_k", "min_p") if name in self.fields}
+        temperature, has_beams = asked.get("temperature"), config.get("num_beams", 1) > 1
+        if strategy is not None:
+            samples, search = strategy.samples, {}
+            if self.n > 1 or (temperature and not samples):
+                name = "n" if self.n > 1 else "temperature"
+                raise RequestError(f"{name} cannot be set, since the strategy is {type(strategy).__name__}", name)
+        else:
+            samples = config.get("do_sample", not has_beams) if temperature is None else temperature > 0
+            if not samples and not has_beams and self.n > 1:  # Copies, without greedy search's warning about them.
+                samples, asked = True, {"temperature": 0.0}
+            search = {"do_sample": samples, "num_return_sequences": self.n}
+        if not samples:
+            return search
+        return search | asked | {"top_k": max(asked.get("top_k", config.get("top_k", 0)), 0)}
+
+    def _transforms(self, vocab_size: int, own: Any) -> Any:
+        """The request's biases and penalties and then the caller's own transform; `None` if the request has none."""
+        from jaxgen import transforms as tx
+        from jaxgen.transforms._base import as_transform
+
+        makers = {"presence_penalty": tx.presence_penalty, "frequency_penalty": tx.frequency_penalty}
+        rules = [make(self.fields[name]) for name, make in makers.items() if self.fields.get(name)]
+        if self.fields.get("logit_bias"):
+            rules.append(tx.sequence_bias(self._known("logit_bias", vocab_size)))
+        return tx.chain(*rules, as_transform("transform", own)) if rules else None
+
+    def _known(self, name: str, vocab_size: int) -> Any:
+        value = self.fields[name]
+        if (last := max(value)[0] if isinstance(value, dict) else max(value)) >= vocab_size:
+            raise RequestError(f"{name} holds the id {last}, and the model's ids are 0 to {vocab_size - 1}", name)
+        return value
+
+    def _ends(self, pipe: "Pipeline", config: Mapping[str, Any]) -> list[int]:
+        """The ids that would end a result anyway."""
+        from jaxgen._core.arguments import token_ids
+
+        ends = list(token_ids("eos_token_id", config.get("eos_token_id", pipe.model.eos_token_id)))
+        turn_end = pipe.tokenizer.eos_token_id
+        return [*ends, turn_end] if self.is_chat and turn_end is not None and turn_end < pipe.model.vocab_size else ends
+
+
+def configured(pipe: "Pipeline", arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of a generation config that a call with these arguments gets from anywhere."""
+    inherited, own = pipe.model.generation_config, arguments.get("generation_config")
+    config = read_config((pipe.generation_config or {}) if own is None else own, excused=inherited)
+    keywords = read_config({name: value for name, value in arguments.items() if name in KNOWN})
+    return overlay(overlay(keywords, config), {name: value for name, value in inherited.items() if value is not None})

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -14,7 +14,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache
-from jaxgen._protocols.model import UNCHANGED, Model
+from jaxgen._protocols.model import Model
+from jaxgen._protocols.sites import decoder_sites
+from jaxgen._protocols.visit import SiteShapes, Visit, replacing, visits_for
 from jaxgen.decode._engine.pages import Pool, merge, split
 from jaxgen.decode._request.inputs import checked_model
 from jaxgen.decode._scoring.score import score
@@ -50,7 +52,9 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
     | rewind | If the cache can `rewind`, the tokens that it drops leave no trace. |
     | length | Unless `rope_switch_length` is set, no logit depends on how long the text will be. |
     | resizable cache | If that is set, the cache goes on after `with_more_slots`, and in the engine's pages. |
-    | optional methods | `call_compiled`, `call_layers`, `embeddings_for` and `lazy_fork` agree with `__call__`. |
+    | prompt count | If that is set, each prompt's logits stay the same when it gets several rows. |
+    | sites | Each site is offered in its declared shape, and a block goes on with the value that replaces it. |
+    | optional methods | Those that it defines, such as `call_compiled` and `call_sites`, agree with `__call__`. |
     | gradients | The gradient of `score` is finite, with padding and at the end of the position table. |
 
     Args:
@@ -72,6 +76,8 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
         raise AssertionError(f"shapes: {type(model).__name__} must set vocab_size to an int")
     if (length := min(_LONGEST, model.max_positions or _LONGEST)) < _SHORTEST:
         raise ValueError(f"check_model needs a model with at least {_SHORTEST} positions, got {model.max_positions}")
+    if model.prompt_count not in (None, _BATCH):
+        raise ValueError(f"check_model runs {_BATCH} prompts, and this model has values for {model.prompt_count}")
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be 0 or more, got {tolerance!r}")
 
@@ -164,7 +170,13 @@ class _Trial:
         stepped = self.stepwise(prompts, source, self.among_strangers(rest))
         yield "row independence", "a row's logits change with the other rows' lengths", stepped[1], wanted[1]
 
-        if not self.model.is_encoder_decoder:
+        if self.model.prompt_count is not None:
+            rows = np.arange(_BATCH).repeat(2)
+            doubled = self.feed(self.empty(self.length, self.source).take(jnp.asarray(rows)), tokens[rows, None], 0)[0][
+                :, 0
+            ]
+            yield "prompt count", "a prompt's rows do not all get its values", doubled, expected[rows]
+        elif not self.model.is_encoder_decoder:
             rows = _PARENTS[0]
             kept = self.prefilled(_Rows(tokens[:, :half], half), self.source)
             cache = _moved(self.empty(self.length, self.source), kept, rows)
@@ -209,9 +221,25 @@ class _Trial:
 
         differs = "{} does not agree with __call__".format
         yield "optional methods", differs("call_compiled"), by(compiled)
-        if model.hidden_state_widths is not None:
-            layers = functools.partial(model.call_layers_compiled, edit=UNCHANGED, layers=(-1,))
-            yield "optional methods", differs("call_layers"), by(lambda *given: layers(*given)[0][-1])
+        if blocks := decoder_sites(model):
+            name = "call_layers" if model.site_shapes is None else "call_sites"
+
+            def visited(visits: list[Visit]) -> np.ndarray:
+                return by(lambda ids, at, mask, cache: model.call_sites_compiled(ids, at, mask, cache, visits)[0])
+
+            yield "optional methods", differs(name), _check_sites(blocks, visited, rest.shape, self.length)
+            if model.hidden_state_widths is not None:
+                widths = [own.get("input") for own in blocks]
+                if widths != [(width,) for width in model.hidden_state_widths[:-1]]:
+                    raise AssertionError(f"sites: hidden_state_widths needs the site 'input' of each block: {widths}")
+        if model.encoder_site_shapes is not None:
+
+            def encoded(visits: list[Visit]) -> np.ndarray:
+                states = model.encode_sites(self.source.tokens, jnp.asarray(self.source.mask), visits)
+                return goes_on(prefilled(model.init_cache(_BATCH, self.length, states)))
+
+            went_on = _check_sites(model.encoder_site_shapes, encoded, (_BATCH, 1, half), half)
+            yield "optional methods", "encode_sites does not agree with encode", went_on
         if model.lazy_fork is not None:
             cache = model.lazy_fork(self.prefilled(prompts, self.source), 1, steps)
             yield "optional methods", differs("lazy_fork"), by(compiled, cache=cache)
@@ -233,10 +261,11 @@ class _Trial:
     def bad_gradient(self) -> str | None:
         """The path of a weight whose gradient is not finite, if there is one."""
         length = min(self.model.max_positions or _LONGEST, _LONGEST_FOR_GRADIENTS) - 1
-        inputs = [row[:size] for row, size in zip(self.draw(2, length, source=True), (length, 2), strict=True)]
+        sizes = length, *[2] * ((self.model.prompt_count or 2) - 1)
+        inputs = [row[:size] for row, size in zip(self.draw(len(sizes), length, source=True), sizes, strict=True)]
         paths, leaves = [path for path, _ in jax.tree.leaves_with_path(self.model)], jax.tree.leaves(self.model)
         floats = {at: leaf for at, leaf in enumerate(leaves) if jnp.issubdtype(jax.typeof(leaf).dtype, jnp.floating)}
-        targets, structure = self.draw(2, 2), jax.tree.structure(self.model)
+        targets, structure = self.draw(len(sizes), 2), jax.tree.structure(self.model)
 
         def loss(floats: dict[int, Array], leaves: list[Array]) -> Array:
             model = jax.tree.unflatten(structure, [floats.get(at, leaf) for at, leaf in enumerate(leaves)])
@@ -327,6 +356,38 @@ class _Trial:
         arrays = jax.tree.leaves((self.model, self.empty(self.length, self.source)))
         dtypes = {array.dtype for array in arrays if hasattr(array, "dtype")}
         return 0.05 if any(jnp.issubdtype(dtype, jnp.number) and dtype.itemsize < 4 for dtype in dtypes) else 1e-4
+
+
+def _check_sites(
+    blocks: Sequence[SiteShapes], run: Callable[[list[Visit]], np.ndarray], rows: tuple[int, ...], keys: int
+) -> np.ndarray:
+    """Reads every site, and spoils each in turn with NaN. It returns the logits of `run` with none spoilt."""
+    layers = {site: [at for at, own in enumerate(blocks) if site in own] for own in blocks for site in own}
+    patterns = {site: keys for site in layers if site.endswith("pattern")}
+    replaceable = [site for site in layers if site != "input" and site not in patterns]
+
+    def visited(spoilt: tuple[str, int] | None) -> tuple[list[Visit], np.ndarray]:
+        visits = visits_for(len(blocks), layers, patterns)
+        for site in replaceable:
+            added = np.array([np.nan if (site, at) == spoilt else 0 for at in range(len(blocks))], np.float32)
+            visits = replacing(visits, site, jax.tree_util.Partial(_add, jnp.asarray(added)), layers[site])
+        return visits, run(visits)
+
+    visits, logits = visited(None)
+    for at, (own, visit) in enumerate(zip(blocks, visits, strict=True)):
+        for site, shape in own.items():
+            shape = (*rows, shape[0], keys) if site in patterns else (*rows, *shape)
+            if site in visit.found and (got := visit.found[site].shape) != shape:
+                raise AssertionError(f"sites: block {at} must offer {site!r} in the shape {shape}, got {got}")
+            if site not in visit.found and site != "block":  # A `call_layers` that scans cannot hand that out.
+                raise AssertionError(f"sites: block {at} declares {site!r}, and does not pass it to its visit")
+            if site in replaceable and not np.isnan(visited((site, at))[1]).any():
+                raise AssertionError(f"sites: block {at} does not go on with what replaces {site!r}")
+    return logits
+
+
+def _add(amounts: Array, value: Array, layer: Array) -> Array:
+    return value + amounts[layer].astype(value.dtype)
 
 
 def _finite(logits: Array) -> np.ndarray:

@@ -1,8 +1,8 @@
 """What the loop asks of a model."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from jaxtyping import Array, Bool, Float, Int
@@ -10,13 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgen._core.programs import Program
 from jaxgen._core.types import OwnCache, Tree
 from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.visit import Edit, SiteShapes, Visit, found_at, replacing, visit_block_output, visits_for
 
 __all__ = ["Cache", "Model"]
-
-Edit: TypeAlias = Callable[[Array, Any], Array]
-"""From a block's output and its index to what replaces it. Those that jaxgen makes are pytrees."""
-
-UNCHANGED: Edit = jax.tree_util.Partial(lambda hidden, layer: hidden)
 
 
 class _OfInnerModels:
@@ -35,6 +31,13 @@ class _OfInnerModels:
         return self._combine(values) if values else self._default
 
 
+def one_prompt_count(counts: Iterable[int | None]) -> int | None:
+    """That of a model whose parts have these."""
+    if len(given := sorted({count for count in counts if count is not None})) > 1:
+        raise ValueError(f"the parts of this model hold values for different numbers of prompts: {given}")
+    return given[0] if given else None
+
+
 class Model:
     """The protocol of a model: a pytree whose leaves are its weights. Subclass it, and write three methods.
 
@@ -48,6 +51,12 @@ class Model:
         source_vocab_size: The encoder's vocabulary, if it is not the decoder's.
         generation_config: The checkpoint's own generation settings.
         hidden_state_widths: For a model that defines `call_layers`, the width of each state that it returns.
+        site_shapes: For a model that defines `call_sites`, a dict for each block, from each of its sites to the shape
+            of one token's value. A pattern's is `(heads, None)`, with a number for `None` if its keys are fixed.
+        encoder_site_shapes: The same for `encode_sites`.
+        prompt_count: Set it if the model holds values for each of so many prompts. A call must then have that many,
+            and the model gets their rows in order, with no row of padding. A prompt may have several rows side by side,
+            as many as each other prompt. By default, that of the models among its fields.
         computes_empty_slots: Set it if an empty slot of the cache costs a step as much as a token. Such a model gets
             the least padding.
         resizable_cache: Set it if `Cache.with_more_slots` suits the cache, and its attention caches get the `positions`
@@ -87,11 +96,14 @@ class Model:
     source_vocab_size: int | None = None
     generation_config: Mapping[str, Any] = MappingProxyType({})
     hidden_state_widths: tuple[int, ...] | None = None
+    site_shapes: Sequence[SiteShapes] | None = None
+    encoder_site_shapes: Sequence[SiteShapes] | None = None
 
     computes_empty_slots: bool = False
     resizable_cache: bool = False
     rope_switch_length: int | None = _OfInnerModels(min, None)  # type: ignore[assignment]
     rope_is_dynamic: bool = _OfInnerModels(any, False)  # type: ignore[assignment]
+    prompt_count: int | None = _OfInnerModels(one_prompt_count, None)  # type: ignore[assignment]
 
     @property
     def is_encoder_decoder(self) -> bool:
@@ -134,9 +146,35 @@ class Model:
         """Optional, for hidden states and `intervene`: `__call__`, with `edit(x, i)` in place of block i's output `x`.
 
         It returns the input of the first block and then each block's edited output, of which the last is made into
-        what `logits` takes.
+        what `logits` takes. By default it runs on `call_sites`, if the model defines that.
         """
-        raise NotImplementedError(f"{type(self).__name__} has hidden_state_widths, so it must define call_layers")
+        if type(self).call_sites is Model.call_sites:
+            raise NotImplementedError(f"{type(self).__name__} has hidden_state_widths, so it must define call_layers")
+        blocks = range(len(require_layers(self, "call_layers")) - 1)
+        visits = replacing(visits_for(len(blocks), {"input": blocks}), "block", edit, blocks)
+        hidden, cache = self.call_sites(tokens, positions, mask, cache, visits)
+        return [*(found_at(visits, "input", layer) for layer in blocks), hidden], cache
+
+    def call_sites(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
+    ) -> tuple[Tree, Cache]:
+        """Optional, for `activations` and `intervene`: `__call__`, in which block i offers its sites to `visits[i]`.
+
+        By default it runs on `call_layers`, with the sites `"input"` and `"block"`.
+        """
+        if self.site_shapes is not None:
+            raise NotImplementedError(f"{type(self).__name__} has site_shapes, so it must define call_sites")
+        edit = jax.tree_util.Partial(visit_block_output, visits)
+        states, cache = self.call_layers(tokens, positions, mask, cache, edit)
+        if (got := tuple(state.shape[-1] for state in states)) != (widths := require_layers(self, "call_sites")):
+            raise ValueError(f"call_layers returned states of widths {got}, and hidden_state_widths is {widths}")
+        for visit, state in zip(visits, states, strict=False):
+            visit("input", state)
+        return states[-1], cache
+
+    def encode_sites(self, source: Tree, mask: Array | None, visits: Sequence[Visit]) -> Tree:
+        """The same for `encode`. Values are `[batch, 1, length, ...]`."""
+        raise NotImplementedError(f"{type(self).__name__} has encoder_site_shapes, so it must define encode_sites")
 
     def lens(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         """Optional, the logit lens: the logits of an inner layer's state, through the final norm and the head.
@@ -176,11 +214,14 @@ class Model:
         """
         return _call(self, tokens, positions, mask, cache, hidden=hidden)
 
-    def call_layers_compiled(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit, *, layers: tuple[int, ...]
-    ) -> tuple[dict[int, Array], Cache]:
-        """The same for `call_layers`. It returns only the states of `layers`, by those numbers."""
-        return _call_layers(self, tokens, positions, mask, cache, edit, layers=layers)
+    def call_sites_compiled(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
+    ) -> tuple[Tree, Cache]:
+        """The same for `call_sites`."""
+        cache, hidden, found = _call_sites(self, tokens, positions, mask, cache, visits)
+        for visit, values in zip(visits, found, strict=True):
+            visit.found.update(values)
+        return hidden, cache
 
     def encode_compiled(self, source: Tree, mask: Array | None) -> Tree:
         """The same for `encode`."""
@@ -212,14 +253,14 @@ def _call_model(
     return states if hidden else None, cache
 
 
-def _call_some_layers(
-    model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache, edit: Edit, *, layers: tuple[int, ...]
-) -> tuple[dict[int, Array], Cache]:
-    states, cache = model.call_layers(tokens, positions, mask, cache, edit)
-    return {layer: states[layer] for layer in layers}, cache
+def _call_with_visits(
+    model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache, visits: Sequence[Visit]
+) -> tuple[Cache, Tree, list[dict[str, Array]]]:
+    hidden, cache = model.call_sites(tokens, positions, mask, cache, visits)
+    return cache, hidden, [visit.found for visit in visits]
 
 
-_call, _call_layers = Program(_call_model, donate=4), Program(_call_some_layers, donate=4)
+_call, _call_sites = Program(_call_model, donate=4), Program(_call_with_visits, donate=4)
 
 
 @Program

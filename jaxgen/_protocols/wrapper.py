@@ -8,7 +8,8 @@ from jaxtyping import Array
 from jaxgen._core.pytree import PyTree
 from jaxgen._core.types import OwnCache, Tree
 from jaxgen._protocols.cache import Cache
-from jaxgen._protocols.model import Edit, Model
+from jaxgen._protocols.model import Model
+from jaxgen._protocols.visit import Edit, Visit
 
 
 def _of_model(name: str) -> Any:
@@ -18,8 +19,8 @@ def _of_model(name: str) -> Any:
 class ModelWrapper(PyTree, Model):
     """A model that behaves as `model` does, but for what a subclass overrides. It is a frozen dataclass and a pytree.
 
-    A subclass that overrides `__call__` offers no hidden states or embeddings, and has no `resizable_cache`, until it
-    declares those itself: the inner model's would bypass its change.
+    A subclass that overrides `__call__` offers no hidden states, sites or embeddings, and has no `resizable_cache`,
+    until it declares those itself: the inner model's would bypass its change.
 
     Example:
         ```python
@@ -45,6 +46,9 @@ class ModelWrapper(PyTree, Model):
     source_vocab_size = _of_model("source_vocab_size")
     generation_config = _of_model("generation_config")
     hidden_state_widths = _of_model("hidden_state_widths")
+    site_shapes = _of_model("site_shapes")
+    encoder_site_shapes = _of_model("encoder_site_shapes")
+    prompt_count = _of_model("prompt_count")
     computes_empty_slots = _of_model("computes_empty_slots")
     resizable_cache = _of_model("resizable_cache")
     rope_switch_length = _of_model("rope_switch_length")
@@ -82,10 +86,18 @@ class ModelWrapper(PyTree, Model):
     ) -> tuple[Sequence[Array], Cache]:
         return self.model.call_layers(tokens, positions, mask, cache, edit)
 
-    def call_layers_compiled(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit, *, layers: tuple[int, ...]
-    ) -> tuple[dict[int, Array], Cache]:
-        return self.model.call_layers_compiled(tokens, positions, mask, cache, edit, layers=layers)
+    def call_sites(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
+    ) -> tuple[Tree, Cache]:
+        return self.model.call_sites(tokens, positions, mask, cache, visits)
+
+    def call_sites_compiled(
+        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
+    ) -> tuple[Tree, Cache]:
+        return self.model.call_sites_compiled(tokens, positions, mask, cache, visits)
+
+    def encode_sites(self, source: Tree, mask: Array | None, visits: Sequence[Visit]) -> Tree:
+        return self.model.encode_sites(source, mask, visits)
 
     def embeddings_for(self, tokens: Array) -> Array:
         return self.model.embeddings_for(tokens)
@@ -101,15 +113,18 @@ _BYPASSED_BY = {
     "__call__": (
         "call_compiled",
         "call_layers",
-        "call_layers_compiled",
+        "call_sites",
+        "call_sites_compiled",
         "embeddings_for",
         "hidden_state_widths",
         "lazy_fork",
         "resizable_cache",
+        "site_shapes",
     ),
-    "call_layers": ("call_layers_compiled", "lazy_fork"),
+    "call_layers": ("call_sites", "call_sites_compiled", "lazy_fork", "site_shapes"),
+    "call_sites": ("call_layers", "call_sites_compiled", "lazy_fork"),
     "logits": ("lens",),
-    "encode": ("encode_compiled",),
+    "encode": ("encode_compiled", "encode_sites", "encoder_site_shapes"),
     "init_cache": ("lazy_fork", "resizable_cache"),
 }
 """If a subclass overrides a method, the members that would skip it go back to the defaults of `Model`."""

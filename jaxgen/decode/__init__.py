@@ -2,7 +2,9 @@
 
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
+from jaxgen._protocols.visit import Visit
 from jaxgen._protocols.wrapper import ModelWrapper
+from jaxgen.decode._activations import activations
 from jaxgen.decode._decoding.results import Generation, Step, StepInfo
 from jaxgen.decode._decoding.state import State, finalize
 from jaxgen.decode._engine.engine import Engine, Update
@@ -50,6 +52,8 @@ __all__ = [
     "Strategy",
     "Stream",
     "Update",
+    "Visit",
+    "activations",
     "finalize",
     "generate",
     "generate_many",

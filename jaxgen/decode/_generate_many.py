@@ -17,7 +17,7 @@ from jaxgen.decode._engine.engine import generation_of
 from jaxgen.decode._engine.job import Job
 from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._engine.runner import Runner
-from jaxgen.decode._request.inputs import Batch, checked_capacity, checked_features
+from jaxgen.decode._request.inputs import Batch, checked_capacity, checked_rows
 from jaxgen.decode._request.keys import checked_keys
 from jaxgen.decode._request.plan import make_plan
 from jaxgen.decode._request.prefix import Prefix, checked_prefix
@@ -87,7 +87,7 @@ def generate_many(
     if source is not None:
         if prompts is not None:
             raise ValueError("with source, prompts must be None")
-        source, count = checked_features(source)
+        source, count = checked_rows("source", source)
         prompts = [None] * count
     elif prompts is None:
         if prefix is None:

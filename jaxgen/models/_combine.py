@@ -11,7 +11,7 @@ from jaxgen._core.logits import log_softmax
 from jaxgen._core.programs import Program
 from jaxgen._core.types import OwnCache, Tree
 from jaxgen._protocols.cache import Cache
-from jaxgen._protocols.model import Model
+from jaxgen._protocols.model import Model, one_prompt_count
 from jaxgen._protocols.wrapper import ModelWrapper
 from jaxgen.decode._prefilling.feed import logits_of
 from jaxgen.decode._prefilling.prefill import fully_fed, prefill
@@ -77,6 +77,7 @@ class _Combined(ModelWrapper):
     computes_empty_slots = property(lambda self: any(member.computes_empty_slots for member in self._members))
     resizable_cache = property(lambda self: all(member.resizable_cache for member in self._members))
     rope_is_dynamic = property(lambda self: any(member.rope_is_dynamic for member in self._members))
+    prompt_count = property(lambda self: one_prompt_count(member.prompt_count for member in self._members))
     cache_owner = property(lambda self: [member.cache_owner for member in self._members])
 
     @property

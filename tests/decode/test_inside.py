@@ -200,7 +200,7 @@ MISTAKES = {
     "negative_prompt_ids has 3 rows": lambda: generate(**GUIDED | {"negative_prompt_ids": [[4]] * 3}),
     "negative prompt and its new tokens": lambda: generate(**GUIDED | {"negative_prompt_ids": [4] * 9}, capacity=8),
     "score does not take guidance": lambda: decode.score(own_model(), PROMPTS, generation_config={"guidance_scale": 2}),
-    "reference reads the prefix again": lambda: decode.score(
+    "reference must prefill the prefix again": lambda: decode.score(
         own_model(), PROMPTS, prefix=decode.prefill(own_model(), embeddings=VECTORS), reference=own_model()
     ),
     "guidance_scale is for decoders": lambda: generate(transformer("t5"), **GUIDED),

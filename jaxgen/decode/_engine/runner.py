@@ -14,6 +14,7 @@ from jaxgen._core.arguments import whole_number
 from jaxgen._core.buckets import power_of_two
 from jaxgen._core.programs import Program, is_tracing
 from jaxgen._protocols.model import Model
+from jaxgen._protocols.sites import check_prompt_count
 from jaxgen.decode._decoding.results import Generation
 from jaxgen.decode._engine.admission import LONG_START, Admission, uses_store
 from jaxgen.decode._engine.cohort import Cohort, Wave
@@ -66,6 +67,7 @@ class Runner:
         model = checked_model(model)
         if is_tracing() or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model)):
             raise TypeError("the engine and generate_many run from Python; inside jit, use generate")
+        check_prompt_count(model, None)
         self._weights, self._keeps, self._store = Weights(model), store is not None, store or Store()
         self._shelf, self._updates, self.version = self._store.shelf_for(model), 0, 0
         if cache_tokens is None:

@@ -1,7 +1,10 @@
 """Vectors that a model takes in place of token embeddings."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
@@ -10,7 +13,17 @@ from jaxgen._core.pytree import first
 from jaxgen._protocols.model import Model
 
 
-def checked_embeddings(model: Model, embeddings: ArrayLike) -> Float[Array, "batch length width"]:
+def given_vectors(model: Model, input_ids: Any, embeddings: ArrayLike | None) -> tuple[Any, Array | None]:
+    """A call's `input_ids` and its checked `embeddings`. With those, the ids are zeros of the same length."""
+    if embeddings is None:
+        return input_ids, None
+    if input_ids is not None:
+        raise ValueError("pass input_ids or embeddings; to feed one after the other, pass the first as prefix")
+    vectors = _checked_embeddings(model, embeddings)
+    return np.zeros(vectors.shape[:2], np.int32), vectors
+
+
+def _checked_embeddings(model: Model, embeddings: ArrayLike) -> Float[Array, "batch length width"]:
     """In the dtype of the model's own, and on the host if they are known."""
     own = jax.eval_shape(lambda model: model.embeddings_for(jnp.zeros((1, 1, 1), jnp.int32)), model)
     if hasattr(embeddings, "detach"):

@@ -64,15 +64,21 @@ def prefill_prompts(
     return (yield from feed(model, cache, prompts.tokens, fed, fed_after_prefill(prompts.lengths, fed), most))
 
 
-def new_cache(model: Model, inputs: Inputs, shapes: Shapes, prompts: Prompts, expected: Array) -> Cache:
-    """A cache with the prefix or the source in it, and room for the rest."""
+def new_cache(
+    model: Model, inputs: Inputs, shapes: Shapes, prompts: Prompts, expected: Array, encoded: Tree = None
+) -> Cache:
+    """A cache with the prefix or the source in it, and room for the rest. The source may be `encoded` already."""
     if inputs.prefix is not None:
         return _copy_of_prefix(model, inputs.prefix._cache, expected, shape=inputs.prefix.tokens.shape, shapes=shapes)
-    encoded = None
-    if model.is_encoder_decoder:
-        source = prompts.source if inputs.features is None else inputs.with_rows(shapes.rows).features
-        encoded = model.encode_compiled(source, prompts.source_mask)
+    if model.is_encoder_decoder and encoded is None:
+        encoded = model.encode_compiled(*source_of(inputs, prompts))
     return _empty(model, encoded, expected, slots=0 if shapes.slots == 1 and shapes.forks else shapes.slots)
+
+
+def source_of(inputs: Inputs, prompts: Prompts) -> tuple[Tree, Array | None]:
+    """The arguments of `Model.encode`, with the rows of the padded prompts."""
+    features = inputs.with_rows(len(prompts.lengths)).features
+    return prompts.source if features is None else features, prompts.source_mask
 
 
 def fed_after_prefill(lengths: Int[Array, " rows"], fed: Int[Array, " rows"]) -> Int[Array, " rows"]:
@@ -168,7 +174,7 @@ def is_cheaper_by_row(model: Model, counts: Int[np.ndarray, " rows"]) -> bool:
     def cost(rows: int, count: int) -> int:
         return sum(rows * size + _pass_cost() for size in _chunks(rows, count))
 
-    if len(counts) == 1 or mesh_of(jax.tree.leaves(model)[:1]) is not None:
+    if len(counts) == 1 or model.prompt_count is not None or mesh_of(jax.tree.leaves(model)[:1]) is not None:
         return False
     together, apart = cost(len(counts), counts.max()), sum(cost(1, count) for count in counts)
     # With few rows, a small gain is not worth a compilation.

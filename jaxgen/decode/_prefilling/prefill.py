@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from jaxgen._core.arguments import is_traced, numpy_for
 from jaxgen._core.programs import Program, is_tracing
 from jaxgen._protocols.model import Model
-from jaxgen.decode._prefilling.embeddings import at_positions, checked_embeddings
+from jaxgen.decode._prefilling.embeddings import at_positions, given_vectors
 from jaxgen.decode._prefilling.feed import (
     Work,
     completed,
@@ -68,12 +68,7 @@ def prefill(
     model = checked_model(model)
     if model.is_encoder_decoder:
         raise ValueError("prefill is for decoders; an encoder-decoder takes a forced start in decoder_input_ids")
-    vectors = None
-    if embeddings is not None:
-        if input_ids is not None:
-            raise ValueError("pass input_ids or embeddings; to feed one after the other, pass the first as prefix")
-        vectors = checked_embeddings(model, embeddings)
-        input_ids = np.zeros(vectors.shape[:2], np.int32)
+    input_ids, vectors = given_vectors(model, input_ids, embeddings)
     batch = Batch(input_ids, attention_mask, prefix, capacity=capacity)
     return completed(prefilling(model, batch, vectors))
 

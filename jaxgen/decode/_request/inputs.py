@@ -14,6 +14,7 @@ from jaxgen._core.pytree import PyTree, first
 from jaxgen._core.types import Tensor, Tree
 from jaxgen._core.warn import warn
 from jaxgen._protocols.model import Model
+from jaxgen._protocols.sites import check_prompt_count
 from jaxgen.decode._request.prefix import Prefix, checked_prefix
 from jaxgen.decode._request.tokens import Tokens, appended
 from jaxgen.strategies._prompts import Prompts
@@ -45,6 +46,17 @@ class Inputs(PyTree):
         if self.prefix is None or (own := self.prompt.known_lengths) is None:
             return self.prompt.known_lengths
         return None if is_traced(self.prefix.lengths) else own + np.asarray(self.prefix.lengths)
+
+    def key_count(self, *, of_source: bool = False) -> int:
+        """The length of an attention pattern's axis of keys, over the source or else over the prefix and the prompt."""
+        if of_source:
+            if self.source is None:
+                raise ValueError("with source=, the model's site_shapes must give the number of keys of each pattern")
+            return self.source.ids.shape[1]
+        if (prefix := self.prefix) is None:
+            return self.prompt.ids.shape[1]
+        held = prefix.tokens.shape[1] if is_traced(prefix.lengths) else int(np.asarray(prefix.lengths).max())
+        return held + self.prompt.ids.shape[1]
 
     def with_rows(self, rows: int) -> "Inputs":
         """With rows of padding, which have no real token."""
@@ -128,6 +140,7 @@ def checked_inputs(model: Model, batch: Batch, start: int | None = None, *, may_
         raise ValueError(
             f"the prefix has {len(prefix.lengths)} rows for {inputs.batch} prompts: pass one row, or one each"
         )
+    check_prompt_count(model, inputs.batch)
     if prefix is None:
         _check_own_prefixes(model, inputs.batch)
     if may_be_empty:
@@ -158,7 +171,8 @@ def _with_source(model: Model, input_ids: Any, mask: Any, features: Tree, decode
     elif input_ids is not None:
         raise ValueError("with source, input_ids must be None; the forced start of the output is decoder_input_ids")
     else:
-        features, batch = checked_features(features)
+        features, batch = checked_rows("source", features)
+    check_prompt_count(model, batch)
 
     start = whole_number("decoder_start_token_id", start, 0)
     check_in_vocabulary("decoder_start_token_id", start, model.vocab_size)
@@ -175,12 +189,12 @@ def _with_source(model: Model, input_ids: Any, mask: Any, features: Tree, decode
     return Inputs(jax.tree.map(lambda rows: rows.repeat(batch // len(rows), axis=0), prompt), None, source, features)
 
 
-def checked_features(source: Tree) -> tuple[Tree, int]:
-    """The caller's `source=` with arrays that JAX takes, and its number of rows."""
+def checked_rows(name: str, source: Tree) -> tuple[Tree, int]:
+    """A pytree that has one row per prompt, with arrays that JAX takes, and its number of rows."""
     source = jax.tree.map(lambda leaf: leaf.detach().cpu().numpy() if hasattr(leaf, "detach") else leaf, source)
     shapes: list[tuple[int, ...]] = [getattr(leaf, "shape", ()) for leaf in jax.tree.leaves(source)]
     if len({shape[:1] for shape in shapes}) != 1 or not all(shape and shape[0] for shape in shapes):
-        raise ValueError(f"source must be arrays that each have one row per prompt, got shapes {shapes[:8]}")
+        raise ValueError(f"{name} must be arrays that each have one row per prompt, got shapes {shapes[:8]}")
     return source, shapes[0][0]
 
 

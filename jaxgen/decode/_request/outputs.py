@@ -1,7 +1,7 @@
 """The optional outputs at each position: the likeliest tokens, whole distributions and hidden states."""
 
 import dataclasses
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
 import jax
@@ -13,7 +13,8 @@ from jaxgen._core.logits import largest, log_normalizer
 from jaxgen._core.pytree import PyTree, static
 from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache
-from jaxgen._protocols.model import UNCHANGED, Model, require_layers
+from jaxgen._protocols.model import Model, require_layers
+from jaxgen._protocols.visit import found_at, visits_for
 from jaxgen.transforms._base import Transform
 
 
@@ -91,10 +92,7 @@ class Layers(PyTree):
         if not self._all:
             hidden, cache = model(tokens, positions, mask, cache)
             return hidden, {}, cache
-        states, cache = model.call_layers(tokens, positions, mask, cache, UNCHANGED)
-        if (got := tuple(state.shape[-1] for state in states)) != self.widths:
-            raise ValueError(f"call_layers returned states of widths {got}, and hidden_state_widths is {self.widths}")
-        return states[-1], self._picked(states), cache
+        return self._visit(model.call_sites, tokens, positions, mask, cache)
 
     def call_compiled(
         self, model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache
@@ -103,15 +101,19 @@ class Layers(PyTree):
         if not self._all:
             hidden, cache = model.call_compiled(tokens, positions, mask, cache, hidden=True)
             return hidden, {}, cache
-        states, cache = model.call_layers_compiled(tokens, positions, mask, cache, UNCHANGED, layers=(*self._all, -1))
-        return states[-1], self._picked(states), cache
+        return self._visit(model.call_sites_compiled, tokens, positions, mask, cache)
 
     @property
     def _all(self) -> tuple[int, ...]:
         return self.returned + self.watched
 
-    def _picked(self, states: Tree) -> States:
-        return {layer: states[layer].astype(jnp.float32) for layer in self._all}
+    def _visit(self, call: Callable[..., tuple[Tree, Cache]], *arguments: object) -> tuple[Tree, States, Cache]:
+        # Each layer's state is the input of the block with that index, but for the last.
+        blocks, indices = len(self.widths) - 1, {layer: layer % len(self.widths) for layer in self._all}
+        visits = visits_for(blocks, {"input": indices.values()})
+        hidden, cache = call(*arguments, visits)
+        states = {layer: hidden if at == blocks else found_at(visits, "input", at) for layer, at in indices.items()}
+        return hidden, {layer: state.astype(jnp.float32) for layer, state in states.items()}, cache
 
 
 def _transforms_in(tree: Tree) -> Iterator[Transform]:

@@ -12,6 +12,7 @@ from jaxgen._core.arguments import is_traced, whole_number
 from jaxgen._core.pytree import PyTree, static
 from jaxgen._core.types import Tensor
 from jaxgen._protocols.model import Model
+from jaxgen._protocols.sites import check_prompt_count
 from jaxgen.config._resolve import Resolved, resolve
 from jaxgen.decode._request.drafts import Draft, PromptLookup
 from jaxgen.decode._request.outputs import Layers, Recording
@@ -122,6 +123,8 @@ class Plan(PyTree):
         setup = Setup(model.vocab_size, tuple(self.eos_token_ids.tolist()), batch_size, lengths, budgets)
         self.strategy.check(setup)
         self.transform.check(setup)
+        if self.draft is not None and self.draft.draft_model is not None:
+            check_prompt_count(self.draft.draft_model, batch_size)
 
 
 def make_plan(

@@ -103,7 +103,7 @@ def choose_shapes(model: Model, inputs: Inputs, demand: Demand) -> Shapes:
 
 def _rows(model: Model, inputs: Inputs, demand: Demand) -> int:
     """The batch with its padding. An encoder, a wide search and scoring pay for that in full, so they get less."""
-    if demand.is_kept or not demand.pads_rows:
+    if demand.is_kept or not demand.pads_rows or model.prompt_count is not None:
         return inputs.batch
     rows = inputs.batch
     if not (demand.is_traced or demand.job == "step" or inputs.features is not None):

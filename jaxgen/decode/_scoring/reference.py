@@ -9,6 +9,7 @@ from jaxtyping import Array
 from jaxgen._core.arguments import is_traced
 from jaxgen._core.pytree import PyTree, first, take_rows
 from jaxgen._protocols.model import Model
+from jaxgen._protocols.sites import check_prompt_count
 from jaxgen.decode._prefilling.prefill import prefill
 from jaxgen.decode._request.inputs import Inputs, checked_model
 from jaxgen.decode._request.outputs import Layers
@@ -24,6 +25,7 @@ class Reference(PyTree):
 
     @classmethod
     def of(cls, model: Model, inputs: Inputs, targets: Tokens, rows: int) -> Self:
+        check_prompt_count(model, inputs.batch)
         prefix = inputs.prefix
         model, inputs = jax.tree.map(_constant, (model, inputs.replace(prefix=None)))
         if prefix is not None:

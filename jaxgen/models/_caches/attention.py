@@ -10,8 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgen._core.buckets import largest_divisor
 from jaxgen._core.mesh import DATA, MODEL, mesh_of, shard
 from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._kernels.attention import attend
-from jaxgen.models._kernels.segments import Pattern, Segment
+from jaxgen.models._kernels.segments import Pattern, Segment, weights_by_position
 
 T = TypeVar("T")
 
@@ -59,6 +60,7 @@ class AttentionCache(Cache):
         window: int | None = None,
         bias: Float[Array, "offsets heads"] | None = None,
         soft_cap: float | None = None,
+        visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch n new heads size"], Self]:
         """Stores the new keys and values, and returns causal attention over the past, and the new cache.
 
@@ -73,12 +75,15 @@ class AttentionCache(Cache):
             bias: Added to the scores. Row `len(bias) // 2 + d` is for a key `d` positions after its query, and the
                 first row serves all that are further back.
             soft_cap: Scores become `soft_cap * tanh(scores / soft_cap)`, before the bias.
+            visit: The block's, in `Model.call_sites`. It is offered the attention weights, as the site `"pattern"`.
         """
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
         end = jnp.where(mask, positions + 1, 0).max(axis=(1, 2))
         cache, owned = self._extended(*storable(keys, values, self._keys.dtype), positions, mask, end)
         cache = on_mesh(mesh_of(queries), cache.replace(_length=jnp.maximum(self._length, end)))
         pattern = Pattern(True, self._window(window), bias, soft_cap)
+        if wanted := visit.keys_wanted("pattern"):
+            visit("pattern", weights_by_position(queries, positions, [*self._shared, *owned], pattern, wanted))
         return attend(queries, positions, [*self._shared, *owned], pattern).astype(queries.dtype), cache
 
     def fork(self, width: int, slots: int, reorders: bool) -> "AttentionCache":

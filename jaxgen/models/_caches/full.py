@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgen._core.mesh import mesh_of
 from jaxgen._core.pytree import take_hypotheses
 from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._caches.attention import AttentionCache, on_mesh, storable
 from jaxgen.models._kernels.paged_attention import attend_to_pages
 from jaxgen.models._kernels.segments import Pattern, Segment
@@ -141,9 +142,10 @@ class PagedCache(Cache):
         window: int | None = None,
         bias: Float[Array, "offsets heads"] | None = None,
         soft_cap: float | None = None,
+        visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch 1 1 heads size"], Self]:
-        """As `FullCache.attend`."""
-        assert self._table is not None
+        """As `FullCache.attend`. A request for attention patterns is never put in pages."""
+        assert self._table is not None and not visit.keys_wanted("pattern")
         (owners, starts), (pages, heads, _, slots, _) = self._table, self._keys.shape
         rows, position = jnp.arange(len(queries))[:, None], positions[:, 0]
         is_target = (owners == rows) & (starts == position - position % slots) & mask[:, 0]

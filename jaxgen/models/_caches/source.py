@@ -7,8 +7,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._kernels.attention import attend
-from jaxgen.models._kernels.segments import Pattern, Segment
+from jaxgen.models._kernels.segments import Pattern, Segment, weights_by_position
 
 
 class SourceCache(Cache):
@@ -41,14 +42,22 @@ class SourceCache(Cache):
         scale: float | None = None,
         bias: Float[Array, "offsets heads"] | None = None,
         soft_cap: float | None = None,
+        visit: Visit = NO_VISIT,
+        site: str = "cross_pattern",
     ) -> Float[Array, "batch n new heads size"]:
-        """Attention over the whole source. The options are those of `FullCache.attend`; a bias needs `positions`."""
+        """Attention over the whole source. The options are those of `FullCache.attend`; a bias needs `positions`.
+
+        `visit` is offered the attention weights under the name `site`.
+        """
         if positions is None:
             if bias is not None:
                 raise ValueError("a bias depends on where the queries are: pass their positions")
             positions = jnp.zeros((1, 1, queries.shape[2]), jnp.int32)
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
-        return attend(queries, positions, [self._segment], Pattern(False, None, bias, soft_cap)).astype(queries.dtype)
+        pattern = Pattern(False, None, bias, soft_cap)
+        if wanted := visit.keys_wanted(site):
+            visit(site, weights_by_position(queries, positions, [self._segment], pattern, wanted))
+        return attend(queries, positions, [self._segment], pattern).astype(queries.dtype)
 
     def fork(self, width: int, slots: int, reorders: bool) -> Self:
         return self

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.pytree import static
 from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._caches.attention import AttentionCache
 from jaxgen.models._caches.full import FullCache
 
@@ -62,10 +63,20 @@ class KVCache(Cache):
         window: int | None = None,
         bias: Float[Array, "offsets heads"] | None = None,
         soft_cap: float | None = None,
+        visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch n new heads size"], Self]:
         """`FullCache.attend` for the layer with this index."""
         layers = list(self._layers)
         mixed, layers[layer] = layers[layer].attend(
-            queries, keys, values, positions, mask, scale=scale, window=window, bias=bias, soft_cap=soft_cap
+            queries,
+            keys,
+            values,
+            positions,
+            mask,
+            scale=scale,
+            window=window,
+            bias=bias,
+            soft_cap=soft_cap,
+            visit=visit,
         )
         return mixed, self.replace(_layers=tuple(layers))

@@ -78,7 +78,7 @@ def ungrouped(mixed: Float[Array, "batch kv_heads n group new size"]) -> Float[A
 
 def weigh(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> tuple[Array, Array, Array]:
     """An unnormalised softmax: the top score, the sum of `exp(score - top)`, and the values weighted by those."""
-    scores = [_masked(_product("bhnqd,bhnsd->bhnqs", queries, s.keys), positions, s, pattern) for s in segments]
+    scores = [_scores(queries, positions, segment, pattern) for segment in segments]
     top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [part.max(axis=-1, keepdims=True) for part in scores]))
     weights = [jnp.exp(part - top) for part in scores]
     totals = [part.sum(axis=-1, keepdims=True) for part in weights]
@@ -87,6 +87,25 @@ def weigh(queries: Array, positions: Array, segments: list[Segment], pattern: Pa
         for part, segment in zip(weights, segments, strict=True)
     ]
     return top, functools.reduce(jnp.add, totals), functools.reduce(jnp.add, mixed)
+
+
+def weights_by_position(
+    queries: Array, positions: Array, segments: list[Segment], pattern: Pattern, keys: int
+) -> Float[Array, "batch n new heads keys"]:
+    """The weights of `plain`'s softmax, for the positions from 0 to `keys`, whichever slots hold them."""
+    segments = [segment for segment in segments if segment.slots]
+    rows = grouped(queries, segments[0])
+    top, total, _ = weigh(rows, positions, segments, pattern)
+    add = jax.vmap(lambda sums, at, part: sums.at[..., at].add(part, mode="drop", wrap_negative_indices=False))
+    weights = jnp.zeros((*rows.shape[:-1], keys))
+    for segment in segments:
+        held = jnp.broadcast_to(segment.positions, (len(rows), segment.slots))
+        weights = add(weights, held, jnp.exp(_scores(rows, positions, segment, pattern) - top) / total)
+    return ungrouped(weights)
+
+
+def _scores(queries: Array, positions: Array, segment: Segment, pattern: Pattern) -> Array:
+    return _masked(_product("bhnqd,bhnsd->bhnqs", queries, segment.keys), positions, segment, pattern)
 
 
 def _product(equation: str, rows: Array, other: Array) -> Array:

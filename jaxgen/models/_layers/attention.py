@@ -8,6 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._caches import FullCache, SourceCache, WindowCache
 from jaxgen.models._layers.basic import Linear, Norm
 from jaxgen.models._layers.rotary import Rotary
@@ -66,6 +67,11 @@ class SelfAttention(nnx.Module):
     def kv_heads(self) -> int:
         return self.qkv.groups * self.qkv.sizes[1] // self.head_size
 
+    @property
+    def site_shapes(self) -> SiteShapes:
+        heads = self.qkv.groups * self.qkv.sizes[0] // self.head_size // (1 + self.gated)
+        return {"heads": (heads, self.head_size), "pattern": (heads, None)}
+
     def init_cache(self, batch: int, slots: int) -> Cache:
         heads = self.kv_heads
         sizes = {"batch": batch, "slots": slots, "heads": heads, "head_size": self.head_size, "dtype": self.qkv.dtype}
@@ -80,6 +86,7 @@ class SelfAttention(nnx.Module):
         mask: Bool[Array, "batch n new"],
         cache: FullCache | WindowCache | _WithLengths | None,
         bias: Array | None,
+        visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch n new width"], Cache | None]:
         queries, keys, values = (_heads(part, self.head_size) for part in self.qkv.parts(x))
         if self.gated:
@@ -91,15 +98,17 @@ class SelfAttention(nnx.Module):
             queries, keys = self.rotary(queries, positions, lengths), self.rotary(keys, positions, lengths)
         if own is None:
             itself = SourceCache.of(keys[:, 0], values[:, 0], mask[:, 0], dtype=self.qkv.dtype)
-            mixed = itself.attend(queries, positions, scale=self.scale, bias=bias, soft_cap=self.soft_cap)
+            mixed = itself.attend(
+                queries, positions, scale=self.scale, bias=bias, soft_cap=self.soft_cap, visit=visit, site="pattern"
+            )
         else:
             mixed, own = own.attend(
-                queries, keys, values, positions, mask, scale=self.scale, bias=bias, soft_cap=self.soft_cap
+                queries, keys, values, positions, mask, scale=self.scale, bias=bias, soft_cap=self.soft_cap, visit=visit
             )
         if self.gated:
             mixed *= jax.nn.sigmoid(gates)
         cache = cache.replace(attention=own) if isinstance(cache, _WithLengths) else own
-        return self.out(mixed.reshape(*x.shape[:-1], -1)), cache
+        return self.out(visit("heads", mixed).reshape(*x.shape[:-1], -1)), cache
 
 
 class CrossAttention(nnx.Module):
@@ -112,13 +121,18 @@ class CrossAttention(nnx.Module):
             linear.split_outputs(query.weight.get_value().shape[0] // head_size)
         out.split_inputs()
 
+    @property
+    def site_shapes(self) -> SiteShapes:
+        heads = self.query.groups * self.query.sizes[0] // self.head_size
+        return {"cross_heads": (heads, self.head_size), "cross_pattern": (heads, None)}
+
     def remember(self, encoded: Float[Array, "batch length width"], mask: Bool[Array, "batch length"]) -> SourceCache:
         keys, values = (_heads(part, self.head_size) for part in self.kv.parts(encoded))
         return SourceCache.of(keys, values, mask, dtype=self.kv.dtype)
 
-    def __call__(self, x: Float[Array, "batch n new width"], source: SourceCache) -> Array:
-        mixed = source.attend(_heads(self.query(x), self.head_size), scale=self.scale)
-        return self.out(mixed.reshape(*x.shape[:-1], -1))
+    def __call__(self, x: Float[Array, "batch n new width"], source: SourceCache, visit: Visit = NO_VISIT) -> Array:
+        mixed = source.attend(_heads(self.query(x), self.head_size), scale=self.scale, visit=visit)
+        return self.out(visit("cross_heads", mixed).reshape(*x.shape[:-1], -1))
 
 
 def _normed(norm: Norm, heads: Float[Array, "*rows heads size"]) -> Float[Array, "*rows heads size"]:

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._kernels.matmul import look_up, project
 
@@ -171,9 +172,13 @@ class FeedForward(nnx.Module):
         self.up.split_outputs(groups if len(up) > 1 else inner)
         self.down.split_inputs()
 
-    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+    @property
+    def site_shapes(self) -> SiteShapes:
+        return {"neurons": (self.up.groups * self.up.sizes[0],)}
+
+    def __call__(self, x: Float[Array, "*rows width"], visit: Visit = NO_VISIT) -> Float[Array, "*rows width"]:
         gate, *up = self.up.parts(x)
         # The `where` keeps the activation out of the CPU's matrix kernel, which takes each constant as a whole array.
         # Without it, `test_scoring_long_rows_holds_no_array_for_each_layer` fails.
         activated = jnp.where(jnp.isneginf(gate), 0.0, self.activation(gate))
-        return self.down(functools.reduce(jnp.multiply, up, activated))
+        return self.down(visit("neurons", functools.reduce(jnp.multiply, up, activated)))

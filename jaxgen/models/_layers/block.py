@@ -6,6 +6,7 @@ from flax import nnx
 from jaxtyping import Array
 
 from jaxgen._core.types import Tree
+from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._caches import SourceCache
 from jaxgen.models._layers.attention import CrossAttention, SelfAttention
 from jaxgen.models._layers.basic import FeedForward, Norm, maybe
@@ -51,7 +52,17 @@ class Block(nnx.Module):
         own = self.attention.init_cache(batch, slots)
         return own if self.cross_attention is None else (own, source)
 
-    def __call__(self, x: Array, positions: Array, mask: Array, cache: Tree, bias: Array | None) -> tuple[Array, Tree]:
+    def site_shapes(self, width: int) -> SiteShapes:
+        """What each layer adds to the residual stream, and the sites that it declares inside itself."""
+        shapes: dict[str, tuple[int | None, ...]] = {}
+        for name in ("attention", "cross_attention", "feed_forward"):
+            if (layer := getattr(self, name)) is not None:
+                shapes |= {name: (width,), **layer.site_shapes}
+        return shapes
+
+    def __call__(
+        self, x: Array, positions: Array, mask: Array, cache: Tree, bias: Array | None, visit: Visit = NO_VISIT
+    ) -> tuple[Array, Tree]:
         def before(norm: Norm | None, x: Array) -> Array:
             return maybe(norm, x) if self.norm_first else x
 
@@ -59,11 +70,11 @@ class Block(nnx.Module):
             return x if self.norm_first else maybe(norm, x)
 
         own, source = (cache, None) if self.cross_attention is None else cache
-        update, own = self.attention(before(self.attention_norm, x), positions, mask, own, bias)
-        y = after(self.attention_norm, x + maybe(self.attention_update_norm, update))
+        update, own = self.attention(before(self.attention_norm, x), positions, mask, own, bias, visit)
+        y = after(self.attention_norm, x + visit("attention", maybe(self.attention_update_norm, update)))
         if self.cross_attention is not None:
-            update = self.cross_attention(before(self.cross_attention_norm, y), source)
-            y = after(self.cross_attention_norm, y + update)
-        update = self.feed_forward(before(self.feed_forward_norm, x if self.parallel else y))
-        y = after(self.feed_forward_norm, y + maybe(self.feed_forward_update_norm, update))
+            update = self.cross_attention(before(self.cross_attention_norm, y), source, visit)
+            y = after(self.cross_attention_norm, y + visit("cross_attention", update))
+        update = self.feed_forward(before(self.feed_forward_norm, x if self.parallel else y), visit)
+        y = after(self.feed_forward_norm, y + visit("feed_forward", maybe(self.feed_forward_update_norm, update)))
         return y, own if source is None else (own, source)

@@ -6,6 +6,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.mesh import DATA, MODEL, mesh_of, shard
+from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._caches import RecurrentCache
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
@@ -42,6 +43,10 @@ class GatedDeltaNet(nnx.Module):
         self.convolution, self.activation, self.norm = convolution, activation_named(activation), norm
         self.log_speed, self.decay_bias = parameter(log_speed), parameter(decay_bias)
 
+    @property
+    def site_shapes(self) -> SiteShapes:
+        return {"heads": (self.projection.groups * self.projection.sizes[4], self.norm.width)}
+
     def init_cache(self, batch: int, slots: int) -> RecurrentCache:
         """The convolution's latest inputs and each head's matrix. They are float32, since errors in a state add up."""
         groups, (query, key, values, _, heads, _) = self.projection.groups, self.projection.sizes
@@ -55,6 +60,7 @@ class GatedDeltaNet(nnx.Module):
         mask: Bool[Array, "batch n new"],
         cache: RecurrentCache,
         bias: Array | None,
+        visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch n new width"], RecurrentCache]:
         groups, (query, key, values, _, heads, _) = self.projection.groups, self.projection.sizes
         recent, state = cache.state
@@ -79,5 +85,6 @@ class GatedDeltaNet(nnx.Module):
         steps = (per_head(jnp.where(real, y, 0)) for y in (jax.nn.sigmoid(rates), log_decays))
         state, outputs = delta_rule(state, HeadInputs(unit(queries) * key**-0.5, unit(keys), per_head(vectors), *steps))
         outputs = jnp.moveaxis(self.norm(outputs) * jax.nn.silu(per_head(gates)), 4, 2)
+        outputs = visit("heads", outputs.reshape(*mask.shape, groups * heads, -1))
         cache = cache.replace(state=shard(mesh_of(self), (recent, state), DATA, None, MODEL))
         return self.out(outputs.reshape(*mask.shape, -1)), cache

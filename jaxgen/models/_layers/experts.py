@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._layers.basic import Embedding, FeedForward
 
 _LEAST_TILE, _LARGEST_TILE = 8, 256
@@ -32,7 +33,12 @@ class Experts(nnx.Module):
         self.router, self.chosen, self.normalize = router, chosen, normalize
         self.experts = jax.tree.map(lambda weight: dataclasses.replace(weight, copies=count), expert)
 
-    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+    @property
+    def site_shapes(self) -> SiteShapes:
+        """No neurons, since each token meets those of other experts."""
+        return {}
+
+    def __call__(self, x: Float[Array, "*rows width"], visit: Visit = NO_VISIT) -> Float[Array, "*rows width"]:
         rows = x.reshape(-1, x.shape[-1])
         probabilities = jax.nn.softmax(self.router.attend(rows))
         weights, choices = jax.lax.top_k(probabilities, self.chosen)

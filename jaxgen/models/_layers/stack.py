@@ -4,12 +4,14 @@ import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from flax import nnx
 from jaxtyping import Array
 
 from jaxgen._core.mesh import DATA, mesh_of, shard
 from jaxgen._core.programs import Program
 from jaxgen._core.types import Tree
+from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit, without_sites
 from jaxgen.models._caches.trees import LazyFork
 from jaxgen.models._kernels.rematerialised import rematerialised
 from jaxgen.models._layers.basic import Embedding, Linear, Norm, maybe
@@ -52,22 +54,40 @@ class Stack(nnx.Module):
         caches: Sequence[Any] | None,
         *,
         in_place: bool = False,
-        visit: Callable[[Array, int], Array] = lambda x, number: x,
+        visits: Sequence[Visit] | None = None,
     ) -> tuple[Array, tuple[Tree, ...]]:
         """The last block's output, and each one's new cache. With `in_place`, the old caches are used up.
-
-        `visit` replaces the first block's input, as number 0, and then each block's output.
 
         Called from Python, blocks of one structure share a compiled program. Under `jit` they share a trace.
         """
         x, bias = _enter(self._without_blocks(), shared, tokens, positions)
-        run, updated = _block_in_place if in_place else _block, []
-        x = visit(x, 0)
-        for block, cache in zip(self.blocks, caches or [None] * len(self.blocks), strict=True):
-            cache, x = run(block, x, positions, mask, cache, bias)
+        run, run_visited = (_block_in_place, _visited_in_place) if in_place else (_block, _visited)
+        count, updated = len(self.blocks), []
+        for block, cache, visit in zip(
+            self.blocks, caches or [None] * count, visits or [NO_VISIT] * count, strict=True
+        ):
+            # A block's two ends are visited outside its program, which then serves the plain model too.
+            x = visit("input", x)
+            if (inner := without_sites(visit, "input", "block")) is None:
+                cache, x = run(block, x, positions, mask, cache, bias)
+            else:
+                cache, x, found = run_visited(block, x, positions, mask, cache, bias, inner)
+                visit.found.update(found)
             updated.append(cache)
-            x = visit(x, len(updated))
+            x = visit("block", x)
         return x, tuple(updated)
+
+    def site_shapes(self, width: int, source_positions: int | None = None) -> list[SiteShapes]:
+        """`source_positions` is the number of keys in a pattern over the encoder's positions, if that is fixed."""
+
+        def of_block(block: Block) -> SiteShapes:
+            shapes = {"input": (width,), **block.site_shapes(width), "block": (width,)}
+            if source_positions is not None:
+                site = "pattern" if block.cross_attention is None else "cross_pattern"
+                shapes[site] = shapes[site][0], source_positions
+            return shapes
+
+        return list(map(of_block, self.blocks))
 
     def hidden_states(self, x: Array) -> Array:
         """`leave`, compiled."""
@@ -108,16 +128,30 @@ def _run_block(
     return rematerialised(_call_block, (x, cache), (block, positions, mask, bias))[::-1]
 
 
-def _call_block(given: tuple[Array, Any], rest: tuple[Block, Array, Array, Any]) -> tuple[Array, Any]:
+def _call_block(given: tuple[Array, Any], rest: tuple[Block, Array, Array, Any], *visit: Visit) -> tuple[Array, Any]:
     (x, cache), (block, positions, mask, bias) = given, rest
     if isinstance(cache, LazyFork):
-        x, _ = block(x, positions, mask, cache.forked(), bias)
+        x, _ = block(x, positions, mask, cache.forked(), bias, *visit)
     else:
-        x, cache = block(x, positions, mask, cache, bias)
+        x, cache = block(x, positions, mask, cache, bias, *visit)
     return shard(mesh_of(block), x, DATA), cache
 
 
+def _run_visited_block(
+    block: Block, x: Array, positions: Array, mask: Array, cache: Tree, bias: Array | None, visit: Visit
+) -> tuple[Tree, Array, dict[str, Array]]:
+    """Not `rematerialised`, whose custom derivative would lose the gradient of an array that an edit closes over."""
+
+    @jax.checkpoint
+    def call(given: tuple[Array, Any], rest: Any, visit: Visit) -> tuple[Tree, Array, dict[str, Array]]:
+        x, cache = _call_block(given, rest, visit)
+        return cache, x, visit.found
+
+    return call((x, cache), (block, positions, mask, bias), visit)
+
+
 _block, _block_in_place = Program(_run_block), Program(_run_block, donate=4)
+_visited, _visited_in_place = Program(_run_visited_block), Program(_run_visited_block, donate=4)
 
 
 @Program

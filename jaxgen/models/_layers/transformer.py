@@ -14,7 +14,8 @@ from jaxgen._core.mesh import mesh_of
 from jaxgen._core.programs import Program
 from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache
-from jaxgen._protocols.model import Edit, Model
+from jaxgen._protocols.model import Model
+from jaxgen._protocols.visit import SiteShapes, Visit
 from jaxgen.models._caches import Caches, SourceCache
 from jaxgen.models._caches.attention import on_mesh
 from jaxgen.models._caches.trees import LazyFork
@@ -52,6 +53,7 @@ class Transformer(nnx.Module, Model):
     """A decoder, or an encoder and a decoder. With no `head`, the embedding is the output projection too."""
 
     origin: Origin
+    prompt_count = None
 
     @property
     def resizable_cache(self) -> bool:  # type: ignore[override]
@@ -93,6 +95,9 @@ class Transformer(nnx.Module, Model):
         return json.loads(self.origin.generation_config)
 
     def encode(self, source: Tree, mask: Any) -> list[SourceCache]:
+        return self.encode_sites(source, mask, ())
+
+    def encode_sites(self, source: Tree, mask: Any, visits: Sequence[Visit]) -> list[SourceCache]:
         if self.encoder is None:
             raise TypeError("this model is a decoder, and has no encoder")
         if isinstance(ear := self.encoder.embedding, SpectrogramEmbedding):
@@ -103,7 +108,7 @@ class Transformer(nnx.Module, Model):
         elif mask is None:
             raise ValueError("this model's encoder reads tokens: pass them as input_ids, not as source")
         positions: Any = np.arange(mask.shape[1], dtype=np.int32)[None, None]
-        x, _ = self.encoder(self.embedding, source[:, None], positions, mask[:, None], None)
+        x, _ = self.encoder(self.embedding, source[:, None], positions, mask[:, None], None, visits=visits)
         encoded = self.encoder.hidden_states(x)
         return [_remember(block.cross_attention, encoded, mask) for block in self.decoder.blocks]
 
@@ -136,36 +141,30 @@ class Transformer(nnx.Module, Model):
     def embeddings_for(self, tokens: Array) -> Array:
         return self.decoder.embed(self.embedding, jnp.asarray(tokens))
 
-    def call_layers(
-        self, tokens: Array, positions: Array, mask: Array, cache: Caches, edit: Edit
-    ) -> tuple[Sequence[Array], Cache]:
-        layers = tuple(range(len(self.decoder.blocks) + 1))
-        states, cache = self.call_layers_compiled(tokens, positions, mask, cache, edit, layers=layers, in_place=False)
-        return [states[layer] for layer in layers], cache
+    @property
+    def site_shapes(self) -> list[SiteShapes]:  # type: ignore[override]
+        return self._site_shapes_of(self.decoder)
 
-    def call_layers_compiled(
-        self,
-        tokens: Array,
-        positions: Array,
-        mask: Array,
-        cache: Caches,
-        edit: Edit,
-        *,
-        layers: tuple[int, ...],
-        in_place: bool = True,
-    ) -> tuple[dict[int, Array], Caches]:
-        count, states = len(self.decoder.blocks) + 1, {}
+    @property
+    def encoder_site_shapes(self) -> list[SiteShapes] | None:  # type: ignore[override]
+        return None if self.encoder is None else self._site_shapes_of(self.encoder)
 
-        def visit(x: Array, number: int) -> Array:
-            x = edit(x, number - 1) if number else x
-            for layer in {number, number - count}.intersection(layers):
-                states[layer] = self.decoder.hidden_states(x) if number == count - 1 else x
-            return x
+    def _site_shapes_of(self, stack: Stack) -> list[SiteShapes]:
+        ear = None if self.encoder is None else self.encoder.embedding
+        fixed = ear.positions if isinstance(ear, SpectrogramEmbedding) else None
+        return stack.site_shapes(self.hidden_state_widths[0], fixed)
 
-        _, members = self.decoder(
-            self.embedding, tokens, positions, mask, cache.members, in_place=in_place, visit=visit
-        )
-        return states, Caches(members)
+    def call_sites(
+        self, tokens: Array, positions: Array, mask: Array, cache: Caches, visits: Sequence[Visit]
+    ) -> tuple[Array, Caches]:
+        x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members, visits=visits)
+        return self.decoder.hidden_states(x), Caches(members)
+
+    def call_sites_compiled(
+        self, tokens: Array, positions: Array, mask: Array, cache: Caches, visits: Sequence[Visit]
+    ) -> tuple[Array, Caches]:
+        x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members, in_place=True, visits=visits)
+        return self.decoder.hidden_states(x), Caches(members)
 
     def encode_compiled(self, source: Tree, mask: Any) -> Tree:
         return self.encode(source, mask)

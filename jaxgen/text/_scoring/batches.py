@@ -11,6 +11,7 @@ import jax
 from jaxgen import decode
 from jaxgen._core.buckets import power_of_two
 from jaxgen._protocols.model import Model
+from jaxgen._protocols.sites import check_prompt_count
 from jaxgen.decode._engine.store import Store, can_share, common_start, shared_starts
 from jaxgen.decode._prefilling.feed import completed
 
@@ -57,6 +58,7 @@ def score_pairs(
     A start that contexts share is prefilled once, and so is a context that several targets follow. A session's `store`
     keeps the start that all of them share.
     """
+    check_prompt_count(model, None)
     rows, longest = _rows(pairs, batch_size), max((len(pair.targets) for pair in pairs), default=0)
     contexts, shelf = [row.context for row in rows], (store or Store()).shelf_for(model)
     by_start: dict[tuple[tuple[int, ...], ...], list[_Row]] = {((), ()): rows}

@@ -1,0 +1,86 @@
+"""Every site of every architecture, against a hook on transformers' module."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+from support import hooks, oracle
+
+from benchmarks.tiny import TINY
+from jaxgen import decode, models
+from jaxgen.models._architectures import ARCHITECTURES
+
+PROMPTS = [[5, 6, 7, 8, 9, 10, 11], [12, 13], [14, 15, 16, 17, 18]]
+OUTPUT = [7, 8, 9]
+CLOSE = {"rtol": 1e-4, "atol": 1e-4}
+
+
+def test_every_architecture_is_among_the_cases():
+    assert {model_type for model_type, _ in TINY.values()} == ARCHITECTURES.keys()
+
+
+def values_alone(pair, prompt, more=()):
+    """transformers' values for a prompt that `more` tokens follow, on the decoder's side."""
+    if not pair.ours.is_encoder_decoder:
+        inputs = {"input_ids": torch.tensor([[*prompt, *more]])}
+    else:
+        fed = torch.tensor([[pair.ours.decoder_start_token_id, *more]])
+        inputs = oracle.their_inputs(pair.theirs, prompt) | {"decoder_input_ids": fed}
+    return hooks.values_alone(pair.theirs, hooks.sites_of(pair.ours), **inputs)
+
+
+def assert_same_value(ours, theirs, site):
+    """A pattern of ours goes on with zeros for the keys that its row lacks."""
+    if "pattern" in site:
+        theirs = np.pad(theirs, ((0, 0), (0, 0), (0, ours.shape[-1] - theirs.shape[-1])))
+    np.testing.assert_allclose(ours.reshape(theirs.shape), theirs, err_msg=site, **CLOSE)
+
+
+@oracle.architectures("gemma3", "qwen3_5", "t5")
+def test_each_site_equals_a_hook(name):
+    pair = oracle.tiny(name)
+    model, inputs = pair.ours, oracle.inputs(pair.theirs, PROMPTS, side="left")
+    more = OUTPUT * model.is_encoder_decoder
+    if more:
+        inputs["decoder_input_ids"] = [model.decoder_start_token_id, *more]
+    expected, sites = [values_alone(pair, prompt, more) for prompt in PROMPTS], hooks.sites_of(model)
+    assert {"input", "block"} < sites.keys()
+    for layer in range(max(map(max, sites.values())) + 1):
+        asked = [site for site, layers in sites.items() if layer in layers]
+        for site, values in decode.activations(model, sites=asked, layers=[layer], **inputs).items():
+            declared = (model.encoder_site_shapes if "." in site else model.site_shapes)[layer][site.split(".")[-1]]
+            assert values.shape[2:] == (1, *(size or values.shape[-1] for size in declared)), site
+            for ours, theirs in zip(np.asarray(values), expected, strict=True):
+                padding = len(ours) - len(theirs[site][layer])
+                assert not ours[:padding].any()
+                assert_same_value(ours[padding:, 0], theirs[site][layer], site)
+
+
+def changed(xp, strength, value, layer, positions):
+    """A change that differs by feature, layer and position. `value` is `[..., tokens, features]`."""
+    wave = xp.cos(xp.arange(value.shape[-1]) + layer)
+    return value * (1 + 0.5 * strength * wave) + 0.3 * strength * wave * (positions[..., None] % 2)
+
+
+def change(strength, value, layer, positions):
+    return changed(jnp, strength, value.reshape(*positions.shape, -1), layer, positions).reshape(value.shape)
+
+
+def their_change(site, layer, value):
+    return changed(torch, 1.0, value, layer, torch.arange(len(value)))
+
+
+@oracle.architectures("gemma3", "t5")
+def test_generation_under_each_site_equals_that_under_a_hook(name):
+    pair, settings = oracle.tiny(name), {"max_new_tokens": 5}
+    sites = hooks.sites_of(pair.ours)
+    sites = {site: layers for site, layers in sites.items() if not site.endswith(("input", "pattern"))}
+    (plain,) = oracle.generate_alone(pair.theirs, PROMPTS[0], **settings)
+    for chosen in sites:
+        model = pair.ours
+        for site, layers in sites.items():  # The others have a strength of 0, so that all share one compilation.
+            model = models.intervene(model, jax.tree_util.Partial(change, float(site == chosen)), site, layers=layers)
+        out = decode.generate(model, **oracle.inputs(pair.theirs, PROMPTS), **settings)
+        with hooks.hooked(pair.theirs, {chosen: sites[chosen]}, their_change):
+            oracle.assert_matches(out, pair.theirs, PROMPTS, use_cache=False, **settings)
+        assert abs(out.scores[0, 0] - plain.score) > 1e-3, chosen

@@ -237,7 +237,7 @@ def test_a_bad_request_is_refused_at_once_and_leaves_nothing(arguments, error, m
         engine.cancel(0)
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(10_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [288, pytest.param(10_008, marks=pytest.mark.slow)])
 def test_memory_is_flat(count):
     engine = decode.Engine(MODEL, batch_size=8)
 

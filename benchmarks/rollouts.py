@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
+import transformers
 
 import jaxgen
 from benchmarks import llama_cpp
@@ -89,12 +90,24 @@ def cache_memory() -> list[Row]:
 
 
 def host_time() -> list[Row]:
+    """On a tiny model the host's work is all that counts."""
     model, prompts = random_model({**_TINY, "num_hidden_layers": 1}), uneven(1024, 1, 1, 64)[0]
-
-    def fixed() -> list[list[int]]:
-        batches = (prompts[start : start + BATCH] for start in range(0, len(prompts), BATCH))
-        results = (decode.generate(model, batch, max_new_tokens=8, eos_token_id=()) for batch in batches)
-        return [tokens for result in results for (tokens,) in result.tolist()]
-
-    name = "`generate_many` against fixed batches of 16, where the host's work is all; 1,024 prompts, a tiny model"
-    return [Row(name, speedup(fixed, lambda: many(model, prompts, [8] * len(prompts)), 3))]
+    pipe = jaxgen.Pipeline(model, transformers.AutoTokenizer.from_pretrained(SMOLLM2))
+    batches = [prompts[start : start + BATCH] for start in range(0, len(prompts), BATCH)]
+    options: dict[str, Any] = {"max_new_tokens": 8, "eos_token_id": []}
+    text = speedup(lambda: [pipe(batch, **options) for batch in batches], lambda: pipe(prompts, **options), 3)
+    tokens = speedup(
+        lambda: [decode.generate(model, batch, **options).tolist() for batch in batches],
+        lambda: many(model, prompts, [8] * len(prompts)),
+        3,
+    )
+    seconds = min(timed(lambda: pipe(prompts, **options))[0] for _ in range(2))
+    return [
+        Row(
+            "Host time for each prompt of a pipeline's call; 1,024 prompts, 8 new tokens, a tiny model",
+            1e3 * seconds / len(prompts),
+            " ms",
+        ),
+        Row("That call against calls of 16 prompts", text),
+        Row("`generate_many` against `generate` in batches of 16; the same prompts", tokens),
+    ]

@@ -12,6 +12,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.sharding import AxisType
 
+from jaxgen._core.snapshot import flattened
+
 T = TypeVar("T")
 
 _LEAST_COST = 1000
@@ -38,41 +40,28 @@ class _Kept:
     """Jitted functions that each serve one set of shapes. The least recently used are dropped."""
 
     def __init__(self) -> None:
-        self._entries: collections.OrderedDict[Hashable, tuple[Any, int]] = collections.OrderedDict()
+        self._entries: collections.OrderedDict[Hashable, tuple[Any, int, Hashable]] = collections.OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable) -> Any:
         with self._lock:
             if (entry := self._entries.get(key)) is None:
                 return None
-            self._entries.move_to_end(key)
+            self._entries.move_to_end(entry[2])  # The very key, which is found without a comparison.
             return entry[0]
 
     def add(self, key: Hashable, jitted: Any, cost: int) -> None:
         with self._lock:
-            excess = cost + sum(kept for _, kept in self._entries.values()) - _budget()
+            excess = cost + sum(kept for _, kept, _ in self._entries.values()) - _budget()
             while self._entries and excess > 0:
-                dropped, freed = self._entries.popitem(last=False)[1]
+                dropped, freed, _ = self._entries.popitem(last=False)[1]
                 dropped.clear_cache()
                 excess -= freed
-            self._entries[key] = jitted, cost
+            self._entries[key] = jitted, cost, key
 
 
 # Functions that are only traced, as part of another program, must not push out those that were compiled.
 _COMPILED, _TRACED = _Kept(), _Kept()
-
-
-class _Key:
-    """What a compiled form depends on. It is hashed once, since it describes every weight of a model."""
-
-    def __init__(self, *parts: object) -> None:
-        self._parts, self._hash = parts, hash(parts)
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Key) and self._parts == other._parts
 
 
 class Program(Generic[T]):
@@ -98,11 +87,11 @@ class Program(Generic[T]):
             return jitted.eval_shape(*leaves)
 
     def _form(self, arguments: tuple[object, ...], static: dict[str, Any]) -> tuple[Any, tuple[list[Any], ...]]:
-        leaves, structures = zip(*map(jax.tree.flatten, arguments), strict=True)
-        shapes = tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for part in leaves for x in part)
-        key = _Key(self, structures, shapes, tuple(static.items()))
+        leaves, signatures = zip(*map(flattened, arguments), strict=True)
+        key = self, signatures, tuple(static.items())
         if (jitted := _COMPILED.get(key)) is not None:
             return jitted, leaves
+        structures = tuple(signature.structure for signature in signatures)
         if not is_tracing():
             jitted = self._jit(structures, static)
             _COMPILED.add(key, jitted, _LEAST_COST + _operations(jitted.trace(*leaves).jaxpr.jaxpr, {}))

@@ -96,20 +96,6 @@ class PyTree:
         return changed
 
 
-class Flattened(PyTree):
-    """A pytree taken apart once. Flattening an NNX module runs Python for every layer, too slow for every token."""
-
-    leaves: list[Any]
-    structure: object = static()
-
-    @classmethod
-    def of(cls, tree: Tree) -> "Flattened":
-        return cls(*jax.tree.flatten(tree))
-
-    def rebuild(self) -> Tree:
-        return jax.tree.unflatten(self.structure, self.leaves)
-
-
 def expand_to(array: Tensor, rank: int) -> Any:
     """Appends axes of size one, so that `array` broadcasts along the leading axes of an array of that rank."""
     return array.reshape(array.shape + (1,) * (rank - array.ndim))

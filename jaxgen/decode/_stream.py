@@ -45,9 +45,8 @@ class Stream(Iterator[Step]):
     """An iterator of `Step`, made by `stream`. As a context manager it closes itself."""
 
     def __init__(self, model: Model, plan: Plan, request: Request) -> None:
-        # A copy of the tree, so that an update of the model in place does not reach this stream.
-        self._model: Model | None = jax.tree.map(lambda leaf: leaf, model)
         self._run: Run | None = Run(model, plan.for_device, request, choose_layout(model, plan, request))
+        self._model: Model | None = self._run.snapshot.tree
         self._state = self._run.state
         if isinstance(self._state._progress.shown, jax.core.Tracer):
             raise TypeError("stream runs from Python; inside jit, use generate, or init, step and finalize")

@@ -14,7 +14,6 @@ from benchmarks.report import line, table
 from benchmarks.workloads import CONFIGS, LLAMA_8B
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen._core.pytree import Flattened
 from jaxgen.decode._decoding.prediction import Feed
 from jaxgen.decode._engine.pages import split
 from jaxgen.decode._engine.passes import paged_pass
@@ -106,7 +105,7 @@ def compiled_paged_pass(case, model):
         return rest, [layer.to_pages(PAGE).take(jnp.zeros(case.pages, int)) for layer in layers]
 
     def step(model, tokens, start, cache, table):
-        return paged_pass(Flattened.of(model), Layers(), Feed(tokens, start, tokens >= 0), cache, table)
+        return paged_pass(model, Layers(), Feed(tokens, start, tokens >= 0), cache, table)
 
     tokens, start, table = (
         jax.ShapeDtypeStruct(s, "int32") for s in ((case.batch, 1, 1), (case.batch,), (2, case.pages))

@@ -12,7 +12,7 @@ from jaxtyping import Array
 from jaxgen._core.arguments import numpy_for
 from jaxgen._core.mesh import DATA, mesh_of, replicated, shard
 from jaxgen._core.programs import Program
-from jaxgen._core.pytree import Flattened
+from jaxgen._core.snapshot import Snapshot
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.prediction import Feed, Prediction, run_pass
@@ -74,12 +74,16 @@ class Run:
     """Drives a run from Python. Only the pass is large, so new rules compile only something small.
 
     Attributes:
+        snapshot: The model as it was at the start.
         state: `to_next_position` never gives the search in it away, so an interruption cannot lose results.
     """
 
     def __init__(self, model: Model, plan: Plan, request: Request, layout: Layout) -> None:
-        self.state = (start_traced if request.is_traced else start)(model, plan, request, layout=layout)
-        self._model, self._vocab_size = Flattened.of(model), model.vocab_size
+        self.snapshot, self._vocab_size = Snapshot(model), model.vocab_size
+        with self.snapshot.in_use():
+            self.state = (start_traced if request.is_traced else start)(
+                self.snapshot.tree, plan, request, layout=layout
+            )
         self._stages = collections.deque(layout.stages)
 
     def to_end(self) -> State:
@@ -115,7 +119,8 @@ class Run:
             )
             memory = memory.replace(draft_cache=draft_cache)
             feed, guesses = (self._prepared(guesses)[0], guesses) if worthwhile else (feed, None)
-        cache, seen = run_pass(self._model, plan.layers, feed, memory.cache)
+        with self.snapshot.in_use():
+            cache, seen = run_pass(self.snapshot.tree, plan.layers, feed, memory.cache)
         progress, correction = choose(plan, progress, seen, guesses, memory.rows)
         self.state = self.state.replace(_progress=progress, _memory=memory.replace(cache=corrected(cache, correction)))
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.programs import Program
-from jaxgen._core.pytree import Flattened, PyTree
+from jaxgen._core.pytree import PyTree
 from jaxgen._core.types import Tensor
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
@@ -45,9 +45,5 @@ def predict(model: Model, layers: Layers, feed: Feed, cache: Cache) -> tuple[Cac
     return cache, Prediction(logits_of(model, hidden), states)
 
 
-def _pass(model: Flattened, layers: Layers, feed: Feed, cache: Cache) -> tuple[Cache, Prediction]:
-    return predict(model.rebuild(), layers, feed, cache)
-
-
-run_pass = Program(_pass, donate=3)
+run_pass = Program(predict, donate=3)
 """The one large program of a run from Python. It depends on the model and on shapes, and on no rule."""

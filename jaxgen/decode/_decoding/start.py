@@ -13,6 +13,7 @@ from jaxgen._core.memory import require_memory, size_of
 from jaxgen._core.mesh import DATA, mesh_of, shard
 from jaxgen._core.programs import Program
 from jaxgen._core.pytree import pad_rows
+from jaxgen._core.snapshot import one_weight
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.guidance import paired
@@ -60,7 +61,7 @@ def start(model: Model, plan: Plan, request: Request, *, layout: Layout) -> Stat
     keys = request.keys
     keys = keys if keys is None or keys.ndim == 1 else pad_rows(keys, layout.search_rows)
     rows = jax.tree.map(lambda leaf: leaf[: layout.search_rows], (searched, fed))
-    beginning = jax.tree.leaves(model)[:1], plan, *rows, keys
+    beginning = one_weight(model), plan, *rows, keys
     # Whichever of the search and the cache cannot be made, it is refused before the other is compiled.
     _begin.trace(*beginning, slots=stage.search_slots, vocab=model.vocab_size)
     cache = completed(prefill_prompts(model, request.inputs, shapes, prompts, in_prefix))

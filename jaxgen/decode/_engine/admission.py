@@ -14,19 +14,13 @@ from jaxgen.decode._decoding.start import for_hypotheses, negative_prompts, pref
 from jaxgen.decode._engine.cohort import Seat, Wave, pass_key
 from jaxgen.decode._engine.job import Job
 from jaxgen.decode._engine.row_cache import RowCache
-from jaxgen.decode._engine.store import Shelf, can_share, shared_starts
+from jaxgen.decode._engine.store import LONG_START, Shelf, can_share, shared_starts
 from jaxgen.decode._prefilling.feed import LONG_CHUNK, Work, is_cheaper_by_row, padded_prompts, prefill_prompts
 from jaxgen.decode._request.footprint import can_rewind
 from jaxgen.decode._request.inputs import Inputs
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.shapes import LEAST_SLOTS, Demand, choose_shapes, stage_budgets
 from jaxgen.decode._request.tokens import Tokens
-
-LONG_START = 128
-"""A start of so many tokens, and as many as the budget, is held once for all that go on from it.
-
-A shorter one is copied into each row, which can then share a pass with any other, and ends by itself.
-"""
 
 
 @dataclasses.dataclass

@@ -75,9 +75,9 @@ class Cohort:
     """Its rows, and its pool if it has pages, grow and shrink with its jobs."""
 
     def __init__(self, first: Wave, weights: Weights, most_tokens: int) -> None:
-        job, mesh = first.job, mesh_of(weights.flat.leaves[:1])
+        job, mesh = first.job, mesh_of(weights.leaves[:1])
         self.key, self.shared = first.key, first.shared
-        self.seats = Seats[Seat](lambda count: rows_for(mesh, row_ladder(count)))
+        self.seats = Seats[Seat](weights.compiled_sizes["pass"], lambda count: rows_for(mesh, row_ladder(count)))
         self.pool = Pool(job.page_size, most_tokens) if job.page_size else None
         self._layers, self._guesses, self._width = (
             job.rules.plan.layers,

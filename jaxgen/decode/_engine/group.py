@@ -18,6 +18,7 @@ from jaxgen.decode._decoding.results import Generation
 from jaxgen.decode._decoding.search import Search, begin, choose, committed, predicted, rank, stop, token_after
 from jaxgen.decode._decoding.step import accept
 from jaxgen.decode._engine.job import Job, NewTokens
+from jaxgen.decode._engine.passes import Weights
 from jaxgen.decode._engine.row_cache import RowCache, gathered
 from jaxgen.decode._engine.scheduler import Seats
 from jaxgen.decode._request.keys import keys_per_prompt
@@ -66,12 +67,12 @@ class Group:
 
     Args:
         first: A job whose `group_key` all the others will have.
-        weight: One of the model's, which says what devices the search belongs on.
     """
 
-    def __init__(self, first: Job, weight: list[Array], vocab_size: int) -> None:
-        self.key, self.seats = group_key(first), Seats[Job]()
-        self._rules, self._sizes, self._weight, self._vocab_size = first.rules, sizes_of(first), weight, vocab_size
+    def __init__(self, first: Job, weights: Weights) -> None:
+        self.key, self.seats = group_key(first), Seats[Job](weights.compiled_sizes["search"])
+        self._rules, self._sizes, self._vocab_size = first.rules, sizes_of(first), weights.model.vocab_size
+        self._weight = weights.leaves[:1]  # It says which devices the search belongs on.
         self._plan, self._numbers_differ = first.rules.plan, False
         self._search: Any = None
         self._draft_cache: RowCache | None = None

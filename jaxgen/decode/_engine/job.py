@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxgen.decode._decoding.results import Generation
 from jaxgen.decode._engine.rules import Rules
+from jaxgen.decode._engine.store import LONG_START, common_length
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.request import Request
 from jaxgen.strategies._prompts import Prompts
@@ -103,6 +104,10 @@ class Job:
         if self.page_size:
             return sum(self.running) * -(-(self.length + self.steps) // self.page_size) * self.page_size
         return self.most_tokens(self.forks) - self.shared * (1 if self.forks else self.width)
+
+    def shares_with(self, other: "Job") -> int:
+        common = common_length(self.ids, other.ids)
+        return common if common >= max(LONG_START, self.budget) else 0
 
     def most_tokens(self, forks: bool) -> int:
         """What its cache holds if it uses its whole budget."""

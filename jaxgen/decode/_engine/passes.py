@@ -1,6 +1,7 @@
 """Runs the model's pass for a batch whose shapes keep changing, without compiling the whole model for each."""
 
 import collections
+import functools
 from collections.abc import Hashable
 from typing import Any
 
@@ -10,8 +11,7 @@ from jaxtyping import Array
 
 from jaxgen._core.mesh import spans_hosts
 from jaxgen._core.programs import Program
-from jaxgen._core.pytree import Flattened
-from jaxgen._core.types import Tree
+from jaxgen._core.snapshot import Snapshot
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.guidance import Paired
@@ -29,23 +29,27 @@ slower. After so many steps in one shape, that has cost as much as the compilati
 _SHALLOW = 48
 """A model of up to so many arrays compiles as fast whole as by blocks."""
 
-_steps: collections.Counter[Hashable] = collections.Counter()
+
+@functools.lru_cache(maxsize=16)
+def _history(maker: Maker) -> tuple[collections.Counter[Hashable], dict[str, set[int]]]:
+    """What this process has run for models of these shapes: the steps in each shape, and the numbers of rows."""
+    return collections.Counter(), collections.defaultdict(set)
 
 
-class Weights:
-    """A model as it is at one moment. A later change to it in place, as NNX makes, does not reach this copy."""
+class Weights(Snapshot[Model]):
+    """A model as it is at one moment. NumPy arrays among its leaves are copied, since they could change."""
 
     def __init__(self, model: Model) -> None:
-        leaves, structure = jax.tree.flatten(model)
-        leaves = [jax.device_put(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf for leaf in leaves]
-        self.flat = Flattened(leaves, structure)
-        self.model: Model = self.flat.rebuild()
-        self.maker = Maker.of(self.model)
+        super().__init__(jax.tree.map(lambda x: jax.device_put(x.copy()) if isinstance(x, np.ndarray) else x, model))
+        self.model, self.maker = self.tree, Maker.of(self.tree)
+        # Several hosts must run the same programs, whatever else each has run.
+        self._spans_hosts = spans_hosts(self.leaves)
+        self._steps, self.compiled_sizes = (_history.__wrapped__ if self._spans_hosts else _history)(self.maker)
 
     @property
     def layout(self) -> Hashable:
         """Weights with the same one run on the same compiled programs."""
-        return self.flat.structure, tuple((x.shape, x.dtype) for x in map(jax.typeof, self.flat.leaves))
+        return jax.tree.structure(self.model), tuple((x.shape, x.dtype) for x in map(jax.typeof, self.leaves))
 
     def run(
         self, layers: Layers, feed: Feed, rest: Cache, pool: list[Any] | None, table: np.ndarray | None
@@ -56,23 +60,20 @@ class Weights:
             positions = positions_from(self.model, feed.start, feed.mask)
             tokens, positions, mask = jax.device_put((feed.tokens, positions, feed.mask))
             hidden, states, cache = layers.call_compiled(self.model, tokens, positions, mask, cache)
-            seen = Prediction(_logits(self.flat, hidden), states)
+            seen = Prediction(_logits(self.model, hidden), states)
             return (cache, None, seen) if pool is None else (*_without_table(cache, rest), seen)
         if pool is None:
-            rest, seen = run_pass(self.flat, layers, feed, rest)
+            rest, seen = run_pass(self.model, layers, feed, rest)
             return rest, None, seen
-        (rest, pool), seen = run_paged_pass(self.flat, layers, feed, (rest, pool), table)
+        (rest, pool), seen = run_paged_pass(self.model, layers, feed, (rest, pool), table)
         return rest, pool, seen
 
     def _is_whole(self, feed: Feed, rest: Cache, pool: list[Any] | None) -> bool:
-        # Several hosts must run the same programs, whatever else each has counted.
-        if len(self.flat.leaves) <= _SHALLOW or isinstance(rest, Paired) or spans_hosts(self.flat.leaves[:1]):
+        if len(self.leaves) <= _SHALLOW or isinstance(rest, Paired) or self._spans_hosts:
             return True
         shapes = tuple(leaf.shape for leaf in jax.tree.leaves((rest, pool and pool[0])))
-        if len(_steps) > 1000:
-            _steps.clear()
-        _steps[key := (self.maker, feed.tokens.shape, shapes)] += 1
-        return _steps[key] > _STEPS_BY_BLOCK
+        self._steps[key := (feed.tokens.shape, shapes)] += 1
+        return self._steps[key] > _STEPS_BY_BLOCK
 
 
 def _without_table(cache: Cache, like: Cache) -> tuple[Cache, list[Any]]:
@@ -81,16 +82,14 @@ def _without_table(cache: Cache, like: Cache) -> tuple[Cache, list[Any]]:
 
 
 def paged_pass(
-    model: Flattened, layers: Layers, feed: Feed, cache: tuple[Cache, list[Any]], table: Array
+    model: Model, layers: Layers, feed: Feed, cache: tuple[Cache, list[Any]], table: Array
 ) -> tuple[tuple[Cache, list[Any]], Prediction]:
     rest, pool = cache
-    whole, seen = predict(model.rebuild(), layers, feed, merge(rest, [pages.with_table(table) for pages in pool]))
+    whole, seen = predict(model, layers, feed, merge(rest, [pages.with_table(table) for pages in pool]))
     return _without_table(whole, rest), seen
 
 
 run_paged_pass = Program(paged_pass, donate=3)
 
 
-@Program
-def _logits(model: Flattened, hidden: Tree) -> Array:
-    return logits_of(model.rebuild(), hidden)
+_logits = Program(logits_of)

@@ -16,7 +16,7 @@ from jaxgen._core.programs import Program, is_tracing
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import check_prompt_count
 from jaxgen.decode._decoding.results import Generation
-from jaxgen.decode._engine.admission import LONG_START, Admission, uses_store
+from jaxgen.decode._engine.admission import Admission, uses_store
 from jaxgen.decode._engine.cohort import Cohort, Wave
 from jaxgen.decode._engine.group import Group, Report, group_key
 from jaxgen.decode._engine.job import Client, Job
@@ -24,7 +24,7 @@ from jaxgen.decode._engine.pages import page_size
 from jaxgen.decode._engine.passes import Weights
 from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._engine.scheduler import Scheduler
-from jaxgen.decode._engine.store import Store
+from jaxgen.decode._engine.store import LONG_START, Store
 from jaxgen.decode._prefilling.feed import LONG_CHUNK, Work
 from jaxgen.decode._prefilling.prefill import prefill
 from jaxgen.decode._request.footprint import can_rewind, tokens_that_fit
@@ -98,7 +98,8 @@ class Runner:
     def make_job(self, plan: Plan, batch: Batch, client: Client | None = None, rules: Rules | None = None) -> Job:
         """Checks one prompt. `rules` are those of the plan, if the caller has them from an earlier request."""
         model = self.model
-        request = make_request(model, plan, batch, room=self._scheduler.cache_tokens)
+        with self._weights.in_use():
+            request = make_request(model, plan, batch, room=self._scheduler.cache_tokens)
         if request.is_traced:
             raise TypeError("the engine and generate_many run from Python; inside jit, use generate")
         if (inputs := request.inputs).batch != 1:
@@ -213,7 +214,8 @@ class Runner:
             for job in self._jobs:
                 self._reset(job)
         self._is_mid_step = True
-        yield
+        with self._weights.in_use():
+            yield
         self._is_mid_step = False
 
     def _drop_waiting(self) -> None:
@@ -268,7 +270,7 @@ class Runner:
         """Gives a search to each job that has none. It returns those that then have one."""
         for key, alike in _by((job for job in jobs if job not in self._group_of), group_key).items():
             if key not in self._groups:
-                self._groups[key] = Group(alike[0], self._weights.flat.leaves[:1], self.model.vocab_size)
+                self._groups[key] = Group(alike[0], self._weights)
             self._group_of.update(dict.fromkeys(alike, group := self._groups[key]))
             with self._blaming(lambda group=group: group.seats.rows):
                 group.add(alike)

@@ -3,7 +3,7 @@
 import collections
 import heapq
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Generic, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
@@ -12,11 +12,14 @@ from jaxgen._core.buckets import bucket, power_of_two, rung
 _PREFILLED_AT_ONCE = 8192
 """The most tokens that one admission prefills, unless one prompt has more. They are held twice for a moment."""
 
-_PATIENCE = 4
-"""How many steps a batch must have had rows to spare before it shrinks. A new request may be about to take them."""
+_PATIENCE, _PATIENCE_FOR_A_NEW_SIZE = 4, 48
+"""How many steps a batch must have had rows to spare before it shrinks.
 
-_SMALL_POOL = 2048
-"""Up to so many tokens a pool only doubles and halves, since each size is compiled and this much memory is nothing."""
+A new request may be about to take them. And compiling for a new size costs as much as many steps with rows to spare.
+"""
+
+_LEAST_POOL, _SMALL_POOL = 1024, 2048
+"""Each size of a pool is compiled, and reading so few tokens costs little, so there is no size between these two."""
 
 
 class Task(Protocol):
@@ -25,6 +28,9 @@ class Task(Protocol):
     @property
     def cost(self) -> int:
         """The tokens of cache that it needs for its next step."""
+
+    def shares_with(self, other: Any) -> int:
+        """How much of its cost it need not hold if it is prefilled together with another."""
 
     @property
     def can_pause(self) -> bool:
@@ -60,11 +66,12 @@ class Scheduler(Generic[T]):
         free, allowance = self.free_tokens - headroom * sum(t.can_pause for t in self.running), _PREFILLED_AT_ONCE
         while self.waiting and len(self.running) < self.batch_size:
             cost = self.waiting[0].cost
-            if (self.running and cost > free) or (admitted and cost > allowance):
+            allowance -= cost - (self.waiting[0].shares_with(admitted[-1]) if admitted else 0)
+            if (self.running and cost > free) or (admitted and allowance < 0):
                 break
             admitted.append(task := self.waiting.popleft())
             self.running.append(task)
-            free, allowance = free - cost - headroom * task.can_pause, allowance - cost
+            free -= cost + headroom * task.can_pause
         return admitted
 
     def overflow(self) -> Iterator[T]:
@@ -94,15 +101,22 @@ def row_ladder(count: int) -> int:
 
 
 class Seats(Generic[Owner]):
-    """Who has which row of some arrays. When their number changes, a method returns each new row's old index."""
+    """Who has which row of some arrays. When their number changes, a method returns each new row's old index.
 
-    def __init__(self, ladder: Callable[[int], int] = row_ladder) -> None:
+    Args:
+        compiled: The numbers of rows that have been used before. It adds its own.
+    """
+
+    def __init__(self, compiled: set[int], ladder: Callable[[int], int] = row_ladder) -> None:
         self.rows: dict[Owner, int] = {}
-        self.size, self._ladder, self._idle_steps = 0, ladder, 0
+        self.size, self._compiled, self._ladder, self._idle_steps = 0, compiled, ladder, 0
 
     def add(self, owners: Sequence[Owner]) -> np.ndarray | None:
         """Gives each owner the lowest free row."""
-        before, self.size = self.size, max(self.size, self._ladder(len(self.rows) + len(owners)))
+        before, least = self.size, self._ladder(len(self.rows) + len(owners))
+        if least > before:
+            self.size = next((size for size in range(least, 2 * least + 1) if size in self._compiled), least)
+            self._compiled.add(self.size)
         self.rows.update(zip(owners, sorted(set(range(self.size)) - set(self.rows.values())), strict=False))
         return None if self.size == before else np.minimum(np.arange(self.size, dtype=np.int32), max(before - 1, 0))
 
@@ -112,6 +126,11 @@ class Seats(Generic[Owner]):
         self._idle_steps = self._idle_steps + 1 if 0 < size < self.size else 0
         if self._idle_steps < _PATIENCE:
             return None
+        if self._idle_steps < _PATIENCE_FOR_A_NEW_SIZE:
+            size = next((size for size in range(size, self.size) if size in self._compiled), self.size)
+        if size == self.size:
+            return None
+        self._compiled.add(size)
         index = np.zeros(size, np.int32)
         index[: len(self.rows)] = list(self.rows.values())
         self.rows, self.size, self._idle_steps = {owner: row for row, owner in enumerate(self.rows)}, size, 0
@@ -152,7 +171,11 @@ class PageTable(Generic[Owner]):
         return np.array([owners, starts], np.int32)
 
     def _size_for(self, pages: int) -> int:
-        size = power_of_two(pages, 8) if pages * self.page_size <= _SMALL_POOL else bucket(4 * pages) // 4
+        size = (
+            power_of_two(pages, _LEAST_POOL // self.page_size)
+            if pages * self.page_size <= _SMALL_POOL
+            else bucket(4 * pages) // 4
+        )
         return max(pages, min(size, self._most))
 
     def _pack(self, size: int) -> np.ndarray:

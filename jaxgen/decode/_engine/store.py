@@ -20,6 +20,12 @@ from jaxgen.decode._request.prefix import Prefix
 SHORTEST_START = 32
 """Prefilling fewer tokens takes about as long as the extra programs that would share them."""
 
+LONG_START = 128
+"""A start of so many tokens, and as many as the budget, is held once for all that go on from it.
+
+A shorter one is copied into each row, which can then share a pass with any other, and ends by itself.
+"""
+
 
 def common_length(one: Sequence[int], other: Sequence[int]) -> int:
     """How many tokens two rows agree on, from their first."""

@@ -17,6 +17,7 @@ from jaxgen._core.memory import require_memory, size_of
 from jaxgen._core.mesh import mesh_of
 from jaxgen._core.programs import Program
 from jaxgen._core.pytree import expand_to, first
+from jaxgen._core.snapshot import one_weight
 from jaxgen._core.types import Tensor, Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
@@ -174,7 +175,7 @@ def is_cheaper_by_row(model: Model, counts: Int[np.ndarray, " rows"]) -> bool:
     def cost(rows: int, count: int) -> int:
         return sum(rows * size + _pass_cost() for size in _chunks(rows, count))
 
-    if len(counts) == 1 or model.prompt_count is not None or mesh_of(jax.tree.leaves(model)[:1]) is not None:
+    if len(counts) == 1 or model.prompt_count is not None or mesh_of(one_weight(model)) is not None:
         return False
     together, apart = cost(len(counts), counts.max()), sum(cost(1, count) for count in counts)
     # With few rows, a small gain is not worth a compilation.

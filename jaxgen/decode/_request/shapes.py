@@ -3,11 +3,11 @@
 import dataclasses
 from typing import Literal
 
-import jax
 import numpy as np
 
 from jaxgen._core.buckets import bucket, power_of_two, rung
 from jaxgen._core.mesh import mesh_of, rows_for
+from jaxgen._core.snapshot import one_weight
 from jaxgen._protocols.model import Model
 from jaxgen.decode._request.inputs import Inputs
 
@@ -111,7 +111,7 @@ def _rows(model: Model, inputs: Inputs, demand: Demand) -> int:
         is_cheap = demand.job == "generate" and demand.width == 1 and inputs.source is None
         if is_cheap and 1 < rows <= FEW_ROWS and not model.computes_empty_slots:
             rows = power_of_two(rows, 4)
-    return rows_for(mesh_of(jax.tree.leaves(model)[:1]), rows)
+    return rows_for(mesh_of(one_weight(model)), rows)
 
 
 def slots_for(model: Model, rows: int, needed: int, least: int) -> int:

@@ -106,6 +106,8 @@ def _rectangular(name: str, value: Any) -> tuple[Any, Any]:
         value = value.detach().cpu().numpy()
     if hasattr(value, "shape") and value.dtype == object:
         value = value.tolist()
+    if isinstance(value, list) and set(map(type, value)) == {int}:  # The usual row, without a look at each id.
+        value = np.asarray(value)
     nested = isinstance(value, Sequence) and any(isinstance(row, Sequence) or getattr(row, "ndim", 0) for row in value)
     if not nested:
         array = jnp.asarray(value) if is_traced(value) else np.asarray(value)

@@ -80,7 +80,7 @@ def _has_settings(value: object) -> bool:
 
 
 def is_id(value: object) -> bool:
-    return isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, numbers.Integral) and not isinstance(value, bool))
 
 
 def _without_arrays(value: object) -> Any:

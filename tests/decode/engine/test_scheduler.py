@@ -15,6 +15,9 @@ class Task:
     can_pause: bool
     steps: int = 0
 
+    def shares_with(self, other):
+        return 0
+
     @property
     def cost(self):
         return self.length + (self.steps if self.can_pause else self.budget)
@@ -52,7 +55,7 @@ def test_the_newest_request_is_paused_and_is_the_first_to_come_back():
 
 
 def test_rows_grow_at_once_and_shrink_after_a_while():
-    seats = Seats()
+    seats = Seats({4})
     seats.add("abcdefghi")
     assert seats.size == 12
     for owner in "abcdfh":
@@ -85,3 +88,11 @@ def test_pages_keep_their_contents_and_the_pool_follows_the_tokens(changes):
         assert all(row == -1 or pool[at] == (row, starts[at] // 32) for at, row in enumerate(rows))
         assert len(rows) - rows.count(-1) == sum(map(len, table.pages.values()))
         assert 32 * table.size <= max(1.6 * sum(held.values()), 4096)
+
+
+def test_a_size_that_is_not_compiled_must_be_worth_it():
+    seats = Seats(compiled := {16})
+    seats.add("abcdefg")
+    assert seats.size == 16
+    assert [seats.shrink() is None for _ in range(48)] == [True] * 47 + [False]
+    assert (seats.size, compiled) == (8, {8, 16})

@@ -26,6 +26,7 @@ nav:
   - Do research:
       - Inside the model: inside.md
       - Training: training.md
+      - Thinking, tools and rewards: agents.md
       - Evaluation: evaluation.md
       - Recipes: recipes.md
   - Go faster:

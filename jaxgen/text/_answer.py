@@ -11,6 +11,7 @@ from jaxgen.decode._engine.runner import Runner
 from jaxgen.decode._request.inputs import Batch
 from jaxgen.strategies._hypotheses import FinishReason
 from jaxgen.text._call import Task
+from jaxgen.text._messages.reader import Reader
 from jaxgen.text._prompts.forms import blame
 from jaxgen.text._results import Ending, GeneratedText, TextChunk
 from jaxgen.text._tokens.detokenize import texts_in_place
@@ -78,6 +79,10 @@ class Answer:
         kept = 0, n, slice(len(transcript.tokens))
         token_scores = generation.token_scores[kept].tolist()
         keeps_score = len(transcript.tokens) == generation.lengths[0, n] or task.plan.strategy.reorders
+        reader = None if task.reading is None else Reader(task.reading)
+        if reader is not None:
+            reader.read(transcript.tokens, transcript.texts)
+            reader.close(transcript.stop_string)
         return GeneratedText(
             text=task.lead + "".join(transcript.texts),
             score=float(generation.scores[0, n]) if keeps_score else math.fsum(token_scores),
@@ -89,6 +94,9 @@ class Answer:
             logits=None if generation.logits is None else np.array(generation.logits[kept]),
             hidden=None if generation.hidden is None else np.array(generation.hidden[kept], np.float32),
             cached_tokens=self.job.cached_tokens or 0,
+            message=None if reader is None else reader.message,
+            stop_string=task.call.stop_string(transcript),
+            prompt_tokens=list(task.ids),
             **_top_fields(task, transcript, slice(0, len(transcript.tokens))),
         )
 
@@ -99,18 +107,29 @@ class _Outlet:
     def __init__(self, task: Task, sequence_index: int) -> None:
         self.transcript, self._task, self._indices = task.transcript(), task, (task.index, sequence_index)
         self._lead, self._sent, self._seen, self._is_closed = task.lead, 0, 0, False
+        self._reader = None if task.reading is None else Reader(task.reading)
 
     def drain(self, finish_reason: Ending | None) -> Iterator[TextChunk]:
         """The next chunk, if there is new text or this is the end."""
         source = self.transcript
         if self._lead:
-            yield TextChunk(self._lead, *self._indices, [], [], [], **_top_fields(self._task, source, slice(0, 0)))
+            top = _top_fields(self._task, source, slice(0, 0))
+            yield TextChunk(self._lead, *self._indices, [], [], [], delta=None if self._reader is None else {}, **top)
             self._lead = ""
         has_text, self._seen = any(source.texts[self._seen :]), len(source.texts)
         if not self._is_closed and (has_text or finish_reason):
             new, self._sent, self._is_closed = slice(self._sent, self._seen), self._seen, bool(finish_reason)
             tokens, texts, top = source.tokens[new], source.texts[new], _top_fields(self._task, source, new)
-            yield TextChunk("".join(texts), *self._indices, tokens, texts, source.logprobs[new], finish_reason, **top)
+            logprobs, delta = source.logprobs[new], self._delta(tokens, texts)
+            yield TextChunk("".join(texts), *self._indices, tokens, texts, logprobs, finish_reason, delta=delta, **top)
+
+    def _delta(self, tokens: list[int], texts: list[str]) -> dict[str, Any] | None:
+        if self._reader is None:
+            return None
+        self._reader.read(tokens, texts)
+        if self._is_closed:
+            self._reader.close(self.transcript.stop_string)
+        return self._reader.take_delta()
 
 
 def _top_fields(task: Task, transcript: Transcript, part: slice) -> dict[str, Any]:

@@ -19,7 +19,10 @@ from jaxgen.config._read import overlay, read_config, suggestion
 from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._request.drafts import Draft
 from jaxgen.decode._request.plan import Plan, make_plan
-from jaxgen.text._prompts.chats import Chat, Tool, template_arguments
+from jaxgen.text._messages.reader import Reading
+from jaxgen.text._messages.template import REASONING, can_parse, template_of
+from jaxgen.text._messages.tools import schemas_of
+from jaxgen.text._prompts.chats import Chat, Tool, template_arguments, text_of
 from jaxgen.text._prompts.forms import Prompt, blame, without_settings
 from jaxgen.text._prompts.intake import Intake
 from jaxgen.text._rules import ban, constrain, string_list
@@ -50,6 +53,7 @@ class Task:
         lead: What its results' texts start with.
         context: The tokens that the new text goes on from; none if it is a text of its own.
         turn_start: For a chat, as for `Client`.
+        reading: For a chat, how its answers are made into messages.
     """
 
     call: "Call"
@@ -61,6 +65,7 @@ class Task:
     lead: str = ""
     context: Sequence[int] = ()
     turn_start: Callable[[], int] | None = None
+    reading: Reading | None = None
 
     def transcript(self) -> Transcript:
         """An empty text for one of its results."""
@@ -107,6 +112,7 @@ class Call:
         negative_prompt: Prompt | None = None,
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        response_template: Mapping[str, Any] | None = None,
         src_lang: str | None = None,
         tgt_lang: str | None = None,
         include_prompt: bool = False,
@@ -133,6 +139,10 @@ class Call:
         # A special token is usually left out of the text, where no search for a stop string would find it.
         self._stop_tokens = {token for token, text in tokenizer.special.items() if text in self.stops}
         self._intake = Intake(model, tokenizer, given, template_arguments(tools, chat_template_kwargs), languages)
+
+        self._response_template = response_template
+        if response_template is not None:
+            template_of(tokenizer, response_template)
 
         constraint = constrain(tokenizer, choices, regex, json_schema)
         self._is_constrained = bool(constraint)
@@ -179,6 +189,19 @@ class Call:
         )
         return Transcript(detokenizer, self.stops, {*plan.eos_token_ids.tolist(), *self._stop_tokens})
 
+    def stop_string(self, transcript: Transcript) -> str | None:
+        """The one that has ended a text, which may be a special token."""
+        last = transcript.tokens[-1] if transcript.tokens else None
+        return transcript.stop_string or (self.tokenizer.special[last] if last in self._stop_tokens else None)
+
+    def _reading(self, chat: Chat, ids: list[int], plan: Plan) -> Reading:
+        template = template_of(self.tokenizer, self._response_template, chat.arguments.get("chat_template"))
+        last = chat.messages[-1] if chat.is_continued else {}
+        prefix = template.turn(self.tokenizer.decode(ids), text_of(last)).prefix
+        reasoning = "" if template.tags and template.tags[1] in prefix else last.get(REASONING) or ""
+        ends, schemas = {*plan.eos_token_ids.tolist(), *self._stop_tokens}, schemas_of(chat.arguments.get("tools"))
+        return Reading(template, schemas, prefix, reasoning, self.tokenizer.special, ends, not self._is_constrained)
+
     def _task(self, index: int, prompt: Prompt, key: Callable[[], np.ndarray]) -> Task:
         is_decoder, checked = not self.model.is_encoder_decoder, self._intake.check(prompt)
         ids = self._intake.input_ids(checked, self.plan.limits.max_length if is_decoder else None)
@@ -197,6 +220,7 @@ class Call:
             lead=self._intake.text(checked) if self._include_prompt else "",
             context=ids if goes_on else (),
             turn_start=None if chat is None else functools.partial(chat.next_turn_start, ids),
+            reading=self._reading(chat, ids, plan) if chat is not None and can_parse() else None,
         )
 
     def _variant(self, settings: dict[str, Any]) -> "Call":

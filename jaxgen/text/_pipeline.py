@@ -128,6 +128,8 @@ class Pipeline:
             negative_prompt (str | list): One prompt, from which `guidance_scale` steers all the others away.
             tools (list): JSON schemas or functions, for the chat template.
             chat_template_kwargs (dict): The template's other variables, such as `enable_thinking`.
+            response_template (dict): How an answer is parsed into its `message`, in transformers' format. By default
+                the tokenizer's, or that of its family.
             src_lang (str): For mBART, M2M100 and NLLB: the code of the prompts' language.
             tgt_lang (str): The code of the language to write in.
             include_prompt (bool): Start each text with its prompt.
@@ -256,7 +258,7 @@ class Session:
         for question in ("Name a river.", "How long is it?"):
             chat.append({"role": "user", "content": question})
             answer = session(chat, max_new_tokens=16).generations[0][0]
-            chat.append({"role": "assistant", "content": answer.text})
+            chat.append(answer.message)
         ```
     """
 

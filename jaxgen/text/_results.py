@@ -47,6 +47,10 @@ class GeneratedText(_Result):
         cached_tokens: How many of the prompt's tokens were not prefilled for it, because a session had kept them or
             another prompt of the call starts with them.
         hidden: `[tokens, layers, width]`, if the config sets `output_hidden_states`.
+        message: For a chat, the answer as a message to append: `role`, `content`, and `reasoning_content` and
+            `tool_calls` if it has some. If the chat's last message was continued, this is all of it, and replaces it.
+        stop_string: The stop string that ended it, if one did.
+        prompt_tokens: The ids that the model was given.
     """
 
     text: str
@@ -66,6 +70,9 @@ class GeneratedText(_Result):
     top_logprobs: list[list[float]] | None = dataclasses.field(default=None, repr=False)
     cached_tokens: int = dataclasses.field(default=0, compare=False)
     hidden: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+    message: dict[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
+    stop_string: str | None = dataclasses.field(default=None, compare=False)
+    prompt_tokens: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         vars(self).update(_derived(self), finished=self.finish_reason == "stop")
@@ -73,7 +80,8 @@ class GeneratedText(_Result):
     def truncate(self, min_probability: float) -> "GeneratedText":
         """Cuts the result before the first token whose probability is under `min_probability`.
 
-        A result that was cut has the `finish_reason` `"length"`, and its `score` is the sum of the `token_scores` left.
+        A result that was cut has the `finish_reason` `"length"` and no `message`, and its `score` is the sum of the
+        `token_scores` left.
         """
         if not 0 <= min_probability <= 1:
             raise ValueError(f"min_probability must be a probability, from 0 to 1; got {min_probability!r}")
@@ -82,7 +90,9 @@ class GeneratedText(_Result):
             return self
         cut = {name: field[:kept] for name in _PER_TOKEN if (field := getattr(self, name)) is not None}
         text, score = self.text[: self.spans[kept][0]], math.fsum(self.token_scores[:kept])
-        return dataclasses.replace(self, text=text, score=score, finish_reason="length", **cut)
+        return dataclasses.replace(
+            self, text=text, score=score, finish_reason="length", message=None, stop_string=None, **cut
+        )
 
     def _repr_html_(self) -> str:
         return shaded(_lead(self), self.token_texts, self.logprobs)
@@ -140,6 +150,8 @@ class TextChunk(_Result):
         top_tokens: As in `GeneratedText`.
         top_texts: As in `GeneratedText`.
         top_logprobs: As in `GeneratedText`.
+        delta: For a chat, what it adds to the result's `message`: more `content`, more `reasoning_content`, and whole
+            `tool_calls`. It has only the keys that gain something.
     """
 
     text: str
@@ -152,6 +164,7 @@ class TextChunk(_Result):
     top_tokens: list[list[int]] | None = dataclasses.field(default=None, repr=False)
     top_texts: list[list[str]] | None = dataclasses.field(default=None, repr=False)
     top_logprobs: list[list[float]] | None = dataclasses.field(default=None, repr=False)
+    delta: dict[str, Any] | None = dataclasses.field(default=None, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,6 +3,8 @@
 import dataclasses
 import functools
 import itertools
+import json
+import re
 import unicodedata
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
@@ -17,6 +19,7 @@ Message: TypeAlias = Mapping[str, Any]
 Tool: TypeAlias = Mapping[str, Any] | Callable[..., object]
 
 _ROLES = ("system", "user", "assistant", "tool")
+_ADDS_ARGUMENTS = re.compile(r"\+ tool\['function'\]\['arguments'\] \+")  # As text, which DeepSeek's templates do.
 # Arguments of `apply_chat_template` that never reach the template, and would change what it returns.
 _RESERVED = frozenset(
     {"add_generation_prompt", "continue_final_message", "conversation", "max_length", "messages", "padding"}
@@ -60,8 +63,9 @@ class Chat:
             _check(message)
         chat = cls(tokenizer, list(prompt), dict(arguments))
         chat._check_template()
+        chat = chat._with_answers_as_taken()
         if any(_has_parts(message) for message in prompt) and not chat._reads_parts():
-            return dataclasses.replace(chat, messages=[_with_one_string(message) for message in prompt])
+            return dataclasses.replace(chat, messages=[_with_one_string(message) for message in chat.messages])
         return chat
 
     @property
@@ -125,6 +129,15 @@ class Chat:
         if unused := [name for name, value in self.arguments.items() if value is not None and name not in used]:
             warn(f"the chat template makes no use of {', '.join(unused)}")
 
+    def _with_answers_as_taken(self) -> Self:
+        """Rewrites the thoughts and the calls of earlier answers, for a template that takes them in another form."""
+        wrapped = self.tokenizer.wrapped
+        has_answers = any(message.get("tool_calls") or message.get("reasoning_content") for message in self.messages)
+        if not has_answers or getattr(wrapped, "backend", None) == "mistral_common":
+            return self
+        source = wrapped.get_chat_template(self.arguments.get("chat_template"), self.arguments.get("tools"))
+        return dataclasses.replace(self, messages=[_as_taken(message, source) for message in self.messages])
+
     def _reads_parts(self) -> bool:
         """Whether the template takes a list of parts as content. Others fail on it, drop it, or print its brackets."""
         # Each mark has a line break, which would be escaped if the template printed the list itself.
@@ -174,6 +187,30 @@ def _check(message: Message) -> None:
     meant = unicodedata.normalize("NFKC", str(message["role"])).casefold().strip(" .:")
     if meant in _ROLES and message["role"] != meant:
         raise ValueError(f"a chat message has the role {message['role']!r}; write {meant!r}")
+
+
+def _as_taken(message: Message, template: str) -> Message:
+    calls, reasoning = message.get("tool_calls"), message.get("reasoning_content")
+    # gpt-oss refuses a call that has both a thought and content.
+    if reasoning and "message.thinking" in template and not (calls and message.get("content")):
+        message = {"thinking": reasoning, **message}
+    if not isinstance(calls, list) or not all(isinstance(call, Mapping) and "function" in call for call in calls):
+        return message
+    if "<tool_call>" in template and "tool_calls" not in template:  # SmolLM3 reads only the content.
+        written = (f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in calls)
+        return {**message, "content": "\n".join(filter(None, [text_of(message), *written]))}
+    if _ADDS_ARGUMENTS.search(template):
+        return {**message, "tool_calls": [{**call, "function": _with_json_text(call["function"])} for call in calls]}
+    return message
+
+
+def _with_json_text(function: Message) -> Message:
+    arguments = function.get("arguments")
+    return (
+        {**function, "arguments": json.dumps(arguments, ensure_ascii=False)}
+        if isinstance(arguments, Mapping)
+        else function
+    )
 
 
 def _has_parts(message: Message) -> bool:

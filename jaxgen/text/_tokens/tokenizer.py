@@ -15,6 +15,7 @@ class Tokenizer:
         prefix: The special ids that it puts before a text.
         suffix: Those that it puts after.
         special: The text of each special id.
+        added: The id of each token that is never split, special or not, by its text.
         tidies: Whether its `decode` takes out the space before punctuation.
     """
 
@@ -23,7 +24,9 @@ class Tokenizer:
             raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(wrapped).__name__}")
         self.wrapped = wrapped
         self.special: dict[int, str] = dict(zip(wrapped.all_special_ids, wrapped.all_special_tokens, strict=True))
+        self.added = {text: id for id, text in self.special.items()}
         if isinstance(added := wrapped.added_tokens_decoder, Mapping):  # Mistral's own backend has none.
+            self.added |= {token.content: id for id, token in added.items()}
             self.special |= {id: token.content for id, token in added.items() if token.special}
 
         ordinary = (id for id in reversed(range(wrapped.vocab_size)) if id not in self.special and self.has(id))

@@ -33,6 +33,11 @@ class Transcript:
         self._detokenizer, self._scanner, self._last_tokens = detokenizer, StopScanner(stops), last_tokens
         self._scanned = self._characters = 0
 
+    @property
+    def stop_string(self) -> str | None:
+        """The one that was found in the text, if any."""
+        return self._scanner.found
+
     def extend(self, tokens: Iterable[int], logprobs: Iterable[float], likeliest: Iterable[Likeliest] = ()) -> None:
         """Adds tokens. Those that come after the text has stopped are dropped."""
         self.likeliest += likeliest
@@ -74,17 +79,20 @@ class StopScanner:
 
     Attributes:
         safe: How many characters are sure to be in no stop string. Once one is found, where it starts.
+        found: The stop string that was found.
     """
 
     def __init__(self, stops: Sequence[str]) -> None:
         self.safe = 0
+        self.found: str | None = None
         self._stops, self._doubtful = stops, ""
 
     def finds_stop(self, piece: str) -> bool:
         """Reads the next piece, and says whether it completes a stop string."""
         text = self._doubtful + piece
-        if starts := [text.index(stop) for stop in self._stops if stop in text]:
-            self.safe += min(starts)
+        if starts := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+            start, self.found = min(starts)
+            self.safe += start
             return True
         start = next((at for at in range(len(text)) if self._may_begin_stop(text[at:])), len(text))
         self.safe, self._doubtful = self.safe + start, text[start:]

@@ -1,0 +1,1 @@
+"""Answers as messages: their thoughts and tool calls, parsed on the host and constrained on the device."""

@@ -1,0 +1,127 @@
+"""How a model writes its answers: a response template, checked, and what can be read off it."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, NamedTuple
+
+from jaxgen.text._messages.delimiters import pattern_of, spellings
+from jaxgen.text._messages.families import Field, family_template
+from jaxgen.text._tokens.tokenizer import Tokenizer
+
+CONTENT, REASONING, CALLS = "content", "reasoning_content", "tool_calls"
+_ALIASES = {"thinking": REASONING, "reasoning": REASONING}
+
+
+class Turn(NamedTuple):
+    """What a prompt holds of its answer.
+
+    Attributes:
+        prefix: What the parser must read before the new text.
+        thought: Whether the prompt ends `"before"` the place of a thought, `"inside"` one, or `"after"` it.
+    """
+
+    prefix: str
+    thought: Literal["before", "inside", "after"]
+
+
+class ResponseTemplate:
+    """One of transformers' response templates. `template_of` makes it.
+
+    Attributes:
+        fields: By the key of the message that each one fills.
+        texts: The names of those that are plain text, and so can be streamed.
+        tags: What opens a thought and what closes it, if the model thinks.
+        splitter: For transformers' parser: a template that hands out each other field whole, with its delimiters, so
+            that a malformed one is neither lost nor an error.
+    """
+
+    def __init__(self, spec: dict[str, Any], *, reads_prompt: bool) -> None:
+        from transformers.utils.chat_parsing.response_templates import load_response_template
+
+        self._load, self._reads_prompt = load_response_template, reads_prompt
+        self._anchor = self._load(spec).start_anchor_re
+        self.defaults: dict[str, Any] = {"role": "assistant", CONTENT: "", **spec.get("defaults", {})}
+        self.fields: dict[str, Field] = {_ALIASES.get(name, name): field for name, field in spec["fields"].items()}
+        self.texts = {
+            name for name, field in self.fields.items() if name in (CONTENT, REASONING) or not pattern_of(field, "open")
+        }
+        self.splitter = self._loaded({name: self._split(name) for name in self.fields})
+        self._alone = {name: self._loaded({name: field}) for name, field in self.fields.items()}
+        thought = self.fields.get(REASONING, {})
+        tags = [next(filter(str.strip, spellings(pattern_of(thought, side))), "") for side in ("open", "close")]
+        self.tags = (tags[0], tags[1]) if tags[1] else None
+
+    def turn(self, prompt: str, written: str) -> Turn:
+        """`prompt` is all that the model is given, and `written` the start of an answer that it ends with."""
+        opening, closing = (tag.strip() for tag in self.tags or ("", ""))
+        before = prompt.rstrip().removesuffix(written.strip()).rstrip()
+        is_opened = bool(opening) and before.endswith(opening)
+        prefix = self.tags[0] + written if self.tags and is_opened else written
+        if self._reads_prompt and (anchors := list(self._anchor.finditer(prompt))):
+            prefix = prompt[anchors[-1].end() :]
+            prefix = opening + prefix if is_opened and opening not in prefix else prefix
+        # A thought with no opening tag starts with the answer.
+        is_open = (
+            prefix.rfind(opening) > prefix.rfind(closing)
+            if opening
+            else closing not in before[-len(closing) :] + prefix
+        )
+        if is_open:
+            return Turn(prefix, "inside")
+        return Turn(prefix, "after" if prefix.strip() or before.endswith(closing) else "before")
+
+    def parse(self, name: str, text: str, tools: Sequence[Mapping[str, Any]] = ()) -> Any:
+        """The value of a field in a text that holds nothing else; `None` if it is malformed."""
+        from transformers.utils.chat_parsing import parse_response
+
+        try:
+            return parse_response(text, self._alone[name], prefix="", tools=list(tools)).get(name)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return None
+
+    def _loaded(self, fields: dict[str, Field]) -> Any:
+        return self._load({"start_anchor_pattern": r"\A", "fields": fields})
+
+    def _split(self, name: str) -> Field:
+        field = self.fields[name]
+        if name in self.texts:
+            return {key: field[key] for key in field if key.startswith(("open", "close"))} | {"transform": "{content}"}
+        # The empty group stands for the closing delimiter of a field that the text ends in.
+        return {
+            "open_pattern": f"(?P<opening>{pattern_of(field, 'open')})(?P<closing>)",
+            **({"close_pattern": f"(?P<closing>{close})"} if (close := pattern_of(field, "close")) else {}),
+            "content_args": {"strip": False},
+            "transform": ["{opening}", "{content}", "{closing}"],
+        }
+
+
+def can_parse() -> bool:
+    """Flax models of transformers 4 run beside a release that has no such parser, and their chats must still work."""
+    import transformers
+
+    return tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+
+
+def template_of(tokenizer: Tokenizer, given: object, chat_template: object = None) -> ResponseTemplate:
+    """The caller's template, or else the tokenizer's, or else that of the family that the chat template belongs to."""
+    if not can_parse():
+        raise ImportError("thoughts, tool calls and response templates need transformers 5.27 or later")
+    own = getattr(tokenizer.wrapped, "response_template", None) if given is None else given
+    if own is None:
+        source = chat_template or getattr(tokenizer.wrapped, "chat_template", None)
+        # A template that is code, as Mistral's own is, shows its family only in its special tokens.
+        marks = " ".join(source.values()) if isinstance(source, Mapping) else source or " ".join(tokenizer.added)
+        thinks = "</think>" * ("</think>" in tokenizer.added)
+        return _compiled(json.dumps(family_template(f"{marks} {thinks}")), reads_prompt=False)
+    try:
+        return _compiled(json.dumps(own), reads_prompt=True)
+    except (TypeError, ValueError, re.error) as error:
+        whose = "the tokenizer's " * (given is None)
+        raise ValueError(f"{whose}response_template is not valid: {error}") from error
+
+
+@functools.lru_cache(maxsize=32)
+def _compiled(spec: str, *, reads_prompt: bool) -> ResponseTemplate:
+    return ResponseTemplate(json.loads(spec), reads_prompt=reads_prompt)

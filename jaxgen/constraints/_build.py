@@ -10,7 +10,14 @@ from jaxgen._core.arguments import whole_number
 from jaxgen._core.buckets import power_of_two
 from jaxgen._core.vocabulary import vocabulary_of
 from jaxgen._core.warn import warn
-from jaxgen.constraints._compiler import Compiled, compile_choice, compile_regex, compile_schema
+from jaxgen.constraints._compiler import (
+    CallSyntax,
+    Compiled,
+    compile_calls,
+    compile_choice,
+    compile_regex,
+    compile_schema,
+)
 from jaxgen.constraints._device.constraint import Constraint
 from jaxgen.constraints._device.matcher import Matcher
 from jaxgen.transforms import Transform
@@ -19,6 +26,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _LEAST_STACK = 64
+_DEEPEST_ARGUMENT = 32
 
 
 def choice(tokenizer: "PreTrainedTokenizerBase", options: Iterable[str]) -> Transform:
@@ -90,6 +98,14 @@ def json_schema(
     if not is_model and not isinstance(schema, Mapping | str | bool):
         raise TypeError(f"schema must be a dict, JSON text or a pydantic model class, got {schema!r}")
     return _on_device(compile_schema(schema, vocabulary_of(tokenizer), max_depth))
+
+
+def tool_calls(
+    tokenizer: "PreTrainedTokenizerBase", syntax: CallSyntax, schemas: Mapping[str, Any], *, is_required: bool
+) -> Transform:
+    """Makes each call that is begun name one of the tools and fit its schema. A pipeline's `tool_choice` uses it."""
+    vocabulary = vocabulary_of(tokenizer)
+    return _on_device(compile_calls(syntax, schemas, vocabulary, _DEEPEST_ARGUMENT, is_required=is_required))
 
 
 def _on_device(compiled: Compiled) -> Transform:

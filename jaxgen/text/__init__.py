@@ -2,12 +2,14 @@
 
 from jaxgen.text._engine import Engine
 from jaxgen.text._pipeline import Pipeline, Session
+from jaxgen.text._prompts.episodes import Episode
 from jaxgen.text._prompts.forms import PromptError
 from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
 from jaxgen.text._stop_strings import stop_strings
 
 __all__ = [
     "Engine",
+    "Episode",
     "GeneratedText",
     "Pipeline",
     "PipelineOutput",

@@ -20,9 +20,11 @@ from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._request.drafts import Draft
 from jaxgen.decode._request.plan import Plan, make_plan
 from jaxgen.text._messages.reader import Reading
-from jaxgen.text._messages.template import REASONING, can_parse, template_of
+from jaxgen.text._messages.rules import AnswerRules
+from jaxgen.text._messages.template import can_parse, template_of
 from jaxgen.text._messages.tools import schemas_of
-from jaxgen.text._prompts.chats import Chat, Tool, template_arguments, text_of
+from jaxgen.text._prompts.chats import Chat, Tool, template_arguments
+from jaxgen.text._prompts.episodes import Episode
 from jaxgen.text._prompts.forms import Prompt, blame, without_settings
 from jaxgen.text._prompts.intake import Intake
 from jaxgen.text._rules import ban, constrain, string_list
@@ -109,6 +111,8 @@ class Call:
         choices: Iterable[str] | None = None,
         regex: str | None = None,
         json_schema: Mapping[str, Any] | str | type | None = None,
+        thinking_budget: int | None = None,
+        tool_choice: str | None = None,
         negative_prompt: Prompt | None = None,
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -145,21 +149,23 @@ class Call:
             template_of(tokenizer, response_template)
 
         constraint = constrain(tokenizer, choices, regex, json_schema)
-        self._is_constrained = bool(constraint)
+        self._answer_rules = AnswerRules(tokenizer, constraint, thinking_budget, tool_choice)
+        self._is_constrained = bool(constraint) or tool_choice is not None
+        self._later_transforms = (*ban(tokenizer, bad_words), as_transform("transform", transform))
         self._options: dict[str, Any] = {
             "generation_config": {**given, "stop_strings": []},
             "strategy": strategy,
-            "transform": tx.chain(*constraint, *ban(tokenizer, bad_words), as_transform("transform", transform)),
             "draft": draft,
             "stop_when": stop_when,
             "top_logprobs": top_logprobs,
             **{name: keywords.get(name) for name in LENGTHS},
         }
-        plan = make_plan(model, **self._options)
+        plan = self._made(constraint)
         self._has_length = (plan.limits.max_new_tokens, plan.limits.max_length) != (None, None)
         self.plan = self._completed(plan)
         self.negative_ids = None if negative_prompt is None else [self._negative_ids(negative_prompt)]
         self._rules = functools.cache(functools.partial(Rules, model))
+        self._plans: dict[Hashable, Plan] = {}
         self._variants: collections.OrderedDict[Hashable, Call] = collections.OrderedDict()
 
     def task(self, index: int, prompt: Prompt) -> Task:
@@ -176,6 +182,13 @@ class Call:
                 return call._task(index, prompt, functools.partial(self.seeds.key, index))
             seeds.require_count(1)
             return call._task(index, prompt, functools.partial(seeds.key, 0))
+
+    def episode(self, messages: Prompt) -> Episode:
+        if not isinstance(chat := self._intake.check(messages), Chat):
+            raise TypeError(f"an episode starts from a list of chat messages, got {messages!r:.60}")
+        if not can_parse():
+            raise ImportError("episodes need transformers 5.27 or later")
+        return Episode._of(chat, self._intake.input_ids(chat), self._chat_plan.eos_token_ids.tolist())
 
     def task_of_ids(self, index: int, ids: list[int], budget: int) -> Task:
         """For a caller that has fitted the ids and the budget to the model."""
@@ -194,19 +207,35 @@ class Call:
         last = transcript.tokens[-1] if transcript.tokens else None
         return transcript.stop_string or (self.tokenizer.special[last] if last in self._stop_tokens else None)
 
-    def _reading(self, chat: Chat, ids: list[int], plan: Plan) -> Reading:
-        template = template_of(self.tokenizer, self._response_template, chat.arguments.get("chat_template"))
-        last = chat.messages[-1] if chat.is_continued else {}
-        prefix = template.turn(self.tokenizer.decode(ids), text_of(last)).prefix
-        reasoning = "" if template.tags and template.tags[1] in prefix else last.get(REASONING) or ""
-        ends, schemas = {*plan.eos_token_ids.tolist(), *self._stop_tokens}, schemas_of(chat.arguments.get("tools"))
-        return Reading(template, schemas, prefix, reasoning, self.tokenizer.special, ends, not self._is_constrained)
+    def _plan_and_reading(self, chat: Chat | None, ids: list[int]) -> tuple[Plan, Reading | None]:
+        """Both depend on what the prompt holds of a thought, and on a chat's own tools."""
+        plan, rules = self.plan if chat is None else self._chat_plan, self._answer_rules
+        if not rules.are_asked_for and not ((chat or rules.constraint) and can_parse()):
+            return plan, None
+        arguments, special = {} if chat is None else chat.arguments, self.tokenizer.special
+        template = template_of(self.tokenizer, self._response_template, arguments.get("chat_template"))
+        ends, schemas = plan.eos_token_ids.tolist(), schemas_of(arguments.get("tools"))
+        prompt = "" if self.model.is_encoder_decoder or not template.reads_prompt else self.tokenizer.decode(ids)
+        if chat is None:
+            reading, thought = None, template.thought_of_text(prompt, special.values())
+        else:
+            written, reasoning = chat.begun_answer()
+            prefix, thought = template.turn(prompt, written)
+            reasoning = "" if template.tags and template.tags[1] in prefix else reasoning
+            last_tokens = {*ends, *self._stop_tokens}
+            reading = Reading(template, schemas, prefix, reasoning, special, last_tokens, not rules.constraint)
+        if (key := rules.key(template, thought, schemas)) is None:
+            return plan, reading
+        if (key := (key, plan)) not in self._plans:
+            transforms = rules.transforms(template, thought, schemas, chat, ends)
+            self._plans[key] = self._completed(self._made(transforms, eos_token_id=ends))
+        return self._plans[key], reading
 
     def _task(self, index: int, prompt: Prompt, key: Callable[[], np.ndarray]) -> Task:
         is_decoder, checked = not self.model.is_encoder_decoder, self._intake.check(prompt)
         ids = self._intake.input_ids(checked, self.plan.limits.max_length if is_decoder else None)
         chat = checked if isinstance(checked, Chat) else None
-        plan = self.plan if chat is None else self._chat_plan
+        plan, reading = self._plan_and_reading(chat, ids)
         self._require_room(plan, len(ids) if is_decoder else 1)
         # What a constraint matches is the text of the new tokens by themselves, with no space added.
         goes_on = is_decoder and not self._is_constrained and (chat is None or chat.is_continued)
@@ -220,7 +249,7 @@ class Call:
             lead=self._intake.text(checked) if self._include_prompt else "",
             context=ids if goes_on else (),
             turn_start=None if chat is None else functools.partial(chat.next_turn_start, ids),
-            reading=self._reading(chat, ids, plan) if chat is not None and can_parse() else None,
+            reading=reading,
         )
 
     def _variant(self, settings: dict[str, Any]) -> "Call":
@@ -247,7 +276,10 @@ class Call:
         ends, end = self.plan.eos_token_ids.tolist(), self.tokenizer.wrapped.eos_token_id
         if "eos_token_id" in self._options["generation_config"] or end in (None, *ends) or end >= self.model.vocab_size:
             return self.plan
-        return self._completed(make_plan(self.model, **self._options, eos_token_id=(*ends, end)))
+        return self._completed(self._made(self._answer_rules.constraint, eos_token_id=(*ends, end)))
+
+    def _made(self, rules: list[tx.Transform], **changes: Any) -> Plan:
+        return make_plan(self.model, **self._options, transform=tx.chain(*rules, *self._later_transforms), **changes)
 
     def _negative_ids(self, prompt: Prompt) -> list[int]:
         if self.plan.guidance_scale is None:

@@ -19,7 +19,8 @@ from jaxgen.text import _running
 from jaxgen.text._call import BATCH_SIZE, Call, Task
 from jaxgen.text._engine import Engine
 from jaxgen.text._loading import load
-from jaxgen.text._prompts.chats import Tool, template_arguments
+from jaxgen.text._prompts.chats import Message, Tool, template_arguments
+from jaxgen.text._prompts.episodes import Episode
 from jaxgen.text._prompts.forms import Prompt, each_prompt
 from jaxgen.text._prompts.intake import Intake
 from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
@@ -105,9 +106,9 @@ class Pipeline:
         """Generates for one prompt or many. Every prompt is checked before any work is done.
 
         Args:
-            prompts: A string, a chat, a list of token ids, or any number of those. A chat is a list of messages; if
-                the last is the assistant's, the model goes on with it. A prompt with settings of its own is a dict of
-                `prompt` or `messages` and any of the arguments below, which override the call's.
+            prompts: A string, a chat, a list of token ids, an `Episode`, or any number of those. A chat is a list of
+                messages; if the last is the assistant's, the model goes on with it. A prompt with settings of its own
+                is a dict of `prompt` or `messages` and any of the arguments below, which override the call's.
             generation_config: Replaces the pipeline's.
             **arguments: Any field of a generation config, which overrides the config, and those below. With no length
                 from anywhere, a prompt gets up to 256 new tokens within the model's context.
@@ -125,6 +126,10 @@ class Pipeline:
             choices (list[str]): The text must be one of these.
             regex (str): The text must match this pattern.
             json_schema (dict | str | type): The text must be JSON that fits this schema or pydantic model.
+            thinking_budget (int): The most tokens of thought. The model's closing tag follows, and then the answer.
+                With this, or if the prompt ends inside a thought, a constraint holds for that answer.
+            tool_choice (str): `"auto"`, `"none"`, `"required"` or a tool's name. Each call that is begun then names
+                one of `tools`, fits its schema, and is finished. By default nothing is constrained.
             negative_prompt (str | list): One prompt, from which `guidance_scale` steers all the others away.
             tools (list): JSON schemas or functions, for the chat template.
             chat_template_kwargs (dict): The template's other variables, such as `enable_thinking`.
@@ -231,6 +236,17 @@ class Pipeline:
         if not isinstance(text, str):
             raise TypeError(f"text must be one string, got {type(text).__name__}; for several, use score")
         return self.score(text, window=window, stride=stride, batch_size=batch_size, progress=progress)[0].perplexity
+
+    def episode(self, messages: Sequence[Message], **template_arguments: Any) -> Episode:
+        """Starts an `Episode`, for training on a chat of several turns.
+
+        Args:
+            messages: The chat so far.
+            **template_arguments: `tools`, and the template's other variables, such as `enable_thinking`.
+        """
+        tools, variables = template_arguments.pop("tools", None), template_arguments.pop("chat_template_kwargs", None)
+        call = self._call(None, {"tools": tools, "chat_template_kwargs": {**(variables or {}), **template_arguments}})
+        return call.episode(messages)
 
     def session(self) -> "Session":
         """Starts a `Session`, whose calls prefill only what the earlier ones have not."""

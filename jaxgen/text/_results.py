@@ -17,14 +17,14 @@ _TOP = ("top_tokens", "top_texts", "top_logprobs")
 _PER_TOKEN = ("tokens", "token_texts", "logprobs", "token_scores", "logits", "hidden", *_TOP)
 
 
-class _Result:
+class Result:
     def to_dict(self) -> dict[str, Any]:
         """The fields as values that JSON can hold. A number that is not finite becomes `None`."""
-        return _plain(vars(self))
+        return plain(vars(self))
 
 
 @dataclasses.dataclass(frozen=True)
-class GeneratedText(_Result):
+class GeneratedText(Result):
     """One result. In a notebook it shows its tokens, shaded by probability.
 
     Attributes:
@@ -99,7 +99,7 @@ class GeneratedText(_Result):
 
 
 @dataclasses.dataclass(frozen=True)
-class ScoredText(_Result):
+class ScoredText(Result):
     """A given text and its scores. In a notebook it shows its tokens, shaded by probability.
 
     Attributes:
@@ -136,7 +136,7 @@ class ScoredText(_Result):
 
 
 @dataclasses.dataclass(frozen=True)
-class TextChunk(_Result):
+class TextChunk(Result):
     """The next part of one result of a stream. A result's chunks, joined, give its text and its tokens.
 
     Attributes:
@@ -168,7 +168,7 @@ class TextChunk(_Result):
 
 
 @dataclasses.dataclass(frozen=True)
-class PipelineOutput(_Result):
+class PipelineOutput(Result):
     """The results of one call.
 
     Attributes:
@@ -195,9 +195,9 @@ def _derived(result: GeneratedText | ScoredText) -> dict[str, Any]:
     return {"spans": list(itertools.pairwise(edges)), "total_logprob": total, "perplexity": perplexity}
 
 
-def _plain(value: object) -> Any:
+def plain(value: object) -> Any:
     match value:
-        case _Result():
+        case Result():
             return value.to_dict()
         case float():
             return value if math.isfinite(value) else None
@@ -208,9 +208,9 @@ def _plain(value: object) -> Any:
         case datetime.datetime():
             return value.isoformat()
         case Mapping():
-            return {name: _plain(item) for name, item in value.items()}
+            return {name: plain(item) for name, item in value.items()}
         case Sequence():
-            return list(map(_plain, value))
+            return list(map(plain, value))
     return value
 
 

@@ -4,6 +4,7 @@
 prompt; a new value does not recompile.
 """
 
+from jaxgen.transforms._after import after, thinking_budget
 from jaxgen.transforms._bans import allow_tokens, bad_words, sequence_bias, suppress_at_start, suppress_tokens
 from jaxgen.transforms._base import Setup, Transform, chain
 from jaxgen.transforms._context import Context
@@ -23,6 +24,7 @@ __all__ = [
     "Context",
     "Setup",
     "Transform",
+    "after",
     "allow_tokens",
     "bad_words",
     "chain",
@@ -46,6 +48,7 @@ __all__ = [
     "suppress_at_start",
     "suppress_tokens",
     "temperature",
+    "thinking_budget",
     "top_h",
     "top_k",
     "top_p",

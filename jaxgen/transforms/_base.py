@@ -67,6 +67,7 @@ class Transform(Padded):
             ones. A subclass does not inherit it. A plain function can have it as an attribute.
         spells_text: Set it if the transform allows only the tokens of some text, as a constraint does. It is then left
             out where a config forces the first or the last token.
+        fewest_tokens: How many new tokens it needs to finish, as a constraint does. A thought leaves room for them.
 
     Example:
         ```python
@@ -83,6 +84,7 @@ class Transform(Padded):
 
     hidden_layers = cast(Sequence[int], ())  # An annotation would put it first among a subclass's fields.
     spells_text: ClassVar[bool] = False
+    fewest_tokens = cast(Any, 0)
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
         """Returns new logits of the same shape."""
@@ -120,6 +122,7 @@ class _Chain(Transform):
     members: tuple[Transform, ...]
 
     takes_padding = property(lambda self: all(map(takes_padding, self.members)))
+    fewest_tokens = property(lambda self: jnp.array([0, *(member.fewest_tokens for member in self.members)]).max())
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
         for index, member in enumerate(self.members):

@@ -32,6 +32,7 @@ class Context(PyTree):
         source_mask: Which of `source` are real.
         state: This transform's own state, as its `init` and `update` returned it.
         hidden: In the call of a transform that sets `hidden_layers`, those layers' states for the newest token.
+        sampled: Under `score(sampled=True)`, the token that was drawn here. A rule that cuts the tail must keep it.
     """
 
     tokens: Int[Array, "*rows slots"]
@@ -43,6 +44,7 @@ class Context(PyTree):
     source_mask: Bool[Array, "batch source"] | None = None
     state: Tree = None
     hidden: Float[Array, "*rows layers width"] | None = None
+    sampled: Int[Array, "*rows"] | None = None
     _layers: dict[int, Array] | None = None  # The states that any transform of the run reads.
 
     @property

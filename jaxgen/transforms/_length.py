@@ -55,7 +55,7 @@ class ForceFirst(Historic):
 
     def apply(self, logits: Logits, context: Context) -> Logits:
         check_in_vocabulary(self.token.name, self.token.value, logits.shape[-1])
-        return _force(logits, jnp.arange(logits.shape[-1]) == self.token.against(logits), context.length == 1)
+        return force(logits, jnp.arange(logits.shape[-1]) == self.token.against(logits), context.length == 1)
 
     def check(self, setup: Setup) -> None:
         super().check(setup)
@@ -76,13 +76,13 @@ class ForceLast(Historic):
     tokens: TokenSet
 
     def apply(self, logits: Logits, context: Context) -> Logits:
-        return _force(logits, self.tokens.against(logits), context.remaining == 1)
+        return force(logits, self.tokens.against(logits), context.remaining == 1)
 
     def check(self, setup: Setup) -> None:
         self.tokens.check(setup)
 
 
-def _force(logits: Logits, allowed: Bool[Array, "..."], now: Bool[Array, "batch n"]) -> Logits:
+def force(logits: Logits, allowed: Bool[Array, "..."], now: Bool[Array, "batch n"]) -> Logits:
     # NaN stays, so that a model that has failed still ends its row with `ERROR`.
     certain = jnp.where(jnp.isnan(logits), logits, 0.0)
     return jnp.where(now[..., None], jnp.where(allowed, certain, -jnp.inf), logits)

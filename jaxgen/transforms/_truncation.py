@@ -36,6 +36,8 @@ class Temperature(Builtin):
             lambda: jnp.argmax(logits, axis=-1, keepdims=True).astype(jnp.int32),
             lambda: jnp.zeros((*logits.shape[:-1], 1), jnp.int32),
         )
+        if (sampled := getattr(context, "sampled", None)) is not None:
+            best = sampled[..., None]
         banned = jnp.isneginf(logits) | (frozen & (jnp.arange(logits.shape[-1]) != best))
         # Infinities stay out of the division, whose derivative they would make NaN.
         return jnp.where(banned, -jnp.inf, jnp.where(banned, 0, logits) / jnp.where(frozen, 1, divisor))
@@ -60,7 +62,7 @@ class TopK(Builtin):
             floor = floor_by_count(logits, count)
         else:
             floor = jnp.take_along_axis(largest(logits, min(self.bound, logits.shape[-1]))[0], count - 1, axis=-1)
-        return jnp.where((k > 0) & (logits < floor), -jnp.inf, logits)
+        return _with_sampled(jnp.where((k > 0) & (logits < floor), -jnp.inf, logits), logits, context)
 
 
 class Truncation(Builtin):
@@ -73,7 +75,8 @@ class Truncation(Builtin):
         raise NotImplementedError
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
-        return cut_below(logits, self.floor(_float32(logits), self.setting.against(logits)), self.keep)
+        floor = self.floor(_float32(logits), self.setting.against(logits))
+        return _with_sampled(cut_below(logits, floor, self.keep), logits, context)
 
 
 def top_p(top_p: PerPrompt, min_tokens_to_keep: int = 1) -> Transform:
@@ -152,7 +155,14 @@ class Typical(Builtin):
         mass, logprobs = self.mass.against(logits), log_softmax(_float32(logits))
         typicality = -jnp.abs(logprobs + _entropy_terms(logprobs).sum(axis=-1, keepdims=True))
         kept = cut_below(typicality, floor_by_mass(typicality, jnp.exp(logprobs), mass), self.keep)
-        return jnp.where((mass < 1) & jnp.isneginf(kept), -jnp.inf, logits)
+        return _with_sampled(jnp.where((mass < 1) & jnp.isneginf(kept), -jnp.inf, logits), logits, context)
+
+
+def _with_sampled(cut: Logits, logits: Logits, context: Any) -> Logits:
+    """Puts back a token that is known to have been drawn: rounding may have moved the cut past it."""
+    if (sampled := getattr(context, "sampled", None)) is None:
+        return cut
+    return jnp.where(jnp.arange(logits.shape[-1]) == sampled[..., None], logits, cut)
 
 
 def _entropy_terms(logprobs: Logits) -> Logits:

@@ -82,6 +82,17 @@ class Script(tx.Transform):
         return logits + 50.0 * (jnp.arange(logits.shape[-1]) == wanted[..., None])
 
 
+def written(pipe, message, **arguments):
+    """The text that the template gives a message after the prompt, in the chat that goes on from it."""
+    reply = {"role": "tool", "name": "add", "content": "2"}
+    later = [*QUESTION, message, *[reply] * ("tool_calls" in message)]
+    prompt = pipe._call(None, {**arguments, "include_prompt": True}).task(0, QUESTION).lead
+    chat = pipe._call(None, arguments)._intake.check(later)
+    whole = pipe.tokenizer.apply_chat_template(chat.messages, tokenize=False, **chat.arguments)
+    assert whole.startswith(prompt), "the next turn must begin with this one's prompt"
+    return whole.removeprefix(prompt)
+
+
 def joined(deltas):
     """The message that a stream's deltas add up to."""
     message = {"role": "assistant", "content": ""}

@@ -39,7 +39,8 @@ def with_bans(logits):
 
 
 def test_every_exported_transform_has_cases():
-    assert set(tx.__all__) - {"Context", "Setup", "Transform", "chain"} == set(SETTINGS)
+    with_state = {"after", "thinking_budget"}  # These are in test_after.py.
+    assert set(tx.__all__) - {"Context", "Setup", "Transform", "chain", *with_state} == set(SETTINGS)
 
 
 @every_transform

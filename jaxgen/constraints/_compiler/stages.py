@@ -1,5 +1,6 @@
 """Runs the compiler's stages in order, within its limits: characters, then bytes, then tokens."""
 
+import contextlib
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from jaxgen.constraints._compiler.automata.language import Language, one_of
 from jaxgen.constraints._compiler.automata.pushdown import START, Automaton
 from jaxgen.constraints._compiler.limits import MAX_DEPTH, MAX_STATES, too_large, within_limits
 from jaxgen.constraints._compiler.patterns.python import Nfa, full_matches
+from jaxgen.constraints._compiler.syntax import CallSyntax
 from jaxgen.constraints._compiler.tables.build import build_table
 from jaxgen.constraints._compiler.tables.distances import FURTHEST, UNREACHABLE, fewest_bytes
 from jaxgen.constraints._compiler.tables.layout import Table
@@ -63,12 +65,9 @@ def _quoted(text: str) -> str:
 
 
 def compile_schema(schema: Mapping[str, Any] | str | bool | type, vocabulary: Vocabulary, max_depth: int) -> Compiled:
-    try:
-        from jaxgen.constraints._compiler.grammars.determinise import build_pushdown
-        from jaxgen.constraints._compiler.grammars.values import Grammar, nothing_valid
+    with _needing_extra():
+        from jaxgen.constraints._compiler.grammars.values import Grammar
         from jaxgen.constraints._compiler.schemas.document import Document
-    except ModuleNotFoundError as error:
-        raise ImportError(f"JSON schemas need {error.name}: pip install 'jaxgen[constraints]'") from error
 
     if max_depth > MAX_DEPTH:
         raise ValueError(f"max_depth must be at most {MAX_DEPTH:,}, got {max_depth:,}")
@@ -80,16 +79,42 @@ def compile_schema(schema: Mapping[str, Any] | str | bool | type, vocabulary: Vo
         else:
             document = Document.of(schema)
         grammar = Grammar(document, vocabulary)
-        automaton = build_pushdown(grammar.start)
-        if (table := build_table(automaton, vocabulary)).distances[START] == UNREACHABLE:
-            if (length := fewest_bytes(automaton)) is None:
-                raise nothing_valid("#")
-            raise too_large(f"its shortest value has over {FURTHEST:,} bytes") if length == math.inf else _unspellable()
+        return _compile_grammar(grammar.start, grammar.warnings, vocabulary, max_depth)
+
+
+def compile_calls(
+    syntax: CallSyntax, schemas: Mapping[str, Any], vocabulary: Vocabulary, max_depth: int, *, is_required: bool
+) -> Compiled:
+    with _needing_extra():
+        from jaxgen.constraints._compiler.grammars.calls import CallGrammar
+
+    with within_limits("the tools"):
+        grammar = CallGrammar(syntax, schemas, vocabulary, is_required=is_required)
+        return _compile_grammar(grammar.start, grammar.warnings, grammar.vocabulary, max_depth)
+
+
+@contextlib.contextmanager
+def _needing_extra() -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ImportError(f"JSON schemas need {error.name}: pip install 'jaxgen[constraints]'") from error
+
+
+def _compile_grammar(start: Any, warnings: list[str], vocabulary: Vocabulary, max_depth: int) -> Compiled:
+    from jaxgen.constraints._compiler.grammars.determinise import build_pushdown
+    from jaxgen.constraints._compiler.grammars.values import nothing_valid
+
+    automaton = build_pushdown(start)
+    if (table := build_table(automaton, vocabulary)).distances[START] == UNREACHABLE:
+        if (length := fewest_bytes(automaton)) is None:
+            raise nothing_valid("#")
+        raise too_large(f"its shortest value has over {FURTHEST:,} bytes") if length == math.inf else _unspellable()
     if (depth := table.depths[START]) > max_depth:
         raise ValueError(f"the schema's shortest value is nested {depth} deep, but max_depth is {max_depth}")
     # A value that is not recursive is on the stack at most once.
     others = len({call.entry for call in automaton.calls.values() if not call.deepens})
-    return Compiled(table, max_depth, max_depth + others, tuple(dict.fromkeys(grammar.warnings)))
+    return Compiled(table, max_depth, max_depth + others, tuple(dict.fromkeys(warnings)))
 
 
 def _compile_language(language: Language, vocabulary: Vocabulary) -> Compiled:

@@ -28,6 +28,7 @@ class Constraint(Transform):
 
     spells_text = True
     takes_padding = True
+    fewest_tokens = property(lambda self: self.matcher.table.distances[START])
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:
         if context is None or context.state is None:

@@ -30,6 +30,7 @@ def per_token(
     plan: Plan,
     reference: Reference | None,
     entropy: bool,
+    sampled: bool,
 ) -> dict[str, Array]:
     """Projects a few positions at a time, so that neither pass of a gradient holds the logits of them all.
 
@@ -47,7 +48,8 @@ def per_token(
 
     def transformed(state: Tree, position: tuple[Array, Array, Array, States]) -> tuple[Tree, Array]:
         index, raw, chosen, layers = position
-        processed = apply(transform, raw, context(index).replace(state=state, _layers=layers))
+        before = context(index).replace(state=state, sampled=chosen if sampled else None, _layers=layers)
+        processed = apply(transform, raw, before)
         return transform.update(chosen, score_of(processed, chosen), context(index + 1).replace(state=state)), processed
 
     @functools.partial(jax.checkpoint, prevent_cse=False)

@@ -49,6 +49,7 @@ def score(
     entropy: bool = False,
     reference: Model | None = None,
     return_hidden: bool | Sequence[int] | None = None,
+    sampled: bool = False,
 ) -> Scores:
     """Scores given continuations of the prompts. It is traceable and differentiable.
 
@@ -73,6 +74,8 @@ def score(
         reference: Another model of the same tokens. Also returns its log-probabilities, and the exact KL divergence
             of `model` from it at each position. No gradient reaches it.
         return_hidden: Also return hidden states, as for `generate`.
+        sampled: The targets were sampled under this transform, so a truncation such as `top_p` keeps them even if
+            rounding has moved its cut. Bans and constraints still give `-inf`.
 
     Raises:
         ValueError: An argument has a bad value. Under the caller's `jit`, a row with a bad value scores NaN instead.
@@ -86,8 +89,9 @@ def score(
     """
     model = checked_model(model)
     reference = None if reference is None else checked_reference(reference, model)
-    if not isinstance(entropy, bool):
-        raise TypeError(f"entropy must be True or False, got {entropy!r}")
+    for name, switch in (("entropy", entropy), ("sampled", sampled)):
+        if not isinstance(switch, bool):
+            raise TypeError(f"{name} must be True or False, got {switch!r}")
     settings = {"transform": transform, "eos_token_id": eos_token_id, "generation_config": generation_config}
     outputs = {"top_logprobs": top_logprobs, "return_logits": return_logits, "return_hidden": return_hidden}
     plan = make_plan(model, **outputs, **settings).replace(draft=None)
@@ -134,6 +138,7 @@ def score(
         candidates.with_rows(rows),
         wanted.padded().with_rows(rows).mask,
         entropy=entropy,
+        sampled=sampled,
     )
     return resized(scores, batch, scored.ids.shape[-1])
 
@@ -185,9 +190,10 @@ def _scores(
     wanted: Bool[Array, "*rows slots"],
     *,
     entropy: bool,
+    sampled: bool,
 ) -> Scores:
     tokens = targets.packed(model.vocab_size)[0]
-    fields = per_token(model, forced, tokens, prompts, plan, reference, entropy)
+    fields = per_token(model, forced, tokens, prompts, plan, reference, entropy, sampled)
     valid = forced.valid if reference is None else forced.valid & reference.forced.valid
     for name in ("logprobs", "token_scores", "entropy", "reference_logprobs", "kl"):
         if name in fields:

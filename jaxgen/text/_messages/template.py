@@ -3,8 +3,8 @@
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from jaxgen.text._messages.delimiters import pattern_of, spellings
 from jaxgen.text._messages.families import Field, family_template
@@ -13,17 +13,19 @@ from jaxgen.text._tokens.tokenizer import Tokenizer
 CONTENT, REASONING, CALLS = "content", "reasoning_content", "tool_calls"
 _ALIASES = {"thinking": REASONING, "reasoning": REASONING}
 
+Thought: TypeAlias = Literal["before", "inside", "after"]
+"""Where a prompt ends, seen from the place of its answer's thought."""
+
 
 class Turn(NamedTuple):
     """What a prompt holds of its answer.
 
     Attributes:
         prefix: What the parser must read before the new text.
-        thought: Whether the prompt ends `"before"` the place of a thought, `"inside"` one, or `"after"` it.
     """
 
     prefix: str
-    thought: Literal["before", "inside", "after"]
+    thought: Thought
 
 
 class ResponseTemplate:
@@ -33,14 +35,16 @@ class ResponseTemplate:
         fields: By the key of the message that each one fills.
         texts: The names of those that are plain text, and so can be streamed.
         tags: What opens a thought and what closes it, if the model thinks.
+        content_tags: What may end a part of the content.
+        reads_prompt: Whether the prompt's text has a say in how an answer is read.
         splitter: For transformers' parser: a template that hands out each other field whole, with its delimiters, so
             that a malformed one is neither lost nor an error.
     """
 
-    def __init__(self, spec: dict[str, Any], *, reads_prompt: bool) -> None:
+    def __init__(self, spec: dict[str, Any], *, is_anchored: bool) -> None:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
-        self._load, self._reads_prompt = load_response_template, reads_prompt
+        self._load, self._is_anchored = load_response_template, is_anchored
         self._anchor = self._load(spec).start_anchor_re
         self.defaults: dict[str, Any] = {"role": "assistant", CONTENT: "", **spec.get("defaults", {})}
         self.fields: dict[str, Field] = {_ALIASES.get(name, name): field for name, field in spec["fields"].items()}
@@ -52,6 +56,8 @@ class ResponseTemplate:
         thought = self.fields.get(REASONING, {})
         tags = [next(filter(str.strip, spellings(pattern_of(thought, side))), "") for side in ("open", "close")]
         self.tags = (tags[0], tags[1]) if tags[1] else None
+        self.content_tags = spellings(pattern_of(self.fields.get(CONTENT, {}), "close"))
+        self.reads_prompt = is_anchored or self.tags is not None
 
     def turn(self, prompt: str, written: str) -> Turn:
         """`prompt` is all that the model is given, and `written` the start of an answer that it ends with."""
@@ -59,7 +65,7 @@ class ResponseTemplate:
         before = prompt.rstrip().removesuffix(written.strip()).rstrip()
         is_opened = bool(opening) and before.endswith(opening)
         prefix = self.tags[0] + written if self.tags and is_opened else written
-        if self._reads_prompt and (anchors := list(self._anchor.finditer(prompt))):
+        if self._is_anchored and (anchors := list(self._anchor.finditer(prompt))):
             prefix = prompt[anchors[-1].end() :]
             prefix = opening + prefix if is_opened and opening not in prefix else prefix
         # A thought with no opening tag starts with the answer.
@@ -70,7 +76,15 @@ class ResponseTemplate:
         )
         if is_open:
             return Turn(prefix, "inside")
-        return Turn(prefix, "after" if prefix.strip() or before.endswith(closing) else "before")
+        return Turn(prefix, "after" if prefix.strip() or self._ends_thought(before) else "before")
+
+    def thought_of_text(self, prompt: str, special: Iterable[str]) -> Thought:
+        """For a prompt that is no chat. A tag that a special token follows belongs to an earlier turn."""
+        opening, closing = (tag.strip() for tag in self.tags or ("", ""))
+        if self._ends_thought(prompt):
+            return "after"
+        _, found, rest = prompt.rpartition(opening) if opening else ("", "", "")
+        return "inside" if found and not any(tag in rest for tag in (closing, *special)) else "before"
 
     def parse(self, name: str, text: str, tools: Sequence[Mapping[str, Any]] = ()) -> Any:
         """The value of a field in a text that holds nothing else; `None` if it is malformed."""
@@ -80,6 +94,12 @@ class ResponseTemplate:
             return parse_response(text, self._alone[name], prefix="", tools=list(tools)).get(name)
         except (ValueError, KeyError, TypeError, RecursionError):
             return None
+
+    def _ends_thought(self, prompt: str) -> bool:
+        """gpt-oss closes a thought as it closes any message, so there the tag says nothing."""
+        if self.tags is None:
+            return True
+        return prompt.rstrip().endswith(self.tags[1].strip()) and self.tags[1] not in self.content_tags
 
     def _loaded(self, fields: dict[str, Field]) -> Any:
         return self._load({"start_anchor_pattern": r"\A", "fields": fields})
@@ -114,14 +134,14 @@ def template_of(tokenizer: Tokenizer, given: object, chat_template: object = Non
         # A template that is code, as Mistral's own is, shows its family only in its special tokens.
         marks = " ".join(source.values()) if isinstance(source, Mapping) else source or " ".join(tokenizer.added)
         thinks = "</think>" * ("</think>" in tokenizer.added)
-        return _compiled(json.dumps(family_template(f"{marks} {thinks}")), reads_prompt=False)
+        return _compiled(json.dumps(family_template(f"{marks} {thinks}")), is_anchored=False)
     try:
-        return _compiled(json.dumps(own), reads_prompt=True)
+        return _compiled(json.dumps(own), is_anchored=True)
     except (TypeError, ValueError, re.error) as error:
         whose = "the tokenizer's " * (given is None)
         raise ValueError(f"{whose}response_template is not valid: {error}") from error
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(spec: str, *, reads_prompt: bool) -> ResponseTemplate:
-    return ResponseTemplate(json.loads(spec), reads_prompt=reads_prompt)
+def _compiled(spec: str, *, is_anchored: bool) -> ResponseTemplate:
+    return ResponseTemplate(json.loads(spec), is_anchored=is_anchored)

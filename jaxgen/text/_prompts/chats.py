@@ -85,6 +85,11 @@ class Chat:
         arguments = {name: value for name, value in self.arguments.items() if name != "sanitize_control_tokens"}
         return self._apply(arguments, tokenize=False)
 
+    def begun_answer(self) -> tuple[str, str]:
+        """The text and the reasoning of the message that the model goes on with."""
+        last = self.messages[-1] if self.is_continued else {}
+        return text_of(last), last.get("reasoning_content") or ""
+
     def answered(self, text: str) -> Self:
         """The chat with `text` as the assistant's answer, or appended to the answer that it continues."""
         if not self.is_continued:

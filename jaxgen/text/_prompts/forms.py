@@ -6,7 +6,9 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
-Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
+from jaxgen.text._prompts.episodes import Episode
+
+Prompt: TypeAlias = str | Episode | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
 
 
 class PromptError(ValueError):
@@ -36,7 +38,7 @@ def blame(index: int) -> Iterator[None]:
 
 def each_prompt(prompts: object, name: str = "prompts") -> tuple[Iterator[Prompt], bool]:
     """The prompts, and whether one was given by itself. Of an iterator of several, only the first is taken at once."""
-    if isinstance(prompts, str) or _has_settings(prompts):
+    if isinstance(prompts, str | Episode) or _has_settings(prompts):
         return iter([cast(Prompt, prompts)]), True
     if isinstance(prompts, bytes | Mapping | set) or not isinstance(prompts, Iterable):
         raise TypeError(
@@ -68,6 +70,8 @@ def without_settings(prompt: Prompt) -> tuple[Prompt, dict[str, Any]]:
     template: dict[str, Any] = {
         name: settings.pop(name) for name in ("tools", "chat_template_kwargs") if name in settings
     }
+    if isinstance(content, Episode):
+        return content, settings | template
     is_plain = isinstance(content, str) or (isinstance(content, Sequence) and all(map(is_id, content)))
     if "messages" in prompt or not is_plain:
         return {"messages": content, **template}, settings

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias, cast
 
 from jaxgen._protocols.model import Model
 from jaxgen.text._prompts.chats import Chat, require_unicode
+from jaxgen.text._prompts.episodes import Episode
 from jaxgen.text._prompts.forms import Prompt, is_id, without_settings
 from jaxgen.text._tokens.languages import Languages
 from jaxgen.text._tokens.tokenizer import Tokenizer
@@ -39,6 +40,11 @@ class Intake:
         prompt, settings = without_settings(prompt)
         if settings:
             raise ValueError(f"it has the key {next(iter(settings))!r}, and here a prompt takes no settings")
+        if isinstance(prompt, Episode):
+            own = prompt._chat.arguments
+            if other := [name for name, value in self.template_arguments.items() if value != own.get(name)]:
+                raise ValueError(f"it is an episode, which keeps the {', '.join(other)} that it was made with")
+            return prompt._chat
         is_ids = isinstance(prompt, list | tuple) and bool(prompt) and all(map(is_id, prompt))
         if not (is_ids or isinstance(prompt, str)):
             return Chat.parse(self.tokenizer, prompt, self.template_arguments)

@@ -4,6 +4,7 @@ import contextlib
 
 from jaxgen.decode._engine.store import common_length
 from jaxgen.text._prompts.chats import Chat, text_of
+from jaxgen.text._prompts.episodes import RecordedChat
 from jaxgen.text._prompts.intake import Checked, Intake
 from jaxgen.text._scoring.batches import Pair
 
@@ -17,7 +18,7 @@ def split(intake: Intake, prompt: Checked, text: str) -> Pair:
         why = "it merges with its continuation into one token" if alone else "it is empty"
         return Pair(joint[:shared] or intake.start(why), joint[shared:])
     ids = intake.encode(prompt)
-    if isinstance(prompt, Chat):
+    if isinstance(prompt, Chat) and not isinstance(prompt, RecordedChat):
         with contextlib.suppress(ValueError):  # A template may refuse, or drop, an answer that is left open.
             if pair := _as_message(intake, prompt, ids, text):
                 return pair

@@ -154,3 +154,31 @@ def test_bad_input_raises_before_anything_compiles(arguments, error, message, co
     with pytest.raises(error, match=message):
         decode.score(MODEL, PROMPTS, TARGETS, **arguments)
     assert not compilations
+
+
+@pytest.mark.parametrize("rule", [tx.top_k(2), tx.top_p(0.3), tx.typical(0.3)])
+def test_a_truncation_keeps_what_was_sampled_and_a_ban_does_not(rule):
+    table = toys.trigram_table(8)
+    rules, every = tx.chain(tx.suppress_tokens([7]), rule), np.arange(8)
+    scores = decode.score(toys.trigram(table), [[1, 2]], every[None, :, None], transform=rules, sampled=True)
+    logits = np.where(every == 7, -np.inf, table[1, 2])
+    kept = np.isfinite(rule(jnp.asarray(logits)))
+    assert kept.sum() < 7
+    expected = [logits[token] - np.logaddexp.reduce(logits[kept | (every == token)]) for token in every]
+    np.testing.assert_allclose(scores.token_scores[0, :, 0], expected, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_samples_in_bfloat16_score_with_ratios_near_one():
+    model, prompts = toys.transformer(dtype="bfloat16"), [[5, 6, 7], [8]]
+    settings = {"generation_config": {"do_sample": True, "top_k": 8, "top_p": 0.9}, "eos_token_id": ()}
+    run = decode.generate(
+        model, prompts, max_new_tokens=32, strategy=decode.Sample(16), key=jax.random.key(0), **settings
+    )
+    # Another dtype moves the cuts much as another order of sums does, and does so on any machine.
+    exact = toys.transformer()
+    assert np.isneginf(decode.score(exact, prompts, run.tokens, **settings).token_scores).any()
+    for scorer in (model, exact):
+        again = decode.score(scorer, prompts, run.tokens, sampled=True, **settings).token_scores
+        assert np.isfinite(again).all()
+        assert abs(np.exp(again - run.token_scores).mean() - 1) < 0.02

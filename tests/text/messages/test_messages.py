@@ -5,7 +5,7 @@ import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from support import chats
-from support.chats import QUESTION, Script, call, joined, tool
+from support.chats import QUESTION, Script, call, joined, tool, written
 
 from jaxgen.text._messages.reader import Reader
 
@@ -35,17 +35,6 @@ def read(pipe, text, chat=QUESTION, **arguments):
     reader.close(transcript.stop_string)
     assert joined([*deltas, reader.take_delta()]) == reader.message
     return reader.message
-
-
-def written(pipe, message, **arguments):
-    """The text that the template gives a message after the prompt, in the chat that goes on from it."""
-    reply = {"role": "tool", "name": "add", "content": "2"}
-    later = [*QUESTION, message, *[reply] * ("tool_calls" in message)]
-    prompt = task(pipe, include_prompt=True, **arguments).lead
-    chat = pipe._call(None, arguments)._intake.check(later)
-    whole = pipe.tokenizer.apply_chat_template(chat.messages, tokenize=False, **chat.arguments)
-    assert whole.startswith(prompt), "the next turn must begin with this one's prompt"
-    return whole.removeprefix(prompt)
 
 
 @pytest.mark.filterwarnings("ignore:the chat template makes no use")

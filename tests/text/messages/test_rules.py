@@ -1,0 +1,185 @@
+"""Thinking budgets, constraints after the thought and `tool_choice`, on a random model that needs to be made to."""
+
+import json
+
+import jsonschema
+import pytest
+from support import chats
+from support.chats import QUESTION, Script, call, joined, tool
+
+from jaxgen import decode
+from jaxgen import transforms as tx
+
+pytestmark = pytest.mark.filterwarnings("ignore:the chat template makes no use", "ignore:.*was trained on")
+
+SCHEMA = {"properties": {"n": {"type": "integer", "minimum": 10, "maximum": 99}}, "required": ["n"], "type": "object"}
+TOOLS = [
+    tool("add", ["a"], a={"type": "integer", "maximum": 9}, unit={"enum": ["m", "km"]}, exact={"type": "boolean"}),
+    tool("add2", ["s"], s={"type": "string", "minLength": 2}, more={"type": "array", "items": {"type": "string"}}),
+    {"type": "function", "function": {"name": "clock", "description": "", "parameters": {}}},
+]
+SAMPLES = {"do_sample": True, "num_return_sequences": 16, "seed": 0, "top_k": 0}
+THINK = {"chat_template_kwargs": {"enable_thinking": True}}
+
+
+def slow(*values):
+    return [pytest.param(value, marks=pytest.mark.slow) for value in values]
+
+
+def eager(pipe):
+    """Makes every tag likely, in its place or not."""
+    tags, ends = pipe.tokenizer.get_added_vocab().values(), pipe.generation_config["eos_token_id"]
+    return tx.sequence_bias({(id,): 1.0 if id in ends else 4.0 for id in tags})
+
+
+def assert_valid(calls, tools=TOOLS):
+    schemas = {one["function"]["name"]: one["function"]["parameters"] for one in tools}
+    for function in (one["function"] for one in calls):
+        jsonschema.validate(function["arguments"], schemas[function["name"]])
+
+
+def test_a_budget_closes_the_thought_and_changes_nothing_else():
+    for name, lead in (("qwen3", "<think>"), ("qwen3_5_think", "")):
+        pipe = chats.pipeline(name)
+        script = Script.of(pipe.tokenizer, f"{lead}ABCDEF</think>G")
+        prompts = [{"messages": QUESTION, "thinking_budget": budget} for budget in (0, 3, 6, 50)]
+        texts = [results[0].text for results in pipe(prompts, transform=script).generations]
+        assert texts == [
+            lead + text for text in ("</think>BCDEF</think>G", "ABC</think>EF</think>G", *["ABCDEF</think>G"] * 2)
+        ]
+
+
+@pytest.mark.parametrize(
+    "search", [SAMPLES, {"num_beams": 2, "num_return_sequences": 2}, *slow({"draft": decode.PromptLookup(2)})]
+)
+def test_a_schema_follows_a_thought_that_the_template_has_opened(search):
+    for result in chats.pipeline("qwen3_5_think")(
+        QUESTION, json_schema=SCHEMA, max_new_tokens=20, **search
+    ).generations[0]:
+        assert result.message["reasoning_content"]
+        assert "</think>\n\n{" in result.text
+        jsonschema.validate(json.loads(result.message["content"]), SCHEMA)
+
+
+def test_a_text_may_end_inside_a_thought_too():
+    pipe = chats.pipeline("qwen3")
+    prompts = ["Go.<think>\nSo", "Go.<think>a</think>", "Say <think>.<|im_end|>"]
+    inside, *others = pipe(prompts, choices=["yes"], max_new_tokens=20, **SAMPLES).generations
+    assert all(result.text.endswith("</think>\n\nyes") for result in inside)
+    assert {result.text for results in others for result in results} == {"yes"}
+
+
+@pytest.mark.parametrize("name", ["gptoss", *slow("qwen3", "gemma4_v10", "mistral_medium_3_5")])
+def test_with_a_budget_the_model_may_open_a_thought_or_answer_at_once(name):
+    pipe = chats.pipeline(name)
+    opening = pipe._call(None, THINK).task(0, QUESTION).reading.template.tags[0]
+    for text, budget, reasoning in (
+        (f"{opening}ABCDEF", 3, "ABC"),
+        ("yes", 3, None),
+        (f"{opening}ABCDEF", None, None),
+    ):
+        script = Script.of(pipe.tokenizer, text)
+        result = pipe(QUESTION, choices=["yes"], thinking_budget=budget, transform=script, **THINK).generations[0][0]
+        assert (result.message.get("reasoning_content"), result.message["content"]) == (reasoning, "yes")
+
+
+OWN = {
+    "start_anchor": "<|im_start|>assistant\n",
+    "fields": {
+        "tool_calls": {
+            "open": "@@",
+            "close": "!",
+            "content": "json",
+            "repeats": True,
+            "transform": {"type": "function", "function": {"name": "{content.tool}", "arguments": "{content.with}"}},
+        },
+        "content": {},
+    },
+}
+OTHERS = ["qwen2_5", "qwen3", "llama3_1", "mistral_medium_3_5", "gemma4_v10", "deepseekv3_v4", "deepseekv3_v5"]
+LIST = "{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}{# [TOOL_CALLS] #}"
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "template"),
+    [
+        ("qwen3_5_think", None, None),
+        *(pytest.param(name, None, None, marks=pytest.mark.slow) for name in (*OTHERS, "gptoss")),
+        pytest.param("mistral", LIST, None, marks=pytest.mark.slow),
+        ("smollm2", None, OWN),
+    ],
+)
+def test_every_call_that_is_begun_is_valid_and_finished(name, source, template):
+    pipe = chats.pipeline(name, source)
+    arguments = {"tools": TOOLS, "response_template": template, "transform": eager(pipe), **SAMPLES, **THINK}
+    prompts = [{"messages": QUESTION, "tool_choice": choice} for choice in ("required", "auto")]
+    required, auto = pipe(prompts, max_new_tokens=100, **arguments).generations
+    assert all(result.message.get("tool_calls") and not result.message["content"].strip() for result in required)
+    assert len({one["function"]["name"] for result in required for one in result.message["tool_calls"]}) > 1
+    for result in (*required, *auto):
+        assert result.finish_reason != "error"
+        assert_valid(result.message.get("tool_calls", []))
+        assert not any(
+            tag in result.message["content"] for tag in ("<tool_call>", "[TOOL_CALLS]", "<|tool_call>", "@@")
+        )
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "gptoss", *slow(*OTHERS)])
+def test_a_call_as_the_chat_template_writes_it_is_allowed(name):
+    pipe, calls = chats.pipeline(name), [call("add", a=3, unit="km"), call("add2", s='a "b"\nc')]
+    thought = {"reasoning_content": "Hm."} if name in ("qwen3", "qwen3_5_think", "gemma4_v10", "gptoss") else {}
+    message = {"role": "assistant", "content": "", **thought, "tool_calls": calls[name in ("llama3_1", "gptoss") :]}
+    arguments = {"tools": TOOLS, **THINK}
+    script = Script.of(pipe.tokenizer, chats.written(pipe, message, **arguments))
+    chunks = list(pipe.stream(QUESTION, tool_choice="auto", transform=script, **arguments))
+    assert [token for chunk in chunks for token in chunk.tokens] == list(
+        script.tokens[: sum(len(c.tokens) for c in chunks)]
+    )
+    assert joined(chunk.delta for chunk in chunks) == message
+
+
+def lookup(word: str, limit: int | None = None):
+    """Looks a word up.
+
+    Args:
+        word: The word.
+        limit: The most entries.
+    """
+
+
+def test_none_and_a_name():
+    pipe = chats.pipeline("qwen2_5")
+    script = Script.of(pipe.tokenizer, 'A<tool_call>{"name": "clock", "arguments": {}}</tool_call>')
+    with pipe.engine() as engine:
+        free, none, named = (
+            engine.submit(QUESTION, tools=[*TOOLS, lookup], tool_choice=choice, transform=script).result()[0].message
+            for choice in (None, "none", "lookup")
+        )
+    assert free["tool_calls"] == [call("clock")]
+    assert "tool_calls" not in none
+    assert "<tool_call>" not in none["content"]
+    assert [one["function"]["name"] for one in named["tool_calls"]] == ["lookup"]
+    assert isinstance(named["tool_calls"][0]["function"]["arguments"]["word"], str)
+
+
+PYTHON = {**OWN, "fields": {"tool_calls": {"open": "@@", "close": "!", "content": "python-call-list"}}}
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("smollm2", {"thinking_budget": 3}, "thinking_budget needs the tags"),
+        ("qwen3", {"thinking_budget": -1}, "thinking_budget"),
+        ("qwen3_5_think", {"choices": ["A"], "max_new_tokens": 2}, "3 more for closing the thought"),
+        ("qwen3", {"tool_choice": "auto"}, "needs tools"),
+        ("qwen3", {"tool_choice": "sub", "tools": TOOLS}, "'sub', and must be one of .*add2, clock"),
+        ("qwen3", {"tool_choice": "auto", "tools": TOOLS, "regex": "a"}, "cannot be combined"),
+        ("qwen3", {"tool_choice": "add", "tools": TOOLS, "max_new_tokens": 5}, "shortest match"),
+        ("qwen3", {"tool_choice": "auto", "tools": [tool("f", a={"type": "integr"})]}, "the tool 'f'"),
+        ("smollm2", {"tool_choice": "auto", "tools": TOOLS}, "needs the syntax of a call"),
+        ("smollm2", {"tool_choice": "auto", "tools": TOOLS, "response_template": PYTHON}, "python-call-list"),
+    ],
+)
+def test_what_cannot_be_done_is_named(name, arguments, message):
+    with pytest.raises(ValueError, match=message):
+        chats.pipeline(name)(QUESTION, **arguments)

@@ -19,6 +19,7 @@ KEY = jax.random.key(0)
 IDS = np.ones((2, 5), np.int32)
 
 TRANSFORMS = {
+    "after": [[1, 2], tx.min_new_tokens(2)],
     "allow_tokens": [[1, 2, 3]],
     "bad_words": [[[1, 2], [4]]],
     "epsilon": [0.01],
@@ -41,6 +42,7 @@ TRANSFORMS = {
     "suppress_at_start": [[1]],
     "suppress_tokens": [[2]],
     "temperature": [0.7],
+    "thinking_budget": [2, [5, 6]],
     "top_h": [0.5],
     "top_k": [5],
     "top_p": [0.9],

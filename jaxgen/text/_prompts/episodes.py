@@ -148,11 +148,14 @@ class Episode(Result):
         They are what two chats end with that differ only in the last thing that the answer says.
         """
         tokenizer, (*before, answer) = self._chat.tokenizer, history
-        one, other = (
-            Chat.parse(tokenizer, [*before, _stand_in(answer, mark), *replies], self._chat.arguments).ids()
-            for mark in "12"
-        )
-        if one == other:
+        for stand_in in (_calling, _saying):
+            one, other = (
+                Chat.parse(tokenizer, [*before, stand_in(answer, mark), *replies], self._chat.arguments).ids()
+                for mark in "12"
+            )
+            if one != other:
+                break
+        else:
             raise ValueError("the chat template leaves the answer out, so the tokens that follow it cannot be found")
         tail = one[len(one) - common_length(one[::-1], other[::-1]) :]
         end = next((at for at, token in enumerate(tail) if token in self._ends), None)
@@ -164,9 +167,14 @@ class Episode(Result):
         return tail[end + (last in self._ends) :]
 
 
-def _stand_in(answer: Message, mark: str) -> Message:
-    """An answer with the same calls, in which all that it says is `mark`."""
+def _calling(answer: Message, mark: str) -> Message:
+    """An answer that calls the same tools with `mark`. It has no content, which Gemma 4 would put after the replies."""
     calls = [
         {**call, "function": {**call["function"], "arguments": {"a": mark}}} for call in answer.get("tool_calls", ())
     ]
-    return {"role": "assistant", "content": mark, **({"tool_calls": calls} if calls else {})}
+    return {"role": "assistant", "content": "", "tool_calls": calls} if calls else _saying(answer, mark)
+
+
+def _saying(answer: Message, mark: str) -> Message:
+    """An answer whose content is `mark`. It also serves a template that does not write calls."""
+    return {"role": "assistant", "content": mark}

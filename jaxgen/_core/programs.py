@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import Jaxpr, jaxprs_in_params
+from jax.extend.core import Jaxpr, get_opaque_trace_state, jaxprs_in_params
 from jax.sharding import AxisType
 
 from jaxgen._core.snapshot import flattened
@@ -28,6 +28,14 @@ thousand memory maps, of the 65,530 that Linux allows a process.
 def is_tracing() -> bool:
     """Whether operations are being recorded, as inside `jit` or `scan`, even those on known values."""
     return isinstance(jax.device_put(np.int32(0)), jax.core.Tracer)
+
+
+_UNTRANSFORMED = get_opaque_trace_state()
+
+
+def is_transformed() -> bool:
+    """Whether the caller is inside any transformation. Unlike `is_tracing`, that includes `grad` and `vmap`."""
+    return get_opaque_trace_state() != _UNTRANSFORMED
 
 
 def _budget() -> int:

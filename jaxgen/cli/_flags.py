@@ -28,6 +28,7 @@ _HELP = {
     "no_repeat_ngram_size": "never repeat this many tokens in a row",
     "guidance_scale": "above 1, favour what the prompt makes likelier than the negative prompt does",
     "output_hidden_states": "add every layer's hidden states to --json",
+    "output_attentions": "add every layer's attention weights to --json",
     "output_scores": "add the processed logits to --json",
     "output_logits": "add the raw logits to --json",
     "prompt_lookup_num_tokens": "guess this many tokens ahead by copying from the prompt",

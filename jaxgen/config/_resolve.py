@@ -26,6 +26,7 @@ class Resolved:
     decoder_start_token_id: int | None
     return_logits: str | None
     return_hidden: bool
+    return_attention: bool
     guidance_scale: float
     prompt_lookup_num_tokens: int | None
     max_matching_ngram_size: int | None
@@ -92,6 +93,7 @@ def resolve(
         decoder_start_token_id=given.get("decoder_start_token_id", model.decoder_start_token_id),
         return_logits=_logits_asked_for(fields) if return_logits is None else return_logits,
         return_hidden=fields["output_hidden_states"],
+        return_attention=fields["output_attentions"],
         guidance_scale=fields["guidance_scale"],
         prompt_lookup_num_tokens=fields["prompt_lookup_num_tokens"],
         max_matching_ngram_size=fields["max_matching_ngram_size"],

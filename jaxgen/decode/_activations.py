@@ -6,26 +6,23 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 from numpy.typing import ArrayLike
 
-from jaxgen._core.arguments import is_traced, numpy_for
-from jaxgen._core.buckets import bucket
+from jaxgen._core.buckets import bucket, rung
 from jaxgen._core.memory import require_memory
 from jaxgen._core.mesh import replicated
-from jaxgen._core.programs import Program, is_tracing
-from jaxgen._core.pytree import expand_to, first
+from jaxgen._core.programs import Program, is_transformed
+from jaxgen._core.pytree import expand_to, pad_rows
 from jaxgen._core.types import Tree
-from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import Site, checked_site
 from jaxgen._protocols.visit import Visit, found_at, visits_for
 from jaxgen.decode._prefilling.embeddings import at_positions, given_vectors
-from jaxgen.decode._prefilling.feed import completed, feed, new_cache, padded_prompts, positions_from, source_of
+from jaxgen.decode._prefilling.feed import chunk_of, new_cache, padded_prompts, positions_from, source_of
 from jaxgen.decode._request.inputs import Batch, Inputs, check_positions, check_rotation, checked_inputs, checked_model
 from jaxgen.decode._request.prefix import Prefix
-from jaxgen.decode._request.shapes import Demand, Shapes, bucketed, choose_shapes
-from jaxgen.strategies._prompts import Prompts
+from jaxgen.decode._request.shapes import Demand, choose_shapes
 
 
 def activations(
@@ -92,8 +89,10 @@ def activations(
     masks = {name: _mask_of(site, inputs) for name, site in asked.items()}
     _require_room(asked, keys, masks, inputs.batch)
 
-    values, valid = _read(model, inputs, vectors, asked, keys)
-    return {name: _in_callers_order(values.pop(name), masks[name], valid, keys=keys.get(name)) for name in asked}
+    values, skipped, valid = _read(model, inputs, vectors, asked, keys)
+    return {
+        name: _in_callers_order(values.pop(name), masks[name], skipped, valid, keys=keys.get(name)) for name in asked
+    }
 
 
 def _checked_sites(model: Model, sites: object, layers: object) -> dict[str, Site]:
@@ -124,35 +123,37 @@ def _require_room(asked: Mapping[str, Site], keys: Mapping[str, int], masks: Map
 
 def _read(
     model: Model, inputs: Inputs, vectors: Array | None, asked: Mapping[str, Site], keys: Mapping[str, int]
-) -> tuple[dict[str, list[Array]], Bool[Array, " batch"]]:
-    """Each site's value in each of its layers, with the padding on the right; and which rows are valid.
+) -> tuple[dict[str, list[Array]], Int[Array, " batch"], Bool[Array, " batch"]]:
+    """Each site's value in each of its layers; how many tokens of a prefix each row starts with; and which are valid.
 
     This is not one program. Under `vmap` or `grad` too, a built-in model then compiles one block for all its layers.
     """
-    inputs, encoded = bucketed(inputs), None
+    # The tokens that a prefix's cache lacks go into the same pass. Its padding is small, since `vmap` multiplies it.
+    unfed = 0 if inputs.prefix is None else inputs.prefix._most_unfed
+    width = min(rounded(unfed + inputs.prompt.ids.shape[1]) for rounded in (rung, bucket))
+    source = None if inputs.source is None else inputs.source.padded()
+    inputs = inputs.replace(prompt=inputs.prompt.padded(width - unfed), source=source)
     shapes = choose_shapes(model, inputs, Demand("score", is_traced=True))
     prompts, fed = padded_prompts(model, inputs, shapes)
+    own = inputs.prompt.with_rows(shapes.rows).mask
+    skipped = prompts.lengths - own.sum(axis=1, dtype=np.int32) - fed
+
     encoder, decoder = (_visits(asked, keys, in_encoder) for in_encoder in (True, False))
-    if encoder:
-        encoded = model.encode_sites(*source_of(inputs, prompts), encoder)
+    encoded = model.encode_sites(*source_of(inputs, prompts), encoder) if encoder else None
     if decoder:
-        own = inputs.prompt.with_rows(shapes.rows)
-        tokens, count, _ = own.packed(model.vocab_size)
+        tokens, mask = chunk_of(prompts.tokens, fed, prompts.lengths, width)
         if vectors is not None:
-            vectors = numpy_for(vectors).pad(vectors, ((0, shapes.rows - inputs.batch), (0, 0), (0, 0)))
-            tokens = at_positions(vectors, own.mask, 0 * count, tokens.shape[1])[0]
-        start, mask = prompts.lengths - count, first(count, tokens.shape[1])[:, None]
-        traced = is_tracing() or is_traced(model, inputs, vectors)
-        prepare = _traced_cache_before if traced and inputs.prefix is not None else _cache_before
-        cache = prepare(model, inputs, prompts, encoded, fed, start, shapes=shapes)
-        # Under `vmap`, a block's new cache is larger than its old one, and cannot take over that memory.
-        call = model.call_sites if traced else model.call_sites_compiled
-        call(tokens[:, None], positions_from(model, start, mask), mask, cache, decoder)
+            vectors, is_vector = at_positions(pad_rows(vectors, shapes.rows), own, skipped, width)
+            tokens = jnp.where(is_vector[:, None, :, None], vectors[:, None], model.embeddings_for(tokens))
+        cache = new_cache(model, inputs, shapes, prompts, prompts.lengths, encoded)
+        # Under `vmap` or `grad`, a block's new cache cannot take over the memory of its old one.
+        call = model.call_sites if is_transformed() else model.call_sites_compiled
+        call(tokens, positions_from(model, fed, mask), mask, cache, decoder)
     values = {
         name: [found_at(encoder if site.in_encoder else decoder, site.name, layer) for layer in site.layers]
         for name, site in asked.items()
     }
-    return values, prompts.valid[: inputs.batch]
+    return values, skipped[: inputs.batch], prompts.valid[: inputs.batch]
 
 
 def _visits(asked: Mapping[str, Site], keys: Mapping[str, int], in_encoder: bool) -> list[Visit]:
@@ -163,25 +164,14 @@ def _visits(asked: Mapping[str, Site], keys: Mapping[str, int], in_encoder: bool
     return visits_for(blocks, {site.name: site.layers for site in own.values()}, rounded)
 
 
-def _cache_before(
-    model: Model, inputs: Inputs, prompts: Prompts, encoded: Tree, fed: Array, start: Array, *, shapes: Shapes
-) -> Cache:
-    """A cache that holds all that comes before the prompts' own tokens."""
-    cache = new_cache(model, inputs, shapes, prompts, prompts.lengths, encoded)
-    if inputs.prefix is None:
-        return cache
-    return completed(feed(model, cache, prompts.tokens, fed, start, inputs.prefix._most_unfed))
-
-
-_traced_cache_before = Program(_cache_before)
-
-
 @Program
-def _in_callers_order(values: list[Array], mask: Array | None, valid: Array, *, keys: int | None) -> Array:
+def _in_callers_order(
+    values: list[Array], mask: Array | None, skipped: Array, valid: Array, *, keys: int | None
+) -> Array:
     """Stacks the layers, and puts each token back where it stood among the caller's padding."""
     stacked = jnp.stack([value[: len(valid), 0, ..., :keys] for value in values], axis=2).astype(jnp.float32)
     stacked = jnp.where(expand_to(valid, stacked.ndim), stacked, jnp.nan)
     if mask is not None:
-        placed = stacked[np.arange(len(mask))[:, None], jnp.maximum(mask.cumsum(axis=1) - 1, 0)]
+        placed = stacked[np.arange(len(mask))[:, None], skipped[:, None] + jnp.maximum(mask.cumsum(axis=1) - 1, 0)]
         stacked = jnp.where(expand_to(mask, stacked.ndim), placed, 0)
     return replicated(stacked)

@@ -14,7 +14,7 @@ from jaxgen._core.programs import Program
 from jaxgen._core.types import Tree
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.loop import Run, run_traced
-from jaxgen.decode._decoding.results import Generation, StepInfo
+from jaxgen.decode._decoding.results import Generation, StepInfo, with_key_counts
 from jaxgen.decode._decoding.start import start, start_traced
 from jaxgen.decode._decoding.state import State, results_of
 from jaxgen.decode._decoding.step import Carry, advance, when
@@ -52,6 +52,7 @@ def generate(
     capacity: int | None = None,
     source: Tree = None,
     return_hidden: bool | Sequence[int] | None = None,
+    return_attention: bool | Sequence[int] | None = None,
     negative_prompt_ids: ArrayLike | None = None,
     negative_prompt_attention_mask: ArrayLike | None = None,
 ) -> Generation:
@@ -74,7 +75,8 @@ def generate(
         draft: A `Draft`, such as `PromptLookup`, for speculative decoding. It changes the speed, not the result.
         eos_token_id: An id or several; by default the model's. `()` never stops early.
         pad_token_id: What fills `tokens` past a row's end. By default the model's, else the first end id, else 0.
-        key: For strategies that sample: one random key, or one per prompt. From one, row b gets `fold_in(key, b)`.
+        key: For strategies that sample, and for `Context.key`: one random key, or one per prompt. From one, row b gets
+            `fold_in(key, b)`.
         decoder_input_ids: For an encoder-decoder: a forced start of the output that begins with the start token. One
             for all prompts, or one each. It is not part of `tokens`.
         top_logprobs: Also return this many of the likeliest tokens at each position.
@@ -90,6 +92,7 @@ def generate(
             per prompt.
         return_hidden: Also return hidden states: `True` for every layer, or a list of layers. They are numbered as in
             transformers: 0 is the embeddings, and the last, also -1, has the final norm.
+        return_attention: Also return attention weights: `True` for every block, or a list of their indices from 0.
         negative_prompt_ids: What a config's `guidance_scale` steers away from: one row, or one for each prompt. By
             default, each prompt's last token alone.
         negative_prompt_attention_mask: 1 on its real tokens.
@@ -118,6 +121,7 @@ def generate(
         top_logprobs=top_logprobs,
         return_logits=return_logits,
         return_hidden=return_hidden,
+        return_attention=return_attention,
         generation_config=generation_config,
     )
     batch = Batch(
@@ -163,7 +167,7 @@ def step(model: Model, state: State) -> tuple[State, StepInfo]:
     """
     carry = state._progress, state._memory
     (progress, memory), info = _step(checked_model(model), state._plan, carry, batch=state._batch)
-    return state.replace(_progress=progress, _memory=memory), info
+    return state.replace(_progress=progress, _memory=memory), with_key_counts(info, state._key_counts)
 
 
 @Program

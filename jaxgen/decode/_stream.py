@@ -14,7 +14,7 @@ from jaxgen._core.programs import Program
 from jaxgen._core.pytree import PyTree, first, pad_rows, where_rows
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.loop import Run
-from jaxgen.decode._decoding.results import Generation, Step, StepInfo
+from jaxgen.decode._decoding.results import Generation, Step, StepInfo, with_key_counts
 from jaxgen.decode._decoding.search import committed, stop
 from jaxgen.decode._decoding.state import finalize, results_of
 from jaxgen.decode._decoding.step import Progress
@@ -67,9 +67,10 @@ class Stream(Iterator[Step]):
         for row, count in enumerate(report.committed_lengths):
             if count > len(self._committed[row][0]):
                 self._committed[row] = report.committed[row, :count], report.committed_logprobs[row, :count]
+        info = with_key_counts(report.info, self._state._key_counts)
         return Step._of(
             index=index,
-            **{name: np.array(field) for name, field in vars(report.info).items() if field is not None},
+            **{name: np.array(field) for name, field in vars(info).items() if field is not None},
             sequences=np.array(report.sequences[..., : index + 1]),
             committed=[np.array(tokens) for tokens, _ in self._committed],
             committed_logprobs=[np.array(logprobs) for _, logprobs in self._committed],

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxgen._core.programs import Program
+from jaxgen._core.programs import Program, is_transformed
 from jaxgen._core.pytree import static
 from jaxgen._core.types import OwnCache, Tensor, Tree
 from jaxgen._protocols.cache import Cache
@@ -93,6 +93,8 @@ class _Intervened(ModelWrapper):
     def call_sites_compiled(
         self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
     ) -> tuple[Tree, Cache]:
+        if is_transformed():  # `fn` may close over what is differentiated, and the gradient then needs the old cache.
+            return self.call_sites(tokens, positions, mask, cache, visits)
         return self.model.call_sites_compiled(tokens, positions, mask, cache, self._added_to(visits, positions))
 
     def encode(self, source: Tree, mask: Array | None) -> Tree:

@@ -8,7 +8,7 @@ from jaxgen._core.logits import sums
 from jaxgen._core.pytree import PyTree, take_hypotheses
 from jaxgen._core.types import Tree
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
-from jaxgen.strategies._prompts import Endings
+from jaxgen.strategies._prompts import Endings, keys_at
 from jaxgen.transforms._base import Transform
 from jaxgen.transforms._context import Context
 
@@ -37,14 +37,7 @@ class Frontier(PyTree):
         """`[batch, n]` random keys, each a function of its prompt's key, its lane and its position alone."""
         if self._endings.prompts.keys is None:
             raise ValueError("this strategy draws random numbers: pass key=jax.random.key(seed)")
-
-        def fold(key: Array, lane: Array, position: Array) -> Array:
-            return jax.random.fold_in(jax.random.fold_in(key, lane), position)
-
-        lanes = jnp.arange(self.logits.shape[1])
-        return jax.vmap(jax.vmap(fold, (None, 0, 0)), (0, None, 0))(
-            self._endings.prompts.keys, lanes, self.live.lengths
-        )
+        return keys_at(self._endings.prompts.keys, self.live.lengths)
 
     def extend(
         self,

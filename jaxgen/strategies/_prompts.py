@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -10,7 +11,7 @@ from jaxgen._core.pytree import PyTree, first, static, take_hypotheses
 from jaxgen._core.types import Tensor, Tree
 from jaxgen.strategies._hypotheses import Hypotheses, newest, parents_of
 from jaxgen.transforms._base import Transform
-from jaxgen.transforms._context import Context, close_gaps
+from jaxgen.transforms._context import UNLIMITED, Context, close_gaps
 
 VECTOR = -1
 """Stands among a prompt's tokens where the model was given an embedding."""
@@ -51,7 +52,23 @@ class Prompts(PyTree):
             eos_token_ids=jnp.asarray(eos_token_ids),
             source=self.source,
             source_mask=self.source_mask,
+            key=None if self.keys is None else _keys_for_context(self.keys, count),
         )
+
+
+def keys_at(keys: Array, count: Int[Array, "batch n"]) -> Array:
+    """From each prompt's key, one for each hypothesis. It depends on that key, its lane and its `count` alone."""
+
+    def fold(key: Array, lane: Array, position: Array) -> Array:
+        return jax.random.fold_in(jax.random.fold_in(key, lane), position)
+
+    return jax.vmap(jax.vmap(fold, (None, 0, 0)), (0, None, 0))(keys, jnp.arange(count.shape[1]), count)
+
+
+@jax.jit  # A step makes several contexts, which then share one trace.
+def _keys_for_context(keys: Array, count: Int[Array, "batch n"]) -> Array:
+    # No hypothesis has this lane, so these keys are apart from a strategy's.
+    return keys_at(jax.vmap(jax.random.fold_in, (0, None))(keys, UNLIMITED), count)
 
 
 class Endings(PyTree):

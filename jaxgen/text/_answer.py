@@ -13,7 +13,7 @@ from jaxgen.strategies._hypotheses import FinishReason
 from jaxgen.text._call import Task
 from jaxgen.text._messages.reader import Reader
 from jaxgen.text._prompts.forms import blame
-from jaxgen.text._results import Ending, GeneratedText, TextChunk
+from jaxgen.text._results import ARRAYS, Ending, GeneratedText, TextChunk
 from jaxgen.text._tokens.detokenize import texts_in_place
 from jaxgen.text._tokens.transcript import Likeliest, Transcript
 
@@ -83,6 +83,7 @@ class Answer:
         if reader is not None:
             reader.read(transcript.tokens, transcript.texts)
             reader.close(transcript.stop_string)
+        arrays: Any = {name: np.array(x[kept]) for name in ARRAYS if (x := getattr(generation, name)) is not None}
         return GeneratedText(
             text=task.lead + "".join(transcript.texts),
             score=float(generation.scores[0, n]) if keeps_score else math.fsum(token_scores),
@@ -91,8 +92,7 @@ class Answer:
             token_texts=transcript.texts,
             logprobs=transcript.logprobs,
             token_scores=token_scores,
-            logits=None if generation.logits is None else np.array(generation.logits[kept]),
-            hidden=None if generation.hidden is None else np.array(generation.hidden[kept], np.float32),
+            **arrays,
             cached_tokens=self.job.cached_tokens or 0,
             message=None if reader is None else reader.message,
             stop_string=task.call.stop_string(transcript),

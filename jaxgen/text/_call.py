@@ -152,6 +152,7 @@ class Call:
         self._answer_rules = AnswerRules(tokenizer, constraint, thinking_budget, tool_choice)
         self._is_constrained = bool(constraint) or tool_choice is not None
         self._later_transforms = (*ban(tokenizer, bad_words), as_transform("transform", transform))
+        self._has_own_rules = transform is not None or stop_when is not None  # They may use `Context.key`.
         self._options: dict[str, Any] = {
             "generation_config": {**given, "stop_strings": []},
             "strategy": strategy,
@@ -245,7 +246,7 @@ class Call:
             ids=ids,
             plan=plan,
             rules=self._rules(plan),
-            key=key()[None] if plan.strategy.samples else None,
+            key=key()[None] if plan.strategy.samples or self._has_own_rules else None,
             lead=self._intake.text(checked) if self._include_prompt else "",
             context=ids if goes_on else (),
             turn_start=None if chat is None else functools.partial(chat.next_turn_start, ids),

@@ -13,8 +13,9 @@ import numpy as np
 Span = tuple[int, int]
 Ending = Literal["stop", "length", "error"]
 
+ARRAYS = ("logits", "hidden", "attention", "cross_attention")
 _TOP = ("top_tokens", "top_texts", "top_logprobs")
-_PER_TOKEN = ("tokens", "token_texts", "logprobs", "token_scores", "logits", "hidden", *_TOP)
+_PER_TOKEN = ("tokens", "token_texts", "logprobs", "token_scores", *ARRAYS, *_TOP)
 
 
 class Result:
@@ -47,6 +48,8 @@ class GeneratedText(Result):
         cached_tokens: How many of the prompt's tokens were not prefilled for it, because a session had kept them or
             another prompt of the call starts with them.
         hidden: `[tokens, layers, width]`, if the config sets `output_hidden_states`.
+        attention: `[tokens, layers, heads, keys]`, if the config sets `output_attentions`.
+        cross_attention: The same for an encoder-decoder's attention to its source.
         message: For a chat, the answer as a message to append: `role`, `content`, and `reasoning_content` and
             `tool_calls` if it has some. If the chat's last message was continued, this is all of it, and replaces it.
         stop_string: The stop string that ended it, if one did.
@@ -70,6 +73,8 @@ class GeneratedText(Result):
     top_logprobs: list[list[float]] | None = dataclasses.field(default=None, repr=False)
     cached_tokens: int = dataclasses.field(default=0, compare=False)
     hidden: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+    attention: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
+    cross_attention: np.ndarray | None = dataclasses.field(default=None, compare=False, repr=False)
     message: dict[str, Any] | None = dataclasses.field(default=None, compare=False, repr=False)
     stop_string: str | None = dataclasses.field(default=None, compare=False)
     prompt_tokens: list[int] = dataclasses.field(default_factory=list, compare=False, repr=False)

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, Key
 from numpy.typing import ArrayLike
 
 from jaxgen._core.pytree import PyTree, expand_to, first
@@ -33,6 +34,8 @@ class Context(PyTree):
         state: This transform's own state, as its `init` and `update` returned it.
         hidden: In the call of a transform that sets `hidden_layers`, those layers' states for the newest token.
         sampled: Under `score(sampled=True)`, the token that was drawn here. A rule that cuts the tail must keep it.
+        key: In a run that was given a key: a random key for each hypothesis at this position, independent of those
+            that the strategy draws from. The transforms of a chain get the same ones. Otherwise `None`.
     """
 
     tokens: Int[Array, "*rows slots"]
@@ -45,6 +48,7 @@ class Context(PyTree):
     state: Tree = None
     hidden: Float[Array, "*rows layers width"] | None = None
     sampled: Int[Array, "*rows"] | None = None
+    key: Key[Array, "*rows"] | None = None
     _layers: dict[int, Array] | None = None  # The states that any transform of the run reads.
 
     @property
@@ -68,11 +72,13 @@ class Context(PyTree):
         eos_token_ids: ArrayLike = (),
         source: Any = None,
         source_mask: Any = None,
+        key: Array | None = None,
     ) -> "Context":
         """Builds a context outside a loop, from `[..., length]` ids whose leading axes are those of the logits.
 
         `mask` and `source_mask` mark real tokens; padding may be on either side. By default all of `tokens` is prompt.
-        `num_generated` and `remaining` are one number, one per prompt, or one per row.
+        `num_generated` and `remaining` are one number, one per prompt, or one per row. `key` is split into one for
+        each row.
         """
         tokens, length = _without_padding("tokens", tokens, mask)
         if source is not None:
@@ -83,7 +89,8 @@ class Context(PyTree):
             for count in (num_generated, remaining)
         )
         ends = jnp.asarray(eos_token_ids, jnp.int32).reshape(-1)
-        return cls(tokens, length, generated, left, ends, source, source_mask)
+        keys = None if key is None else jax.random.split(key, length.shape)
+        return cls(tokens, length, generated, left, ends, source, source_mask, key=keys)
 
 
 def _without_padding(name: str, tokens: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Array]:

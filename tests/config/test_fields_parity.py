@@ -26,7 +26,6 @@ TURNED_ON = {
     "forced_decoder_ids": [[1, 4]],
     "is_assistant": True,
     "max_time": 0.0,
-    "output_attentions": True,
     "penalty_alpha": 0.6,
     "token_healing": True,
     "watermarking_config": {},

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 import torch
 from support import hooks, oracle
 
@@ -84,3 +85,47 @@ def test_generation_under_each_site_equals_that_under_a_hook(name):
         with hooks.hooked(pair.theirs, {chosen: sites[chosen]}, their_change):
             oracle.assert_matches(out, pair.theirs, PROMPTS, use_cache=False, **settings)
         assert abs(out.scores[0, 0] - plain.score) > 1e-3, chosen
+
+
+@oracle.architectures("t5")
+def test_attention_along_each_beam(name):
+    pair = oracle.tiny(name)
+    layers, inputs = hooks.sites_of(pair.ours).get("pattern"), oracle.inputs(pair.theirs, PROMPTS)
+    if layers is None:
+        with pytest.raises(ValueError, match="return_attention asks for the site 'pattern'"):
+            decode.generate(pair.ours, **inputs, max_new_tokens=6, return_attention=True)
+        return
+    config = {"num_beams": 3, "num_return_sequences": 2, "max_new_tokens": 6, "output_attentions": True}
+    asked = None if len(layers) == len(pair.ours.site_shapes) else layers
+    out = decode.generate(pair.ours, **inputs, generation_config=config, return_attention=asked)
+    fields = {"pattern": "attention"} | ({"cross_pattern": "cross_attention"} if pair.ours.is_encoder_decoder else {})
+    assert out.attention.shape[-1] == (1 if pair.ours.is_encoder_decoder else 7) + 5
+    for b, (prompt, results) in enumerate(zip(PROMPTS, out.tolist(), strict=True)):
+        for n, tokens in enumerate(results):
+            expected = values_alone(pair, prompt, tokens[:-1])
+            for site, field in fields.items():
+                ours = np.asarray(getattr(out, field))[b, n]
+                assert not ours[len(tokens) :].any()
+                for at, layer in enumerate(layers):
+                    assert_same_value(ours[: len(tokens), at], expected[site][layer][-len(tokens) :], site)
+    scored = decode.score(pair.ours, **inputs, targets=out.tokens, target_mask=out.mask, return_attention=layers)
+    for field in fields.values():
+        np.testing.assert_allclose(getattr(scored, field), getattr(out, field), **CLOSE)
+
+
+@torch.no_grad()
+def test_a_state_can_be_the_next_input():
+    pair, prompt = oracle.tiny("llama"), PROMPTS[0]
+    vectors = pair.theirs.get_input_embeddings()(torch.tensor([prompt]))
+    prefix, state = decode.prefill(pair.ours, prompt[:-1]), vectors[:, -1:].numpy()
+    for _ in range(3):
+        given = {"embeddings": state, "prefix": prefix}
+        seen, prefix = (
+            decode.activations(pair.ours, sites=["block", "pattern"], **given),
+            decode.prefill(pair.ours, **given),
+        )
+        state = seen["block"][:, :, -1]
+        expected = hooks.values_alone(pair.theirs, {"block": [1], "pattern": [0, 1]}, inputs_embeds=vectors)
+        np.testing.assert_allclose(seen["pattern"][0, :, 1], expected["pattern"][1][-1:], **CLOSE)
+        vectors = torch.cat([vectors, torch.tensor(expected["block"][1][None, -1:])], dim=1)
+        np.testing.assert_allclose(state, vectors[:, -1:], rtol=1e-4, atol=1e-3)

@@ -47,6 +47,7 @@ def test_a_dict_is_strict_json():
         "text": " a", "score": None, "finished": True, "finish_reason": "stop", "tokens": [0], "token_texts": [" a"],
         "spans": [[0, 2]], "logprobs": [0.0], "token_scores": [-1.0], "total_logprob": 0.0, "perplexity": 1.0,
         "logits": [[0.5, None]], "message": None, "stop_string": None, "prompt_tokens": [],
+        "attention": None, "cross_attention": None,
     }  # fmt: skip
 
 

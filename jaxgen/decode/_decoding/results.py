@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.arguments import numpy_for
 from jaxgen._core.pytree import PyTree
+from jaxgen.decode._request.outputs import KeyCounts
 from jaxgen.decode._request.prefix import Prefix
 
 
@@ -32,6 +33,9 @@ class Generation(PyTree):
         logits: With `return_logits`, the distribution at each position along the result's own path.
         hidden: With `return_hidden`, the float32 states from which each token was predicted, along that path.
         prefix: With `return_prefix`, a row for each result: row `b * N + n` is prompt b followed by its result n.
+        attention: With `return_attention`, the weights from which each token was predicted, along that path. Key j is
+            the row's j-th real token: those of its prefix and its prompt, and then the result's own.
+        cross_attention: For an encoder-decoder, the same for its attention to the source.
     """
 
     tokens: Int[Array, "batch n steps"]
@@ -48,6 +52,8 @@ class Generation(PyTree):
     logits: Float[Array, "batch n steps vocab"] | None = None
     prefix: Prefix | None = None
     hidden: Float[Array, "batch n steps layers width"] | None = None
+    attention: Float[Array, "batch n steps blocks heads keys"] | None = None
+    cross_attention: Float[Array, "batch n steps blocks cross_heads source"] | None = None
 
     def tolist(self) -> list[list[list[int]]]:
         """The real tokens, as `[batch][n][length]` lists."""
@@ -71,6 +77,8 @@ class StepInfo(PyTree):
     top_tokens: Int[Array, "batch n k"] | None = None
     top_logprobs: Float[Array, "batch n k"] | None = None
     hidden: Float[Array, "batch n layers width"] | None = None
+    attention: Float[Array, "batch n blocks heads keys"] | None = None
+    cross_attention: Float[Array, "batch n blocks cross_heads source"] | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -92,6 +100,8 @@ class Step:
         top_tokens: With `top_logprobs=k`, the model's k likeliest tokens at this position.
         top_logprobs: Their log-probabilities, before any transform.
         hidden: With `return_hidden`, the states from which this token was predicted.
+        attention: With `return_attention`, the weights from which it was predicted.
+        cross_attention: For an encoder-decoder, those of its attention to the source.
     """
 
     index: int
@@ -108,6 +118,10 @@ class Step:
     top_tokens: Int[np.ndarray, "batch n k"] | None = dataclasses.field(default=None, init=False)
     top_logprobs: Float[np.ndarray, "batch n k"] | None = dataclasses.field(default=None, init=False)
     hidden: Float[np.ndarray, "batch n layers width"] | None = dataclasses.field(default=None, init=False)
+    attention: Float[np.ndarray, "batch n blocks heads keys"] | None = dataclasses.field(default=None, init=False)
+    cross_attention: Float[np.ndarray, "batch n blocks cross_heads source"] | None = dataclasses.field(
+        default=None, init=False
+    )
 
     @classmethod
     def _of(cls, **fields: Any) -> "Step":
@@ -122,6 +136,11 @@ Result = TypeVar("Result", bound=Any)
 
 def perplexity(total_logprob: Array, count: Array) -> Array:
     return jnp.exp(-total_logprob / jnp.maximum(count, 1))
+
+
+def with_key_counts(result: Result, counts: KeyCounts) -> Result:
+    """Cuts off the keys that attention weights were padded with."""
+    return result.replace(**{name: getattr(result, name)[..., :count] for name, count in counts}) if counts else result
 
 
 def resized(result: Result, batch: int, steps: int, pad_token_id: Any = 0) -> Result:

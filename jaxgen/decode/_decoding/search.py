@@ -101,13 +101,13 @@ def token_after(search: Search, steps: Int[Array, " batch"]) -> tuple[Int[Array,
 @by_row
 def choose(plan: Plan, search: Search, seen: Prediction, active: Bool[Array, " batch"]) -> Search:
     """Transforms the logits and lets the strategy pick, for the active prompts."""
-    endings, strategy = endings_of(plan, search.prompts).replace(states=seen.states), plan.strategy
+    endings, strategy = endings_of(plan, search.prompts).replace(states=seen.states.hidden), plan.strategy
     raw = _without_overflow(seen.logits)
     normalizer = log_normalizer(raw)
     logits = raw - normalizer if strategy.sums_logits else raw
     if seen.negative is not None and plan.guidance_scale is not None:
         logits = guided(raw - normalizer, _without_overflow(seen.negative), plan.guidance_scale)
-    context = endings.context(search.live).replace(state=search.transform_state, _layers=seen.states)
+    context = endings.context(search.live).replace(state=search.transform_state, _layers=seen.states.hidden)
     processed = apply(plan.transform, logits, context)
     frontier = Frontier(search.live, usable(processed, search.live.running), raw, normalizer[..., 0], endings)
     strategy_state, live = strategy.step(search.strategy_state, frontier)

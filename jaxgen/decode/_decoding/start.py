@@ -47,6 +47,7 @@ def start(model: Model, plan: Plan, request: Request, *, layout: Layout) -> Stat
     """Prefills the prompts, and makes room for the hypotheses."""
     if request.is_traced:
         model, plan, request = jax.lax.stop_gradient((model, plan, request))
+    plan = plan.with_keys(request.key_counts)
     strategy, shapes, stage = plan.strategy, layout.cache, layout.stages[0]
     prompts, in_prefix = padded_prompts(model, request.inputs, shapes)
     xp, fed = numpy_for(in_prefix), fed_after_prefill(prompts.lengths, in_prefix)
@@ -84,7 +85,7 @@ def start(model: Model, plan: Plan, request: Request, *, layout: Layout) -> Stat
     own_slots = stage.cache_slots if is_forked else stage.search_slots + guess_count(plan.draft)
     draft_cache = completed(prefill_draft(plan, request.inputs, prompts, draft_shapes, own_slots))
     memory = Memory(cache, draft_cache, Rows(shapes.rows, spread))
-    return State(plan, progress, memory, kept, request.inputs.batch, request.steps)
+    return State(plan, progress, memory, kept, request.inputs.batch, request.steps, request.key_counts)
 
 
 start_traced = Program(start)

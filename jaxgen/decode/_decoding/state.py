@@ -9,11 +9,12 @@ from jaxgen._core.pytree import PyTree, static
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.guidance import unpaired
-from jaxgen.decode._decoding.results import Generation, resized
+from jaxgen.decode._decoding.results import Generation, resized, with_key_counts
 from jaxgen.decode._decoding.step import Memory, Progress, fed_for
 from jaxgen.decode._decoding.views import finish, shown_search
 from jaxgen.decode._prefilling.feed import take_rows
 from jaxgen.decode._prefilling.prefill import caught_up, on_device
+from jaxgen.decode._request.outputs import KeyCounts
 from jaxgen.decode._request.plan import Plan
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.tokens import appended
@@ -29,6 +30,7 @@ class State(PyTree):
     _prompts: Prefix | None
     _batch: int = static()
     _steps: int = static()
+    _key_counts: KeyCounts = static()
 
     @property
     def done(self) -> Bool[Array, ""]:
@@ -40,7 +42,7 @@ def finalize(state: State) -> Generation:
     """Returns the results so far. Hypotheses that are still running end with `LENGTH`."""
     progress = state._progress.replace(search=state._progress.search.without_rules)
     results = resized(finish(state._plan.for_results, progress), state._batch, state._steps, state._plan.pad_token_id)
-    return results.replace(prefix=_prefix_of(state, results))
+    return with_key_counts(results, state._key_counts).replace(prefix=_prefix_of(state, results))
 
 
 def results_of(model: Model, state: State) -> Generation:

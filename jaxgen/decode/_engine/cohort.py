@@ -62,7 +62,7 @@ def pass_key(job: Job) -> Hashable:
     """What two jobs must agree on to share a pass. Their rules have no other say in it."""
     plan, request = job.rules.plan, job.request
     features = jax.tree.map(lambda leaf: (leaf.shape, leaf.dtype), request.inputs.features)
-    common = plan.layers.returned, plan.layers.watched, repr(features), job if job.is_alone else None
+    common = jax.tree.structure(plan.layers), repr(features), job if job.is_alone else None
     if job.page_size:
         return common
     # Rows have as many slots as the longest, so a very long one is kept apart from the others.

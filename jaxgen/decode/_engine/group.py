@@ -49,7 +49,7 @@ class Sizes(NamedTuple):
 def sizes_of(job: Job) -> Sizes:
     """Wide where the rules allow it, so that most jobs fall into one group."""
     plan, source = job.rules.plan, 0 if job.prompt.source is None else power_of_two(job.prompt.source.shape[1], 32)
-    if plan.recording.return_logits or plan.layers.returned:
+    if plan.recording.return_logits or plan.layers.returns_any:
         return Sizes(power_of_two(job.length, LEAST_SLOTS), source, bucket(job.budget))
     if not job.rules.takes_padding:
         return Sizes(power_of_two(job.length, LEAST_SLOTS), source, power_of_two(job.budget, LEAST_SLOTS))

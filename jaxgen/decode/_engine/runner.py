@@ -15,7 +15,7 @@ from jaxgen._core.buckets import power_of_two
 from jaxgen._core.programs import Program, is_tracing
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import check_prompt_count
-from jaxgen.decode._decoding.results import Generation
+from jaxgen.decode._decoding.results import Generation, with_key_counts
 from jaxgen.decode._engine.admission import Admission, uses_store
 from jaxgen.decode._engine.cohort import Cohort, Wave
 from jaxgen.decode._engine.group import Group, Report, group_key
@@ -114,7 +114,9 @@ class Runner:
         key: Any = request.keys
         if key is not None:
             key = key[0] if key.shape == (1, 2) else np.asarray(_own_key(key))
-        job = Job(rules or Rules(model, plan), request, client or Client(), prompt, ids, key, budget)
+        if rules is None or request.key_counts:
+            rules = Rules(model, plan.with_keys(request.key_counts))
+        job = Job(rules, request, client or Client(), prompt, ids, key, budget)
         self._choose_storage(job)
         if (needed := job.most_tokens(job.forks)) > self._most_tokens:
             raise ValueError(
@@ -236,6 +238,7 @@ class Runner:
         """Pages for a hypothesis that is fed one token at a time and stays in its row; else rows, or a fork."""
         model, plan, request = self.model, job.rules.plan, job.request
         is_plain = model.resizable_cache and plan.draft is None and plan.guidance_scale is None
+        is_plain &= not plan.layers.patterns
         # Prefilled again, a text past the switch would have its start encoded in another way.
         is_plain &= job.length + job.budget <= (model.rope_switch_length or job.length + job.budget)
         is_plain &= not (request.return_prefix and request.capacity is not None)
@@ -356,6 +359,7 @@ class Runner:
                     with self._blaming(lambda job=job: [job]):
                         if job in self._cohort_of:
                             self._release_lanes(job, range(job.width))
+                        result = with_key_counts(result, job.request.key_counts)
                         self._end(job, result.replace(prefix=self._prefix_of(job, result)), None)
 
     def _prefix_of(self, job: Job, result: Generation) -> Prefix | None:

@@ -144,11 +144,15 @@ def _feed_together(model: Model, cache: Cache, tokens: Array, start: Array, end:
 
 
 def _feed_chunk(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, size: int) -> Cache:
+    chunk, mask = chunk_of(tokens, start, end, size)
+    return model.call_compiled(chunk, positions_from(model, start, mask), mask, cache, hidden=False)[1]
+
+
+def chunk_of(tokens: Array, start: Array, end: Array, size: int) -> tuple[Array, Bool[Array, "batch 1 size"]]:
+    """`size` tokens or vectors of each row from `start` on, as a model takes them, and which come before `end`."""
     xp = numpy_for(tokens, start)
     index = xp.minimum(start[:, None] + xp.arange(size), tokens.shape[1] - 1)
-    chunk = xp.take_along_axis(tokens, expand_to(index, tokens.ndim), axis=1)
-    mask = first(end - start, size)[:, None]
-    return model.call_compiled(chunk[:, None], positions_from(model, start, mask), mask, cache, hidden=False)[1]
+    return xp.take_along_axis(tokens, expand_to(index, tokens.ndim), axis=1)[:, None], first(end - start, size)[:, None]
 
 
 def _pass_cost() -> int:

@@ -15,7 +15,7 @@ from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import check_prompt_count
 from jaxgen.config._resolve import Resolved, resolve
 from jaxgen.decode._request.drafts import Draft, PromptLookup
-from jaxgen.decode._request.outputs import Layers, Recording
+from jaxgen.decode._request.outputs import KeyCounts, Layers, Recording
 from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._base import Setup, Transform, as_transform, takes_padding, traceable
 from jaxgen.transforms._context import UNLIMITED, Context
@@ -92,6 +92,10 @@ class Plan(PyTree):
         """The same plan with another `max_new_tokens`, `max_length` or `decoder_start_token_id`."""
         return self.replace(limits=dataclasses.replace(self.limits, **changes))
 
+    def with_keys(self, counts: KeyCounts) -> "Plan":
+        """With room for a request's attention weights, if it returns them."""
+        return self.replace(layers=self.layers.with_keys(counts)) if counts else self
+
     @property
     def for_device(self) -> "Plan":
         """Without the limits, so that new ones compile nothing."""
@@ -141,6 +145,7 @@ def make_plan(
     top_logprobs: object = None,
     return_logits: Any = None,
     return_hidden: object = None,
+    return_attention: object = None,
     generation_config: Any = None,
     **unknown: Any,
 ) -> Plan:
@@ -160,7 +165,8 @@ def make_plan(
         return_logits=return_logits,
     )
     asked = settings.return_hidden if return_hidden is None else return_hidden
-    layers = Layers.of(model, asked, (settings.transform, settings.strategy))
+    attention = settings.return_attention if return_attention is None else return_attention
+    layers = Layers.of(model, asked, attention, (settings.transform, settings.strategy))
     if layers.watched and isinstance(draft, Draft) and draft.draft_model is not None:
         raise ValueError("a DraftModel runs the transforms without the model, so it cannot serve their hidden_layers")
     return Plan(

@@ -26,6 +26,7 @@ from jaxgen.decode._request.inputs import (
     checked_negative,
 )
 from jaxgen.decode._request.keys import checked_keys
+from jaxgen.decode._request.outputs import KeyCounts
 from jaxgen.decode._request.plan import Limits, Plan, make_plan
 from jaxgen.decode._request.shapes import (
     FIRST_STAGE,
@@ -56,6 +57,7 @@ class Request(PyTree):
         capacity: As the caller or the prefix gave it.
         return_prefix: As the caller gave it.
         is_traced: Whether the values are unknown, so that the call is one program.
+        key_counts: The keys of the attention weights that are returned.
     """
 
     inputs: Inputs
@@ -67,6 +69,7 @@ class Request(PyTree):
     capacity: int | None = static()
     return_prefix: bool = static()
     is_traced: bool = static()
+    key_counts: KeyCounts = static()
 
 
 class Stage(NamedTuple):
@@ -138,8 +141,8 @@ def make_request(model: Model, plan: Plan, batch: Batch, *, room: int | None = N
         check_capacity(capacity, least + budgets, what)
     per_position = _BYTES_PER_TOKEN + 2 * plan.recording.bytes_per_position(model.vocab_size)
     require_memory(count * width * steps * per_position, describe(count, width, steps))
-    if size := count * width * steps * plan.layers.bytes_per_position:
-        require_memory(2 * size, f"return_hidden, with {size / 2**30:,.1f} GiB of states to keep and to return,")
+    key_counts = plan.layers.key_counts(inputs, steps - 1)
+    plan.layers.require_room(count * width * steps, key_counts, copies=2)
     if negative is not None and lengths is not None and negative.known_lengths is not None:
         reach = negative.known_lengths + budgets, "the negative prompt and its new tokens"
         check_positions(model, *reach)
@@ -153,7 +156,7 @@ def make_request(model: Model, plan: Plan, batch: Batch, *, room: int | None = N
     most = min(limit for limit in (limits.max_length, model.max_positions, capacity, UNLIMITED) if limit is not None)
     bounds: tuple[Any, Any] = limits.new_tokens(count), np.asarray(most, np.int32)
     inputs = bucketed(inputs) if traced else inputs
-    return Request(inputs, *bounds, keys, negative, steps, capacity, batch.return_prefix, traced)
+    return Request(inputs, *bounds, keys, negative, steps, capacity, batch.return_prefix, traced, key_counts)
 
 
 def _fitted(model: Model, plan: Plan, lengths: np.ndarray, capacity: int | None, room: int | None) -> Limits:
@@ -224,8 +227,8 @@ def choose_layout(model: Model, plan: Plan, request: Request, *, is_stepped: boo
 
 
 def _keeps_much(plan: Plan) -> bool:
-    """Whether each slot of the search holds a whole distribution or hidden states, and not just a few numbers."""
-    return bool(plan.recording.return_logits or plan.layers.returned)
+    """Whether each slot of the search holds a whole distribution or the model's insides, and not just a few numbers."""
+    return bool(plan.recording.return_logits or plan.layers.returns_any)
 
 
 def _search_slots(model: Model, plan: Plan, steps: int, is_traced: bool) -> int:

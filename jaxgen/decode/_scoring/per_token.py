@@ -48,7 +48,7 @@ def per_token(
 
     def transformed(state: Tree, position: tuple[Array, Array, Array, States]) -> tuple[Tree, Array]:
         index, raw, chosen, layers = position
-        before = context(index).replace(state=state, sampled=chosen if sampled else None, _layers=layers)
+        before = context(index).replace(state=state, sampled=chosen if sampled else None, _layers=layers.hidden)
         processed = apply(transform, raw, before)
         return transform.update(chosen, score_of(processed, chosen), context(index + 1).replace(state=state)), processed
 

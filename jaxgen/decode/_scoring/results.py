@@ -23,6 +23,8 @@ class Scores(PyTree):
         kl: With a `reference`, `sum(p * log(p / q))` over the vocabulary, for the model's own distribution p and the
             reference's q. No transform changes it.
         hidden: With `return_hidden`, the float32 states from which each token is predicted.
+        attention: With `return_attention`, the weights from which it is predicted. Key j is the row's j-th real token.
+        cross_attention: For an encoder-decoder, the same for its attention to the source.
     """
 
     logprobs: Float[Array, "*rows steps"]
@@ -38,3 +40,5 @@ class Scores(PyTree):
     reference_logprobs: Float[Array, "*rows steps"] | None = None
     kl: Float[Array, "*rows steps"] | None = None
     hidden: Float[Array, "*rows steps layers width"] | None = None
+    attention: Float[Array, "*rows steps blocks heads keys"] | None = None
+    cross_attention: Float[Array, "*rows steps blocks cross_heads source"] | None = None

@@ -12,12 +12,13 @@ from jaxgen._core.arguments import is_traced, numpy_for
 from jaxgen._core.memory import require_memory
 from jaxgen._core.mesh import replicated
 from jaxgen._core.programs import Program
-from jaxgen._core.pytree import expand_to, where_rows
+from jaxgen._core.pytree import expand_to, pad_rows, where_rows
 from jaxgen._core.types import Tree
 from jaxgen._core.warn import warn
 from jaxgen._protocols.model import Model
-from jaxgen.decode._decoding.results import perplexity, resized
+from jaxgen.decode._decoding.results import perplexity, resized, with_key_counts
 from jaxgen.decode._request.inputs import Batch, Inputs, check_positions, check_rotation, checked_inputs, checked_model
+from jaxgen.decode._request.keys import checked_keys, keys_per_prompt
 from jaxgen.decode._request.plan import Plan, make_plan
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.tokens import IGNORED_LABEL, Tokens
@@ -50,6 +51,8 @@ def score(
     reference: Model | None = None,
     return_hidden: bool | Sequence[int] | None = None,
     sampled: bool = False,
+    return_attention: bool | Sequence[int] | None = None,
+    key: Array | None = None,
 ) -> Scores:
     """Scores given continuations of the prompts. It is traceable and differentiable.
 
@@ -76,6 +79,8 @@ def score(
         return_hidden: Also return hidden states, as for `generate`.
         sampled: The targets were sampled under this transform, so a truncation such as `top_p` keeps them even if
             rounding has moved its cut. Bans and constraints still give `-inf`.
+        return_attention: Also return attention weights, as for `generate`.
+        key: For a transform that uses `Context.key`. With a run's key, candidate n gets the keys of its sample n.
 
     Raises:
         ValueError: An argument has a bad value. Under the caller's `jit`, a row with a bad value scores NaN instead.
@@ -94,7 +99,7 @@ def score(
             raise TypeError(f"{name} must be True or False, got {switch!r}")
     settings = {"transform": transform, "eos_token_id": eos_token_id, "generation_config": generation_config}
     outputs = {"top_logprobs": top_logprobs, "return_logits": return_logits, "return_hidden": return_hidden}
-    plan = make_plan(model, **outputs, **settings).replace(draft=None)
+    plan = make_plan(model, return_attention=return_attention, **outputs, **settings).replace(draft=None)
     if plan.guidance_scale is not None:
         raise ValueError("score does not take guidance_scale: set it to 1, or score a model from models.combine")
     given = Batch(input_ids, attention_mask, prefix, source, decoder_input_ids)
@@ -120,8 +125,11 @@ def score(
     if score_mask is not None:
         name, ids = ("input_ids", input_ids) if targets is None else ("targets", targets)
         wanted = scored.replace(mask=scored.mask & Tokens.parse(name, ids, "score_mask", score_mask, (2, 3)).mask)
-    size = scored.ids.size * (plan.recording.bytes_per_position(model.vocab_size) + plan.layers.bytes_per_position)
-    require_memory(size, f"return_hidden, return_logits or top_logprobs for {scored.ids.size:,} positions")
+    key_counts = plan.layers.key_counts(inputs, scored.ids.shape[-1] - 1)
+    plan, keys = plan.with_keys(key_counts), None if key is None else checked_keys(key, batch, plan.strategy)
+    plan.layers.require_room(scored.ids.size, key_counts, copies=1)
+    size = scored.ids.size * plan.recording.bytes_per_position(model.vocab_size)
+    require_memory(size, f"return_logits or top_logprobs for {scored.ids.size:,} positions")
     ends = tuple(plan.eos_token_ids.tolist())
     plan.transform.check(Setup(model.vocab_size, ends, batch, None if targets is None else lengths))
 
@@ -137,10 +145,11 @@ def score(
         None if reference is None else Reference.of(reference, inputs, candidates, rows),
         candidates.with_rows(rows),
         wanted.padded().with_rows(rows).mask,
+        keys if keys is None or keys.ndim == 1 else pad_rows(keys, rows),
         entropy=entropy,
         sampled=sampled,
     )
-    return resized(scores, batch, scored.ids.shape[-1])
+    return with_key_counts(resized(scores, batch, scored.ids.shape[-1]), key_counts)
 
 
 def _split_first_token(inputs: Inputs) -> tuple[Inputs, Tokens]:
@@ -188,11 +197,14 @@ def _scores(
     reference: Reference | None,
     targets: Tokens,
     wanted: Bool[Array, "*rows slots"],
+    keys: Array | None,
     *,
     entropy: bool,
     sampled: bool,
 ) -> Scores:
     tokens = targets.packed(model.vocab_size)[0]
+    if prompts is not None and keys is not None:
+        prompts = prompts.replace(keys=keys_per_prompt(keys, len(tokens)))
     fields = per_token(model, forced, tokens, prompts, plan, reference, entropy, sampled)
     valid = forced.valid if reference is None else forced.valid & reference.forced.valid
     for name in ("logprobs", "token_scores", "entropy", "reference_logprobs", "kl"):

@@ -15,7 +15,7 @@ from jaxgen import decode
 from jaxgen import transforms as tx
 from jaxgen.models._checkpoints.blueprint import blueprint
 from jaxgen.models._checkpoints.random import random_model
-from jaxgen.models._formats.int8 import Quantized, quantize_rows
+from jaxgen.models._formats.int8 import to_int8
 from jaxgen.models._formats.stored import Stored
 
 VOCAB, NEW_TOKENS = 96, 8
@@ -58,8 +58,8 @@ def _model(name: str, dtype: str = "float32") -> decode.Model:
 
 
 def _int8(name: str) -> decode.Model:
-    def weight(stored: Stored, values: jax.Array) -> jax.Array | Quantized:
-        return Quantized(*quantize_rows(np.asarray(values)), values.dtype) if stored.is_projection else values
+    def weight(stored: Stored, values: jax.Array) -> object:
+        return to_int8(np.asarray(values)).replace(dtype=values.dtype) if stored.is_projection else values
 
     return jax.tree.map(weight, blueprint(_config(name)), _model(name))
 

@@ -41,6 +41,29 @@ _DELTA_NET = {
     # A random head's output can nearly cancel, and with the usual 1e-6 its norm then magnifies rounding a thousandfold.
     "rms_norm_eps": 1e-3,
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 300.0, "factor": 32.0, "original_max_position_embeddings": 8}
+_GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 16}
+_LATENT = {
+    **_LLAMA,
+    **_GROUPED,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 16,
+    "q_lora_rank": 24,
+    "qk_nope_head_dim": 6,
+    "qk_rope_head_dim": 4,
+    "v_head_dim": 10,
+}
+_GEMMA4 = {
+    **_LLAMA,
+    "head_dim": 4,
+    "global_head_dim": 16,
+    "sliding_window": 4,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 64,
+    "final_logit_softcapping": 4.0,
+    "tie_word_embeddings": False,
+}
+_MAMBA = {"mamba_num_heads": 6, "mamba_head_dim": 4, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 8}
 
 TINY = {
     "gpt2": ("gpt2", {"n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 60, "tie_word_embeddings": False}),
@@ -76,6 +99,89 @@ TINY = {
     "mixtral": ("mixtral", {**_LLAMA, "num_local_experts": 4}),
     "qwen3_moe": ("qwen3_moe", {**_LLAMA, **_EXPERTS}),
     "qwen3_5": ("qwen3_5_text", {**_LLAMA, **_DELTA_NET, "head_dim": 16, "full_attention_interval": 2}),
+    "olmo3": (
+        "olmo3",
+        {
+            **_LLAMA,
+            "sliding_window": 4,
+            "layer_types": ["sliding_attention", "full_attention"],
+            "rope_parameters": {"full_attention": _YARN},
+        },
+    ),
+    "granite": (
+        "granite",
+        {
+            **_LLAMA,
+            "embedding_multiplier": 3.0,
+            "attention_multiplier": 0.2,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 0.8,
+        },
+    ),
+    "ministral3": ("ministral3", {**_LLAMA, "head_dim": 8, "rope_parameters": {**_YARN, "llama_4_scaling_beta": 0.3}}),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            **_LLAMA,
+            "head_dim": 8,
+            "sliding_window": 4,
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 1.5,
+        },
+    ),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        {
+            **_LLAMA,
+            **_DELTA_NET,
+            **_EXPERTS,
+            "head_dim": 16,
+            "full_attention_interval": 2,
+            "shared_expert_intermediate_size": 24,
+        },
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        {**_LATENT, "first_k_dense_replace": 1, "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.7}},
+    ),
+    "glm4_moe_lite": ("glm4_moe_lite", {**_LATENT, "q_lora_rank": None, "n_group": 1, "topk_group": 1}),
+    "gemma4": (
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "num_hidden_layers": 4,
+            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+        },
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        {
+            **_GEMMA4,
+            "hidden_size_per_layer_input": 0,
+            "attention_k_eq_v": True,
+            "num_global_key_value_heads": 1,
+            "enable_moe_block": True,
+            "num_experts": 4,
+            "top_k_experts": 2,
+            "moe_intermediate_size": 16,
+        },
+    ),
+    "nemotron_h": (
+        "nemotron_h",
+        {
+            **_LLAMA,
+            **_MAMBA,
+            **_GROUPED,
+            "num_hidden_layers": 4,
+            "hybrid_override_pattern": "M-*E",
+            "head_dim": 8,
+            "moe_shared_expert_intermediate_size": 24,
+            "moe_latent_size": 16,
+        },
+    ),
     "marian": ("marian", {**_BART, "activation_function": "swish", "scale_embedding": True}),
 }
 """Each entry is a `model_type` and what its config sets."""

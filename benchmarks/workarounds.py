@@ -14,7 +14,9 @@ import numpy as np
 
 from benchmarks.features import speedup
 from benchmarks.report import Row
-from jaxgen.models._formats.int8 import Quantized, quantize_rows
+from jaxgen.models._formats import packed, quantized
+from jaxgen.models._formats.int4 import to_int4
+from jaxgen.models._formats.int8 import to_int8
 from jaxgen.models._kernels import matmul
 from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
 
@@ -22,10 +24,10 @@ from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
 def workarounds() -> Iterator[Row]:
     random = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
     weight = random((4096, 1024))
-    bfloat16, int8 = weight.astype("bfloat16"), Quantized(*quantize_rows(weight), np.float32)
+    bfloat16, int8 = weight.astype("bfloat16"), to_int8(weight).replace(dtype=np.float32)
 
     def product(rows: int, weight: Any, **plain: Any) -> float:
-        return _gain(matmul.project, _project_with(**plain), random((rows, 1024)), weight)
+        return _gain(quantized.project, _project_with(**plain), random((rows, 1024)), weight)
 
     def layers(project: Callable[..., jax.Array]) -> Callable[..., jax.Array]:
         return lambda x, weights: functools.reduce(project, weights, x)
@@ -33,12 +35,21 @@ def workarounds() -> Iterator[Row]:
     small = [random((768, 768)) / 28 for _ in range(48)]
     yield Row(
         "One row times small weights, in quarters against whole",
-        _gain(layers(matmul.project), layers(_project_with(_LEAST_THREADED_SIZE=0)), random((1, 768)), small),
+        _gain(layers(quantized.project), layers(_project_with(_LEAST_THREADED_SIZE=0)), random((1, 768)), small),
     )
-    yield Row("8 rows, with the weight on the left against the right", product(8, weight, _float=matmul._plain))
+    yield Row(
+        "8 rows, with the weight on the left against the right", product(8, weight, _few_rows_on_cpu=matmul._plain)
+    )
     yield Row("5 rows, padded to 8 against as they are", product(5, weight, _padded_rows=lambda rows: rows))
-    yield Row("128 rows times bfloat16, in float32 against bfloat16", product(128, bfloat16, _float=_in_own_dtype))
+    yield Row(
+        "128 rows times bfloat16, in float32 against bfloat16", product(128, bfloat16, widened_on_cpu=matmul._plain)
+    )
     yield Row("One row times int8, in integers against floats", product(1, int8, _FEW_NARROW_ROWS=0))
+    row, int4 = random((1, 1024)), to_int4(weight).replace(dtype=np.float32)
+    yield Row(
+        "One row times int4, as it is decoded against after",
+        _gain(quantized.project, packed._decoded_product, row, int4),
+    )
 
     state, token = random((8, 16, 128, 128)), HeadInputs(*(random((8, 16, 1, n)) for n in (128, 128, 128, 1, 1)))
     yield Row("A step of the delta rule against its definition", _gain(delta_rule, _by_definition, state, token))
@@ -58,13 +69,9 @@ def _project_with(**replaced: Any) -> Callable[..., jax.Array]:
 
     def project(x: jax.Array, weight: Any) -> jax.Array:
         with mock.patch.multiple(matmul, **replaced):
-            return matmul.project(x, weight)
+            return quantized.project(x, weight)
 
     return project
-
-
-def _in_own_dtype(x: jax.Array, weight: jax.Array) -> jax.Array:
-    return matmul._plain(x.astype(weight.dtype), weight)
 
 
 def _by_definition(state: jax.Array, token: HeadInputs) -> tuple[jax.Array, jax.Array]:

@@ -11,6 +11,7 @@ T = TypeVar("T")
 
 DATA = "data"
 MODEL = "model"
+EXPERT = "expert"
 
 
 def automatic(mesh: Mesh) -> Mesh:

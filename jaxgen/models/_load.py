@@ -9,12 +9,13 @@ from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
 from jaxgen._core.json import read_json
-from jaxgen._core.mesh import DATA, MODEL, automatic
+from jaxgen._core.mesh import DATA, EXPERT, MODEL, automatic
 from jaxgen._protocols.model import Model
 from jaxgen.models._checkpoints.blueprint import architecture_of, blueprint, text_model
 from jaxgen.models._checkpoints.checkpoint import Checkpoint
 from jaxgen.models._checkpoints.files import Files
 from jaxgen.models._checkpoints.placement import read_weights
+from jaxgen.models._formats import QUANTIZERS
 from jaxgen.models._lora.peft import base_and_adapter, source_of
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -39,9 +40,11 @@ def load_model(
             a PEFT adapter, which names its base.
         dtype: `"float32"`, `"bfloat16"` or `"float16"`, for the weights and the cache, or `"auto"` for the
             checkpoint's own. Sums, norms and log-probabilities are always float32.
-        quantize: `"int8"` stores the projections and the embeddings as 8-bit integers, with a scale per output.
-        mesh: A mesh with a `"data"` axis, a `"model"` axis or both. Heads, feed-forward widths and the vocabulary are
-            sharded over `"model"`, and prompts over `"data"`. Each device reads only its own slice of the checkpoint.
+        quantize: `"int8"` stores the projections and the embeddings as 8-bit integers, with a scale per output, and
+            `"int4"` as 4-bit ones, with a scale for each 32 inputs. What a checkpoint has quantised stays as it is.
+        mesh: A mesh with any of the axes `"data"`, `"model"` and `"expert"`. Heads, feed-forward widths and the
+            vocabulary are sharded over `"model"`, prompts over `"data"`, and routed experts over `"expert"`. Each
+            device reads only its own slice of the checkpoint.
         revision: A branch, tag or commit on the Hub.
         subfolder: The folder inside `name` that holds the checkpoint.
         token: A Hub token, for a gated or private model. By default the one you logged in with; `False` for none.
@@ -59,8 +62,8 @@ def load_model(
         ```
     """
     dtype_name = _checked_dtype(dtype)
-    if quantize not in (None, "int8"):
-        raise ValueError(f"quantize must be 'int8' or None, got {quantize!r}")
+    if quantize not in (None, *QUANTIZERS):
+        raise ValueError(f"quantize must be 'int8', 'int4' or None, got {quantize!r}")
     mesh = None if mesh is None else _checked_mesh(mesh)
     files, factors = base_and_adapter(Files(name, revision, subfolder, token, cache_dir), adapter, token, cache_dir)
     config = text_model(whole := read_json(files.require("config.json")))
@@ -77,7 +80,7 @@ def load_model(
         own = fields.get("dtype") or fields.get("torch_dtype") or checkpoint.dtype
         dtype_name = own if own in _DTYPES else "float32"
     model = jax.tree.unflatten(
-        structure, read_weights(checkpoint, weights, jnp.dtype(dtype_name), bool(quantize), mesh)
+        structure, read_weights(checkpoint, weights, jnp.dtype(dtype_name), QUANTIZERS.get(quantize or ""), mesh)
     )
     return model if factors is None else factors.added_to(model)
 
@@ -85,8 +88,8 @@ def load_model(
 def _checked_mesh(mesh: object) -> Mesh:
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh, got {type(mesh).__name__}")
-    if not set(mesh.axis_names) <= {DATA, MODEL}:
-        raise ValueError(f"the mesh's axes must be {DATA!r}, {MODEL!r} or both, got {mesh.axis_names}")
+    if not set(mesh.axis_names) <= {DATA, MODEL, EXPERT}:
+        raise ValueError(f"the mesh's axes must be {DATA!r}, {MODEL!r} or {EXPERT!r}, got {mesh.axis_names}")
     return automatic(mesh)
 
 

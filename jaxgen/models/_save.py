@@ -3,7 +3,7 @@
 import collections
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +12,11 @@ import numpy as np
 
 from jaxgen._core.json import read_json
 from jaxgen._protocols.model import Model
+from jaxgen.models._architectures.architecture import Architecture
 from jaxgen.models._checkpoints.blueprint import architecture_of, blueprint
 from jaxgen.models._checkpoints.writing import on_host, saving, write_folder
-from jaxgen.models._formats.int8 import Quantized
+from jaxgen.models._formats import saved
+from jaxgen.models._formats.quantized import Fused, Quantized
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.transformer import Transformer
 from jaxgen.models._lora.factors import has_factors
@@ -28,6 +30,7 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
     The folder gets `model.safetensors`, `config.json` and `generation_config.json`. All three are written aside and
     then moved in, so a failed write leaves an earlier checkpoint whole. Other files, such as a tokenizer's, are kept.
     If the weights are sharded over several hosts, every host must call this, and host 0 writes.
+    Quantised weights are written in their own bits, in a layout that only jaxgen reads.
 
     Raises:
         TypeError: The model did not come from `load_model`.
@@ -46,14 +49,12 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
         raise ValueError(
             "this model has LoRA factors: call models.save_adapter to write them, or save models.merge_lora(model)"
         )
-    if isinstance(model.embedding.weight.get_value(), Quantized):
-        raise TypeError(
-            "an int8 model cannot be saved as an ordinary checkpoint; save the float model that it came from"
-        )
     config = json.loads(model.origin.config)
     layout = _layout(model, config)
-    for outdated in ("torch_dtype", "transformers_weights"):
+    for outdated in ("torch_dtype", "transformers_weights", "quantization_config"):
         config.pop(outdated, None)
+    if any(isinstance(weight, Quantized) for _, weight in layout):
+        config["quantization_config"] = {saved.VERSION_KEY: saved.VERSION}
     config["dtype"] = model.embedding.weight.get_value().dtype.name
     configs = {"config.json": config, "generation_config.json": model.generation_config}
 
@@ -69,31 +70,60 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
             collections.deque(whole, maxlen=0)
 
 
-def _layout(model: Transformer, config: dict[str, Any]) -> list[Stored]:
-    """Where each of the model's weights belongs in the checkpoint."""
-    layout = jax.tree.leaves(blueprint(config, optional=model.origin.optional_tensors))
-    if len(weights := jax.tree.leaves(model)) != len(layout):
-        raise ValueError(f"the model has {len(weights)} weights, and its config describes {len(layout)}")
-    for stored, weight in zip(layout, weights, strict=True):
+def _layout(model: Transformer, config: dict[str, Any]) -> list[tuple[Stored, Any]]:
+    """The model's weights, each of one format, and where they belong in the checkpoint."""
+    places = jax.tree.leaves(blueprint(config, optional=model.origin.optional_tensors))
+    if len(weights := jax.tree.leaves(model, lambda node: isinstance(node, Quantized))) != len(places):
+        raise ValueError(f"the model has {len(weights)} weights, and its config describes {len(places)}")
+    layout: list[tuple[Stored, Any]] = []
+    for stored, weight in zip(places, weights, strict=True):
         if weight.shape != stored.shape:
             raise ValueError(f"{', '.join(stored.tensors)} has shape {weight.shape}; the config implies {stored.shape}")
+        layout += (
+            zip(stored.by_tensor(), weight.parts, strict=True) if isinstance(weight, Fused) else [(stored, weight)]
+        )
     return layout
 
 
-def _tensors(layout: list[Stored], weights: Iterable[np.ndarray], config: dict[str, Any]) -> dict[str, np.ndarray]:
+def _unfused(stored: Stored, weight: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+    """The rows of each of the checkpoint's tensors."""
+    for copy, array in zip(stored.unstacked(), [weight] if stored.copies is None else weight, strict=True):
+        tensors = {name: np.empty((copy.rows_of(name), *array.shape[1:]), array.dtype) for name in copy.tensors}
+        for run in copy.runs():
+            tensors[run.name][run.source :][: run.count] = array[run.target :][: run.count]
+        yield from tensors.items()
+
+
+def _tensors(
+    layout: list[tuple[Stored, Any]], arrays: Iterator[np.ndarray], config: dict[str, Any]
+) -> dict[str, np.ndarray]:
     tensors: dict[str, np.ndarray] = {}
-    for stored, weight in zip(layout, weights, strict=True):
-        tensors |= {name: np.empty(shape, weight.dtype) for name, shape in stored.tensors.items()}
-        for copy, array in zip(stored.unstacked(), np.array(weight, copy=None, ndmin=3), strict=True):
-            array = array.reshape(copy.shape)
-            for run in copy.runs():
-                rows = (tensors[run.name].T if copy.transposed else tensors[run.name])[run.source :][: run.count]
-                rows[...] = array[run.target :][: run.count].reshape(rows.shape)
+    for stored, weight in layout:
+        if isinstance(weight, Quantized):
+            for field in weight.array_dtypes:
+                end = f"{saved.NAMES[type(weight)]}.{field}"
+                tensors |= {name.removesuffix("weight") + end: rows for name, rows in _unfused(stored, next(arrays))}
+        else:
+            shapes = stored.tensors
+            for name, rows in _unfused(stored, next(arrays)):
+                tensors[name] = np.ascontiguousarray(rows.T if stored.transposed else rows).reshape(shapes[name])
 
     architecture, complete = architecture_of(config)
-    if not complete["tie_word_embeddings"]:
-        embedding, *copies = architecture.tied(complete)
+    embedding, *copies = architecture.tied(complete)
+    if not complete["tie_word_embeddings"] and embedding in tensors:
         tensors = dict.fromkeys(copies, tensors[embedding]) | tensors
+    return _stacked(tensors, architecture) if architecture.saves_stacked else tensors
+
+
+def _stacked(tensors: dict[str, np.ndarray], architecture: Architecture) -> dict[str, np.ndarray]:
+    """Joins the tensors of each layer's experts, as `StackedExperts` takes them apart."""
+    for owner in {name.partition(".experts.0.")[0] for name in tensors if ".experts.0." in name}:
+        for name in (f"{owner}.experts.{last}" for last in architecture.stacked_experts):
+            held, experts = architecture.stacked_tensors(name), list[np.ndarray]()
+            while held[0].format(len(experts)) in tensors:
+                experts.append(np.concatenate([tensors.pop(each.format(len(experts))) for each in held]))
+            if experts:
+                tensors[name] = np.stack(experts)
     return tensors
 
 

@@ -20,7 +20,7 @@ from jaxgen.decode._engine.passes import paged_pass
 from jaxgen.decode._engine.scheduler import PageTable
 from jaxgen.decode._request.outputs import Layers
 from jaxgen.models._checkpoints.blueprint import blueprint
-from jaxgen.models._formats.int8 import Quantized
+from jaxgen.models._formats.int8 import Int8
 
 LLAMA = CONFIGS[LLAMA_8B]
 EXPERTS, CHOSEN = 32, 4
@@ -84,7 +84,7 @@ def abstract_model(case, layers, sharding_of):
             return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding_of(stored, len(shape)))
 
         if case.int8 and stored.is_projection:
-            return Quantized(array("int8"), array("float32", stored.shape[:-1]), jnp.dtype("bfloat16"))
+            return Int8(array("int8"), array("float32", stored.shape[:-1]), jnp.dtype("bfloat16"))
         return array("bfloat16")
 
     return jax.tree.map(weight, blueprint({**case.config, "num_hidden_layers": layers}))

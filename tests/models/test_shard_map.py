@@ -7,8 +7,8 @@ from support import toys
 
 from jaxgen import decode
 from jaxgen.models._checkpoints.blueprint import blueprint
-from jaxgen.models._formats.int8 import Quantized
-from jaxgen.models._kernels.matmul import project
+from jaxgen.models._formats.int8 import Int8
+from jaxgen.models._formats.quantized import project
 
 
 def logprobs(model, ids):
@@ -34,7 +34,7 @@ def test_every_form_of_the_layers_traces(name, dtype):
     def abstract(weight):
         if dtype == "int8" and weight.is_projection:
             parts = jax.ShapeDtypeStruct(weight.shape, dtype), jax.ShapeDtypeStruct(weight.shape[:-1], "float32")
-            return Quantized(*parts, np.float32)
+            return Int8(*parts, np.float32)
         return jax.ShapeDtypeStruct(weight.shape, "float32" if dtype == "int8" else dtype)
 
     # The vocabulary is large enough to be converted in blocks.
@@ -48,7 +48,7 @@ def test_every_form_of_the_layers_traces(name, dtype):
 def test_a_product_and_its_gradient_trace(dtype, rows):
     weight = jax.ShapeDtypeStruct((2**13, 2**10), dtype)
     if dtype == "int8":
-        weight = Quantized(weight, jax.ShapeDtypeStruct((2**13,), "float32"), np.float32)
+        weight = Int8(weight, jax.ShapeDtypeStruct((2**13,), "float32"), np.float32)
     gradient = by_rows(jax.grad(lambda weight, x: project(x, weight).sum(), 1))
     assert gradient.eval_shape(weight, x := np.ones((2 * rows, 2**10), np.float32)).shape == x.shape
 

@@ -23,6 +23,7 @@ transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 
 BASIC = ("gpt2", "llama", "t5", "mistral", "qwen2", "qwen3", "opt", "bart", "marian")
+LEARNED_BUFFERS = ("e_score_correction_bias", "layer_scalar")
 
 
 def architectures(*quick, among=TINY):
@@ -61,8 +62,11 @@ def randomized(model, seed=0):
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.requires_grad:
-                is_scale = weight.ndim == 1 and name.endswith(".weight")
+                is_scale = weight.ndim == 1 and name.endswith((".weight", "scale"))
                 weight.copy_(torch.randn(weight.shape, generator=generator) * 0.25 + is_scale)
+        for name, buffer in model.named_buffers():
+            if name.endswith(LEARNED_BUFFERS):
+                buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.25 + name.endswith("scalar"))
         if (bias := getattr(model, "final_logits_bias", None)) is not None:
             bias.copy_(torch.randn(bias.shape, generator=generator) * 0.25)
             _keep_from_repeating(model)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
 from jaxgen.models._layers.basic import Embedding
@@ -11,7 +11,12 @@ from jaxgen.models._layers.transformer import Transformer
 Config: TypeAlias = Mapping[str, Any]
 
 HEAD = "lm_head.weight"
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+STACKED_EXPERTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+# Where Gemma 3 and Mistral 3 keep their text model, and what else they hold.
+LLAVA_RENAMES = {r"(model\.)?language_model\.lm_head": "lm_head", r"(model\.)?language_model\.(model\.)?": "model."}
+LLAVA_IGNORED = r"(vision_tower|multi_modal_projector)\..*"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,11 +34,15 @@ class Architecture:
             differ from the embedding's is loaded as an optional tensor.
         optional: Other tensors that a checkpoint may lack.
         ignored: A regular expression for the ends of the names that are not loaded, such as buffers, in our spelling.
+        spare: The starts of the names that a checkpoint of this config may hold, and that are not loaded either.
         renames: Maps a regular expression for another spelling of a name's start to our spelling.
         stacked_experts: Maps the name of a tensor that holds all of a layer's experts, as transformers 5 can save them,
-            to the modules of one expert whose rows it holds, in order.
+            to the modules of one expert whose rows it holds, in order. A name with a dot is a module's tensor other
+            than its weight.
+        saves_stacked: Whether transformers reads this family's experts only from such tensors.
         aliases: Maps another name of a config field to ours. As in transformers, the alias wins.
         refused: Config fields that are not supported, and must be off.
+        varies_by_layer: Whether `build` reads `per_layer_config`, which is otherwise refused.
         opens_multimodal: Whether transformers' text-only class also opens the family's multimodal checkpoints.
     """
 
@@ -44,10 +53,13 @@ class Architecture:
     tied: Callable[[Config], tuple[str, ...]]
     optional: tuple[str, ...] = ()
     ignored: str | None = None
+    spare: Callable[[Config], Iterable[str]] = lambda config: ()
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
     stacked_experts: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
+    saves_stacked: bool = False
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     refused: tuple[str, ...] = ()
+    varies_by_layer: bool = False
     opens_multimodal: bool = False
 
     def descendant(
@@ -61,6 +73,12 @@ class Architecture:
         for pattern, ours in self.renames.items():
             key = re.sub(f"^{pattern}", ours, key)
         return key
+
+    def stacked_tensors(self, name: str) -> list[str]:
+        """For a tensor of stacked experts: those of one expert that it holds, with `{}` for its number. Else none."""
+        owner, _, last = name.rpartition(".")
+        held = self.stacked_experts.get(last, ()) if owner.endswith(".experts") else ()
+        return [f"{owner}.{{}}.{each}{'' if '.' in each else '.weight'}" for each in held]
 
     def ignores(self, key: str) -> bool:
         """Whether a checkpoint's tensor is one that is never loaded."""
@@ -81,12 +99,14 @@ def output_head(
     return Embedding(name, vocab, width) if is_own else None
 
 
-def layer_type(config: Config, index: int, usual: str, allowed: tuple[str, ...] = (FULL, SLIDING)) -> str:
-    """A layer's kind of attention: what the config lists, or else the usual one."""
-    if not (kinds := config["layer_types"]):
+def layer_type(
+    config: Config, index: int, usual: str, allowed: tuple[str, ...] = (FULL, SLIDING), field: str = "layer_types"
+) -> str:
+    """A layer's kind: what the config lists, or else the usual one."""
+    if not (kinds := config[field]):
         return usual
     if len(kinds) != (layers := config["num_hidden_layers"]) or kinds[index] not in allowed:
-        raise ValueError(f"layer_types must be {' or '.join(allowed)} for {layers} layers, got {kinds}")
+        raise ValueError(f"{field} must be {' or '.join(allowed)} for {layers} layers, got {kinds}")
     return kinds[index]
 
 

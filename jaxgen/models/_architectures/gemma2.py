@@ -1,5 +1,7 @@
 """Gemma 2: Llama with norms on each layer's result too, soft caps, and a sliding window in every other layer."""
 
+from typing import Any
+
 from jaxgen.models._architectures import llama
 from jaxgen.models._architectures.architecture import FULL, SLIDING, Config, layer_type
 from jaxgen.models._layers.basic import Norm
@@ -11,15 +13,16 @@ class Gemma2(llama.Llama):
     @classmethod
     def build(cls, config: Config, optional: frozenset[str]) -> Transformer:
         builder = cls({**config, "hidden_act": config["hidden_activation"]})
-        return builder.model(optional, builder.width**0.5, config["final_logit_softcapping"] or None)
+        return builder.model(optional, builder.width**0.5, soft_cap=config["final_logit_softcapping"] or None)
 
-    def block(self, at: str, index: int) -> Block:
+    def block(self, at: str, index: int, **options: Any) -> Block:
         scale = self.config["query_pre_attn_scalar"] ** -0.5
         attention = self.attention(f"{at}.self_attn", index, scale=scale, soft_cap=self.attention_cap())
         return Block(
             (self.norm(f"{at}.input_layernorm"), attention),
             (self.norm(f"{at}.pre_feedforward_layernorm"), self.feed_forward(f"{at}.mlp", index)),
             update_norms=(self.norm(f"{at}.post_attention_layernorm"), self.norm(f"{at}.post_feedforward_layernorm")),
+            **options,
         )
 
     def attention_cap(self) -> float | None:

@@ -1,9 +1,17 @@
 """Gemma 3: Gemma 2 with norms on queries and keys in place of their cap, and one RoPE for each kind of layer."""
 
 from jaxgen.models._architectures import gemma2
-from jaxgen.models._architectures.architecture import FULL, SLIDING, Config, layer_type, text_config
+from jaxgen.models._architectures.architecture import (
+    FULL,
+    LLAVA_IGNORED,
+    LLAVA_RENAMES,
+    SLIDING,
+    Config,
+    layer_type,
+    text_config,
+)
 from jaxgen.models._layers.basic import Norm
-from jaxgen.models._layers.rotary import Rotary, rotary_of
+from jaxgen.models._layers.rotary import Rotary, rotary_of_kind
 
 
 class Gemma3(gemma2.Gemma2):
@@ -17,13 +25,9 @@ class Gemma3(gemma2.Gemma2):
         return layer_type(self.config, index, SLIDING if (index + 1) % self.config["sliding_window_pattern"] else FULL)
 
     def rotary(self, index: int) -> Rotary:
-        config, kind = self.config, self.kind(index)
-        if config["rope_parameters"].keys() - {FULL, SLIDING}:
-            raise ValueError(f"rope_parameters in config.json must have one entry for {FULL} and one for {SLIDING}")
-        older = config["rope_scaling"] if kind == FULL else {}
-        theta = config["rope_theta" if kind == FULL else "rope_local_base_freq"]
-        rope = {"rope_theta": theta, **(config["rope_parameters"].get(kind) or {}), **older}
-        return rotary_of({**config, "rope_scaling": rope}, self.head_size)
+        config = self.config
+        older = {FULL: (config["rope_theta"], config["rope_scaling"]), SLIDING: (config["rope_local_base_freq"], {})}
+        return rotary_of_kind(config, self.head_size, self.kind(index), older)
 
 
 def from_multimodal(config: Config) -> Config:
@@ -47,6 +51,6 @@ ARCHITECTURE = gemma2.ARCHITECTURE.descendant(
         "vocab_size": 262208,
     },
     sizes=(),
-    renames={r"(model\.)?language_model\.lm_head": "lm_head", r"(model\.)?language_model\.(model\.)?": "model."},
-    ignored=r"(vision_tower|multi_modal_projector)\..*",
+    renames=LLAVA_RENAMES,
+    ignored=LLAVA_IGNORED,
 )

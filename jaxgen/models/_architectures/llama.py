@@ -29,21 +29,24 @@ class Llama:
     def build(cls, config: Config, optional: frozenset[str]) -> Transformer:
         return cls(config).model(optional)
 
-    def model(self, optional: frozenset[str], input_scale: float = 1.0, soft_cap: float | None = None) -> Transformer:
+    def model(self, optional: frozenset[str], input_scale: float = 1.0, **options: Any) -> Transformer:
+        """The options are those of `Transformer`."""
         vocab, layers = self.config["vocab_size"], range(self.config["num_hidden_layers"])
         blocks = [self.block(f"model.layers.{index}", index) for index in layers]
         return Transformer(
             Embedding("model.embed_tokens", vocab, self.width),
             Stack(blocks, input_scale=input_scale, output_norm=self.norm("model.norm")),
             head=output_head(self.config, optional, vocab, self.width),
-            soft_cap=soft_cap,
             trained_positions=self.config["max_position_embeddings"],
+            **options,
         )
 
-    def block(self, at: str, index: int) -> Block:
+    def block(self, at: str, index: int, **options: Any) -> Block:
+        """The options are those of `Block`."""
         return Block(
             (self.norm(f"{at}.input_layernorm"), self.mixer(at, index)),
             (self.norm(f"{at}.post_attention_layernorm"), self.feed_forward(f"{at}.mlp", index)),
+            **options,
         )
 
     def mixer(self, at: str, index: int) -> Mixer:

@@ -3,14 +3,15 @@
 from jaxgen.models._architectures import llama
 from jaxgen.models._layers.basic import Embedding
 from jaxgen.models._layers.experts import Experts
+from jaxgen.models._layers.routers import Router
 
 
 class Mixtral(llama.Llama):
     def feed_forward(self, at: str, index: int) -> Experts:
         at = f"model.layers.{index}.block_sparse_moe"
-        router = Embedding(f"{at}.gate", self.config["num_local_experts"], self.width)
+        table = Embedding(f"{at}.gate", self.config["num_local_experts"], self.width)
         expert = self.gated(f"{at}.experts.{{}}", self.config["intermediate_size"], ("w1", "w3", "w2"))
-        return Experts(router, expert, self.config["num_experts_per_tok"], normalize=True)
+        return Experts(Router(table, self.config["num_experts_per_tok"], normalize=True), expert)
 
     def window(self, index: int) -> int | None:
         return self.config["sliding_window"]

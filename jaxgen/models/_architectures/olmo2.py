@@ -1,16 +1,19 @@
 """OLMo 2: Llama with its norms on each layer's result, and on the queries and the keys of all heads together."""
 
+from typing import Any
+
 from jaxgen.models._architectures import llama
 from jaxgen.models._layers.basic import Norm
 from jaxgen.models._layers.block import Block
 
 
 class Olmo2(llama.Llama):
-    def block(self, at: str, index: int) -> Block:
+    def block(self, at: str, index: int, **options: Any) -> Block:
         return Block(
             (None, self.mixer(at, index)),
             (None, self.feed_forward(f"{at}.mlp", index)),
             update_norms=(self.norm(f"{at}.post_attention_layernorm"), self.norm(f"{at}.post_feedforward_layernorm")),
+            **options,
         )
 
     def head_norms(self, at: str) -> tuple[Norm, Norm]:

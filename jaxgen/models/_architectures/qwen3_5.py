@@ -1,7 +1,7 @@
 """Qwen3.5's text model: Qwen3 with gated attention and partial rotation in some layers, and Gated DeltaNet in most."""
 
 from jaxgen.models._architectures import qwen3
-from jaxgen.models._architectures.architecture import FULL, Config, layer_type, text_config
+from jaxgen.models._architectures.architecture import FULL, LINEAR, Config, layer_type, text_config
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.basic import Linear, Norm
 from jaxgen.models._layers.block import Mixer
@@ -9,13 +9,11 @@ from jaxgen.models._layers.convolutions import CausalConvolution
 from jaxgen.models._layers.delta_net import GatedDeltaNet
 from jaxgen.models._layers.rotary import Rotary, rotary_of
 
-_LINEAR = "linear_attention"
-
 
 class Qwen35(qwen3.Qwen3):
     def mixer(self, at: str, index: int) -> Mixer:
-        usual = _LINEAR if (index + 1) % self.config["full_attention_interval"] else FULL
-        if layer_type(self.config, index, usual, (FULL, _LINEAR)) == FULL:
+        usual = LINEAR if (index + 1) % self.config["full_attention_interval"] else FULL
+        if layer_type(self.config, index, usual, (FULL, LINEAR)) == FULL:
             return self.attention(f"{at}.self_attn", index, gated=True)
         return self.delta_net(f"{at}.linear_attn")
 

@@ -1,8 +1,10 @@
 """Qwen3-MoE: Qwen3 with routed experts in some or all of its layers."""
 
 from jaxgen.models._architectures import qwen3
+from jaxgen.models._architectures.architecture import STACKED_EXPERTS
 from jaxgen.models._layers.basic import Embedding, FeedForward
 from jaxgen.models._layers.experts import Experts
+from jaxgen.models._layers.routers import Router
 
 
 class Qwen3Moe(qwen3.Qwen3):
@@ -10,9 +12,9 @@ class Qwen3Moe(qwen3.Qwen3):
         config = self.config
         if index in config["mlp_only_layers"] or (index + 1) % config["decoder_sparse_step"]:
             return super().feed_forward(at, index)
-        router = Embedding(f"{at}.gate", config["num_experts"], self.width)
+        table = Embedding(f"{at}.gate", config["num_experts"], self.width)
         expert = self.gated(f"{at}.experts.{{}}", config["moe_intermediate_size"])
-        return Experts(router, expert, config["num_experts_per_tok"], normalize=config["norm_topk_prob"])
+        return Experts(Router(table, config["num_experts_per_tok"], normalize=config["norm_topk_prob"]), expert)
 
     def window(self, index: int) -> int | None:
         return self.config["sliding_window"] if self.config["use_sliding_window"] else None
@@ -30,6 +32,6 @@ ARCHITECTURE = qwen3.ARCHITECTURE.descendant(
         "num_experts_per_tok": 8,
         "num_key_value_heads": 4,
     },
-    stacked_experts={"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)},
+    stacked_experts=STACKED_EXPERTS,
     aliases={"num_local_experts": "num_experts"},
 )

@@ -31,7 +31,8 @@ def storable(keys: Array, values: Array, dtype: DTypeLike) -> tuple[Array, Array
     such effect, so the key carries the NaN instead.
     """
     finite = jnp.isfinite(values := values.astype(dtype))
-    keys, values = jnp.where(finite, keys, jnp.nan).astype(dtype), jnp.where(finite, values, 0)
+    is_sound = finite if keys.shape == values.shape else finite.all(axis=-1, keepdims=True)
+    keys, values = jnp.where(is_sound, keys, jnp.nan).astype(dtype), jnp.where(finite, values, 0)
     return keys.transpose(0, 3, 1, 2, 4), values.transpose(0, 3, 1, 2, 4)
 
 
@@ -41,8 +42,8 @@ class AttentionCache(Cache):
     A subclass says how many slots it needs, and which slot holds which position.
     """
 
-    _keys: Float[Array, "batch heads n slots size"]
-    _values: Float[Array, "batch heads n slots size"]
+    _keys: Float[Array, "batch heads n slots key"]
+    _values: Float[Array, "batch heads n slots value"]
     _length: Int[Array, " batch"]  # The positions that have been fed.
     _start: Int[Array, " batch"] | None  # The first position that is owned, if it is not 0.
     _of_batch: Segment | None
@@ -51,8 +52,8 @@ class AttentionCache(Cache):
     def attend(
         self,
         queries: Float[Array, "batch n new heads size"],
-        keys: Float[Array, "batch n new kv_heads size"],
-        values: Float[Array, "batch n new kv_heads size"],
+        keys: Float[Array, "batch n new kv_heads key"],
+        values: Float[Array, "batch n new kv_heads value"],
         positions: Int[Array, "batch n new"],
         mask: Bool[Array, "batch n new"],
         *,
@@ -61,7 +62,9 @@ class AttentionCache(Cache):
         bias: Float[Array, "offsets heads"] | None = None,
         soft_cap: float | None = None,
         visit: Visit = NO_VISIT,
-    ) -> tuple[Float[Array, "batch n new heads size"], Self]:
+        sinks: Float[Array, " heads"] | None = None,
+        latent: bool = False,
+    ) -> tuple[Float[Array, "batch n new heads value"], Self]:
         """Stores the new keys and values, and returns causal attention over the past, and the new cache.
 
         Args:
@@ -76,15 +79,19 @@ class AttentionCache(Cache):
                 first row serves all that are further back.
             soft_cap: Scores become `soft_cap * tanh(scores / soft_cap)`, before the bias.
             visit: The block's, in `Model.call_sites`. It is offered the attention weights, as the site `"pattern"`.
+            sinks: One more score for each head, which takes its share of the softmax and has no value.
+            latent: Whether a token's whole key is its value followed by `keys`, as in latent attention. The part that
+                they have in common is then stored once.
         """
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
         end = jnp.where(mask, positions + 1, 0).max(axis=(1, 2))
         cache, owned = self._extended(*storable(keys, values, self._keys.dtype), positions, mask, end)
         cache = on_mesh(mesh_of(queries), cache.replace(_length=jnp.maximum(self._length, end)))
-        pattern = Pattern(True, self._window(window), bias, soft_cap)
+        pattern = Pattern(True, self._window(window), bias, soft_cap, sinks, latent)
         if wanted := visit.keys_wanted("pattern"):
             visit("pattern", weights_by_position(queries, positions, [*self._shared, *owned], pattern, wanted))
-        return attend(queries, positions, [*self._shared, *owned], pattern).astype(queries.dtype), cache
+        mixed = attend(queries, positions, [*self._shared, *owned], pattern)
+        return mixed[..., : values.shape[-1]].astype(queries.dtype), cache
 
     def fork(self, width: int, slots: int, reorders: bool) -> "AttentionCache":
         if self._keys.shape[2] > 1 or self._of_prompt is not None:
@@ -144,11 +151,11 @@ class AttentionCache(Cache):
 
     def _afresh(self, batch: int, width: int, slots: int) -> Self:
         """A cache that owns nothing yet, and goes on from where this one ends."""
-        _, heads, _, _, size = self._keys.shape
-        zeros = jnp.zeros((batch, heads, width, slots, size), self._keys.dtype)
+        shape = batch, self._keys.shape[1], width, slots
+        keys, values = (jnp.zeros((*shape, x.shape[-1]), x.dtype) for x in (self._keys, self._values))
         length = jnp.broadcast_to(self._length, batch)
-        zeros, length = on_mesh(mesh_of(self), (zeros, length))
-        return self.replace(_keys=zeros, _values=zeros, _length=length, _start=length)
+        keys, values, length = on_mesh(mesh_of(self), (keys, values, length))
+        return self.replace(_keys=keys, _values=values, _length=length, _start=length)
 
     def _frozen(self) -> Segment:
         """What the cache owns, for others to share."""
@@ -173,8 +180,8 @@ class AttentionCache(Cache):
 
     def _written(
         self,
-        keys: Float[Array, "batch heads n new size"],
-        values: Float[Array, "batch heads n new size"],
+        keys: Float[Array, "batch heads n new key"],
+        values: Float[Array, "batch heads n new value"],
         slots: Int[Array, "batch n new"],
         mask: Bool[Array, "batch n new"],
     ) -> Self:

@@ -29,10 +29,24 @@ class FullCache(AttentionCache):
     is_pageable: ClassVar[bool] = True
 
     @classmethod
-    def empty(cls, *, batch: int, slots: int, heads: int, head_size: int, dtype: DTypeLike = jnp.float32) -> Self:
-        """A cache for `batch` prompts of up to `slots` tokens. `heads` counts key-value heads."""
-        zeros = jnp.zeros((batch, heads, 1, slots, head_size), dtype)
-        return cls(zeros, zeros, jnp.zeros(batch, jnp.int32), None, None, None)
+    def empty(
+        cls,
+        *,
+        batch: int,
+        slots: int,
+        heads: int,
+        head_size: int,
+        dtype: DTypeLike = jnp.float32,
+        latent_size: int | None = None,
+    ) -> Self:
+        """A cache for `batch` prompts of up to `slots` tokens. `heads` counts key-value heads.
+
+        For `attend(latent=True)`, `latent_size` is the width of the values, and `head_size` that of the keys' rest.
+        """
+        keys, values = (
+            jnp.zeros((batch, heads, 1, slots, size), dtype) for size in (head_size, latent_size or head_size)
+        )
+        return cls(keys, values, jnp.zeros(batch, jnp.int32), None, None, None)
 
     def fork(self, width: int, slots: int, reorders: bool) -> AttentionCache:
         if width == 1 == self._keys.shape[2]:
@@ -94,10 +108,10 @@ class _BeamCache(AttentionCache):
     def _extended(
         self, keys: Array, values: Array, positions: Array, mask: Array, end: Array
     ) -> tuple[Self, list[Segment]]:
-        batch, heads, width, _, size = keys.shape
+        batch, heads, width, _, _ = keys.shape
         slots = (positions - self._first[:, None, None]) * width + jnp.arange(width)[:, None]
         ancestors = self._ancestors | (mask[..., None] & (slots[..., None] == jnp.arange(self._slots))).any(axis=2)
-        keys, values = (x.reshape(batch, heads, 1, -1, size) for x in (keys, values))
+        keys, values = (x.reshape(batch, heads, 1, -1, x.shape[-1]) for x in (keys, values))
         cache = self._written(keys, values, slots.reshape(batch, 1, -1), mask.reshape(batch, 1, -1))
         held = self._first[:, None] + jnp.arange(self._slots) // width
         filled = jnp.clip((end - self._first) * width, 0, self._slots)
@@ -107,8 +121,8 @@ class _BeamCache(AttentionCache):
 class PagedCache(Cache):
     """A `FullCache` in pages, for the engine. A page holds a stretch of one row. A pass feeds each row one token."""
 
-    _keys: Float[Array, "pages heads 1 slots size"]
-    _values: Float[Array, "pages heads 1 slots size"]
+    _keys: Float[Array, "pages heads 1 slots key"]
+    _values: Float[Array, "pages heads 1 slots value"]
     _table: Int[Array, "2 pages"] | None = None
 
     def with_table(self, table: Int[Array, "2 pages"] | None) -> Self:
@@ -126,15 +140,15 @@ class PagedCache(Cache):
 
     def to_row(self, length: Int[Array, " 1"]) -> FullCache:
         """The pages in turn, as the cache of one row that holds `length` tokens."""
-        _, heads, _, _, size = self._keys.shape
-        keys, values = (jnp.moveaxis(x, 0, 2).reshape(1, heads, 1, -1, size) for x in (self._keys, self._values))
+        shape = 1, self._keys.shape[1], 1, -1
+        keys, values = (jnp.moveaxis(x, 0, 2).reshape(*shape, x.shape[-1]) for x in (self._keys, self._values))
         return on_mesh(mesh_of(self), FullCache(keys, values, length, None, None, None))
 
     def attend(
         self,
         queries: Float[Array, "batch 1 1 heads size"],
-        keys: Float[Array, "batch 1 1 kv_heads size"],
-        values: Float[Array, "batch 1 1 kv_heads size"],
+        keys: Float[Array, "batch 1 1 kv_heads key"],
+        values: Float[Array, "batch 1 1 kv_heads value"],
         positions: Int[Array, "batch 1 1"],
         mask: Bool[Array, "batch 1 1"],
         *,
@@ -143,7 +157,9 @@ class PagedCache(Cache):
         bias: Float[Array, "offsets heads"] | None = None,
         soft_cap: float | None = None,
         visit: Visit = NO_VISIT,
-    ) -> tuple[Float[Array, "batch 1 1 heads size"], Self]:
+        sinks: Float[Array, " heads"] | None = None,
+        latent: bool = False,
+    ) -> tuple[Float[Array, "batch 1 1 heads value"], Self]:
         """As `FullCache.attend`. A request for attention patterns is never put in pages."""
         assert self._table is not None and not visit.keys_wanted("pattern")
         (owners, starts), (pages, heads, _, slots, _) = self._table, self._keys.shape
@@ -160,5 +176,6 @@ class PagedCache(Cache):
         keys, values = on_mesh(mesh_of(queries), (keys, values))
         segment = Segment(keys, values, starts[:, None] + jnp.arange(slots), jnp.ones((1, 1, slots), bool))
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
-        mixed = attend_to_pages(queries, positions, segment, owners, Pattern(True, window, bias, soft_cap))
+        pattern = Pattern(True, window, bias, soft_cap, sinks, latent)
+        mixed = attend_to_pages(queries, positions, segment, owners, pattern)[..., : values.shape[-1]]
         return mixed.astype(queries.dtype), self.replace(_keys=keys, _values=values)

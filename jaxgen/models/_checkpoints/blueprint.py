@@ -9,10 +9,25 @@ from jaxgen._core.arguments import token_ids
 from jaxgen.config._fields import SUPPORTED
 from jaxgen.models._architectures import ARCHITECTURES, MULTIMODAL
 from jaxgen.models._architectures.architecture import Architecture, Config
+from jaxgen.models._formats import reader_of
 from jaxgen.models._layers.transformer import Origin, Transformer
 
-_NULL_IS_A_VALUE = ("attn_logit_softcapping", "final_logit_softcapping", "num_key_value_heads", "sliding_window")
-_MAY_BE_ZERO = ("max_window_layers",)
+_NULL_IS_A_VALUE = (
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "norm_topk_prob",
+    "num_key_value_heads",
+    "q_lora_rank",
+    "rope_interleave",
+    "sliding_window",
+)
+_MAY_BE_ZERO = (
+    "first_k_dense_replace",
+    "hidden_size_per_layer_input",
+    "max_window_layers",
+    "num_kv_shared_layers",
+    "num_nextn_predict_layers",
+)
 
 
 def text_model(config: Config) -> Config:
@@ -26,8 +41,7 @@ def architecture_of(config: Config) -> tuple[Architecture, Config]:
         raise ValueError(
             f"the architecture {kind!r} is not supported; these are: {', '.join(sorted({*ARCHITECTURES, *MULTIMODAL}))}"
         )
-    if config.get("quantization_config"):
-        raise ValueError("checkpoints with a quantization_config are not supported; load the float checkpoint")
+    reader_of(config)  # Raises for a format that cannot be read.
     return ARCHITECTURES[kind], _complete(config, ARCHITECTURES[kind])
 
 
@@ -73,10 +87,11 @@ def _complete(config: Config, architecture: Architecture) -> Config:
     """Fills in the defaults, and checks that each field has its default's type. With no default, that is an int."""
     if config.get("is_causal") not in (None, True):
         raise ValueError("is_causal=false in config.json is not supported: a decoder must not see later tokens")
-    for name in ("per_layer_config", *architecture.refused):
+    for name in architecture.refused + ("per_layer_config",) * (not architecture.varies_by_layer):
         if config.get(name):
             raise ValueError(f"{name}={config[name]!r} in config.json is not supported")
-    config = {**config, **{ours: config[alias] for alias, ours in architecture.aliases.items() if config.get(alias)}}
+    aliases = {alias: ours for alias, ours in architecture.aliases.items() if config.get(alias) is not None}
+    config = {**config, **{ours: config[alias] for alias, ours in aliases.items()}}
     if missing := [name for name in architecture.sizes if config.get(name) is None]:
         raise ValueError(f"config.json lacks {', '.join(missing)}, which a {config['model_type']} model needs")
     fields = {**architecture.defaults, **config}

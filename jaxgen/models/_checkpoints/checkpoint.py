@@ -1,13 +1,17 @@
 """Matches the tensors of a checkpoint to the weights of a blueprint, and reads them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
+import jax
 import numpy as np
 
 from jaxgen._core.warn import warn
 from jaxgen.models._architectures.architecture import Architecture, Config
 from jaxgen.models._checkpoints.tensor_files import SafetensorsFile, StackedExperts, TorchFile, open_tensors
+from jaxgen.models._formats import reader_of
+from jaxgen.models._formats.module import Module
 from jaxgen.models._formats.stored import Stored
 
 _NUMBERS_PER_READ = 2**19
@@ -21,45 +25,49 @@ class Checkpoint:
     """
 
     def __init__(self, files: dict[Path, list[str] | None], architecture: Architecture, config: Config) -> None:
-        self._architecture = architecture
+        self._architecture, self._spare = architecture, tuple(architecture.spare(config))
         self._files: dict[str, SafetensorsFile | TorchFile | StackedExperts] = {}
         for path, names in files.items():
             file = open_tensors(path)
             for name in file.shapes if names is None else names:
                 if name not in file.shapes:
                     raise ValueError(f"the index places the tensor {name} in {path}, which does not hold it")
-                owner, _, last = name.rpartition(".")
-                if owner.endswith(".experts") and last in architecture.stacked_experts:
-                    experts = StackedExperts(file, name, architecture.stacked_experts[last])
+                if held := architecture.stacked_tensors(name):
+                    experts = StackedExperts(file, name, held)
                     self._files |= dict.fromkeys(experts.shapes, experts)
                 else:
                     self._files[name] = file
         self._spellings = {architecture.renamed(key): key for key in self._files}
+        self._reader = reader_of(config)
+        self._layouts: dict[str, Hashable] = {}  # For each quantised weight: its format and its arrays' widths.
 
         embedding, *copies, head = self._tied = architecture.tied(config)
         # Tied tensors are stored once, under any of their names.
         stand_ins = [name for name in self._tied if self._key(name) and (name != head or config["tie_word_embeddings"])]
         self._embedding = stand_ins[0] if stand_ins else embedding
-        differing = [name for name in (*copies, head) if self._key(name) and not self._equal(name, self._embedding)]
+        differing = [name for name in (*copies, head) if self._holds(name) and not self._equal(name, self._embedding)]
         self.optional = frozenset(differing + [name for name in architecture.optional if self._key(name)])
 
     @property
     def dtype(self) -> str:
-        """The embedding's dtype. Call `verify` first."""
-        return self._files[key := self._key(self._embedding)].dtypes[key]
+        """The embedding's dtype, if it is not quantised. Call `verify` first."""
+        return self._files[key].dtypes[key] if (key := self._key(self._embedding)) else "float32"
 
     def verify(self, weights: Iterable[Stored]) -> None:
         """Raises unless the checkpoint holds these weights and no others, but for the heads of other tasks."""
-        expected = {name: shape for weight in weights for name, shape in weight.tensors.items()}
+        copies = [copy for weight in weights for copy in weight.unstacked()]
+        quantised = {name for copy in copies for part in copy.by_tensor() for name in self._examine(part)}
+        expected = {name: shape for copy in copies for name, shape in copy.tensors.items() if name not in self._layouts}
         if missing := [name for name in expected if not self._source(name)]:
             raise ValueError(f"the checkpoint lacks {_some(missing)}")
         for name, shape in expected.items():
             if (found := self._shape(self._source(name))) != shape:
                 raise ValueError(f"the tensor {name} has shape {found}, and config.json implies {shape}")
 
-        names = (*expected, *self._tied)
+        names = (*expected, *quantised, *self._tied)
         known = set(map(self._key, names))
         extra = [key for key in self._files if key not in known and not self._architecture.ignores(key)]
+        extra = [key for key in extra if not self._architecture.renamed(key).startswith(self._spare)]
         # Another task's head is a top-level module of its own. An extra tensor inside ours means a wrong config.
         own = {_module(name) for name in names} | {
             _module(name.removeprefix(self._architecture.prefix)) for name in names
@@ -69,18 +77,54 @@ class Checkpoint:
         if extra:
             warn(f"loading the checkpoint without {_some(extra)}, which generation does not use")
 
-    def blocks(self, weight: Stored, rows: range, columns: range | None = None) -> Iterator[tuple[int, np.ndarray]]:
-        """Reads a slice of a weight, a few megabytes at a time, as `(first row, block)`."""
+    def by_format(self, weight: Stored) -> list[Stored]:
+        """The weight, or a weight for each of its tensors if they are in different formats. Call `verify` first."""
+
+        def is_uniform(weight: Stored) -> bool:
+            return len(set(map(self._layouts.get, weight.tensors))) == 1
+
+        parts = [weight] if is_uniform(weight) else weight.by_tensor()
+        if mixed := [part.parts[0][0] for part in parts if not is_uniform(part)]:
+            raise ValueError(f"the experts {mixed[0]} are in different formats, and those of a layer must be in one")
+        return parts
+
+    def is_quantized(self, weight: Stored) -> bool:
+        return weight.parts[0][0].format(0) in self._layouts
+
+    def blocks(self, weight: Stored, rows: range, columns: range | None = None) -> Iterator[tuple[int, Any]]:
+        """Reads a slice of a weight, a few megabytes at a time, as `(first row, block)`. Quantised rows come whole."""
         step = max(1, _NUMBERS_PER_READ // (weight.columns or 1))
         across = slice(None) if columns is None else slice(columns.start, columns.stop)
         for run in weight.runs():
             key, stop = self._source(run.name), min(run.target + run.count, rows.stop)
             for start in range(max(run.target, rows.start), stop, step):
                 part = slice(start - run.target + run.source, min(start + step, stop) - run.target + run.source)
-                block = self._files[key].read(
-                    key, (across, part) if weight.transposed else (part, across)[: len(weight.shape)]
-                )
-                yield start, block.T if weight.transposed else block
+                if self._reader is not None and run.name in self._layouts:
+                    yield start, self._reader(self._module(weight, run.name), part)
+                elif weight.transposed:
+                    yield start, self._files[key].read(key, (across, part)).T
+                else:
+                    yield start, self._files[key].read(key, (part, across)[: len(weight.shape)])
+
+    def _examine(self, weight: Stored) -> set[str]:
+        """If the weight's one tensor is quantised: checks it, notes its layout, and returns the names that hold it."""
+        if self._reader is None or weight.columns is None:
+            return set()
+        module = self._module(weight, name := weight.parts[0][0])
+        if (first := self._reader(module, slice(0, 1))) is not None:
+            self._layouts[name] = type(first), *(array.shape for array in jax.tree.leaves(first))
+        return module.used
+
+    def _module(self, weight: Stored, tensor: str) -> Module:
+        def find(name: str) -> np.ndarray | None:
+            return self._files[key].mapped(key) if (key := self._key(name)) else None
+
+        return Module(tensor.removesuffix(".weight"), (weight.rows_of(tensor), weight.columns or 1), find)
+
+    def _holds(self, name: str) -> bool:
+        """Whether there is such a weight, as floats or as the tensors of a format."""
+        start = name.removesuffix("weight")
+        return bool(self._key(name) or (self._reader and any(key.startswith(start) for key in self._spellings)))
 
     def _key(self, name: str) -> str:
         """The checkpoint's spelling of a name, or an empty string."""
@@ -95,6 +139,8 @@ class Checkpoint:
     def _equal(self, one: str, other: str) -> bool:
         keys = self._key(one), self._key(other)
         if not all(keys) or (shape := self._shape(keys[0])) != self._shape(keys[1]) or len(shape) != 2:
+            return False
+        if self._reader is not None and len({self._files[key].dtypes[key] for key in keys}) > 1:
             return False
         step = max(1, _NUMBERS_PER_READ // max(1, shape[1]))
         parts = [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]

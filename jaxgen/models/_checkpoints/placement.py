@@ -1,9 +1,11 @@
 """Puts the weights of a checkpoint on their devices, converted or quantised as requested."""
 
 import collections
+import dataclasses
+import functools
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeAlias
 
@@ -12,78 +14,121 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
-from jaxgen._core.mesh import MODEL, spec
+from jaxgen._core.mesh import EXPERT, MODEL, spec
+from jaxgen._core.types import Tree
 from jaxgen.models._checkpoints.checkpoint import Checkpoint
-from jaxgen.models._formats.int8 import Quantized, quantize_rows
+from jaxgen.models._formats import Quantizer
+from jaxgen.models._formats.quantized import Fused, Quantized
 from jaxgen.models._formats.stored import Stored
 
 _ALIGNMENT = 64
 _MOST_THREADS = 4
 
-_Shards: TypeAlias = dict[jax.Device | None, list[np.ndarray]]
-"""Each device's slice of a weight: one array, or int8 values and their scales."""
+_Slice: TypeAlias = tuple[range, ...]
 
 
-def sharding_of(weight: Stored, mesh: Mesh) -> NamedSharding:
-    axis, pieces = weight.split or (0, 0)
-    axis += weight.copies is not None
-    return NamedSharding(mesh, spec(mesh, (pieces,) * (axis + 1), (*(None,) * axis, MODEL) if pieces else ()))
+@dataclasses.dataclass(frozen=True)
+class _Shards:
+    """One array of a weight: the slice that each of this host's devices gets."""
+
+    shape: tuple[int, ...]
+    sharding: NamedSharding | None
+    slices: dict[jax.Device | None, np.ndarray]
+
+    def on_devices(self) -> jax.Array:
+        parts = [jax.device_put(array, device, may_alias=True) for device, array in self.slices.items()]
+        jax.block_until_ready(parts)
+        if self.sharding is None:
+            return parts[0]
+        return jax.make_array_from_single_device_arrays(self.shape, self.sharding, parts)
+
+
+def sharding_of(weight: Stored, mesh: Mesh, shape: tuple[int, ...] | None = None) -> NamedSharding:
+    """That of a weight or, given its shape, of one array of its quantised form."""
+    sizes, is_stacked = list(shape or weight.shape), weight.copies is not None
+    axes: list[str | None] = [EXPERT if is_stacked else None] + [None] * (len(sizes) - 1)
+    if weight.split is not None and (axis := weight.split[0] + is_stacked) < len(sizes):
+        sizes[axis], axes[axis] = math.gcd(sizes[axis], weight.split[1]), MODEL
+    return NamedSharding(mesh, spec(mesh, tuple(sizes), tuple(axes)))
 
 
 def read_weights(
-    checkpoint: Checkpoint, weights: Sequence[Stored], dtype: np.dtype, quantize: bool, mesh: Mesh | None
+    checkpoint: Checkpoint, weights: Sequence[Stored], dtype: np.dtype, quantizer: Quantizer | None, mesh: Mesh | None
 ) -> Iterator[jax.Array | Quantized]:
     """Yields the weights in order. Threads read only a few ahead, so the host never holds a whole model for a GPU."""
+
+    def read(weight: Stored) -> Tree:
+        parts = tuple(_read(checkpoint, part, dtype, quantizer, mesh) for part in checkpoint.by_format(weight))
+        return parts[0] if len(parts) == 1 else Fused(parts, weight.groups, dtype)
+
     threads = min(_MOST_THREADS, os.cpu_count() or 1)
-    ahead: collections.deque[Future[_Shards]] = collections.deque()
+    ahead: collections.deque[Future[Tree]] = collections.deque()
     with ThreadPoolExecutor(threads) as pool:
-        for index, weight in enumerate(weights):
-            for later in weights[index + len(ahead) : index + 2 * threads]:
-                ahead.append(pool.submit(_read, checkpoint, later, dtype, quantize and later.is_projection, mesh))
+        for index in range(len(weights)):
+            ahead.extend(pool.submit(read, later) for later in weights[index + len(ahead) : index + 2 * threads])
             # Transfer in the caller's thread, because `jax.default_device` is thread-local.
-            arrays = _on_devices(ahead.popleft().result(), weight, mesh)
-            yield arrays[0] if len(arrays) == 1 else Quantized(arrays[0], arrays[1], dtype)
+            yield jax.tree.map(_Shards.on_devices, ahead.popleft().result())
 
 
-def _on_devices(shards: _Shards, weight: Stored, mesh: Mesh | None) -> list[jax.Array]:
-    held = jax.block_until_ready([jax.device_put(arrays, device, may_alias=True) for device, arrays in shards.items()])
-    if mesh is None:
-        return held[0]
-
-    def joined(parts: Sequence[jax.Array]) -> jax.Array:
-        rank = parts[0].ndim
-        sharding = NamedSharding(mesh, jax.P(*tuple(sharding_of(weight, mesh).spec)[:rank]))
-        return jax.make_array_from_single_device_arrays(weight.shape[:rank], sharding, list(parts))
-
-    return [joined(parts) for parts in zip(*held, strict=True)]
-
-
-def _read(checkpoint: Checkpoint, weight: Stored, dtype: np.dtype, quantize: bool, mesh: Mesh | None) -> _Shards:
+def _read(
+    checkpoint: Checkpoint, weight: Stored, dtype: np.dtype, quantizer: Quantizer | None, mesh: Mesh | None
+) -> Tree:
     """Reads the shards of this host's devices, each distinct one once. It reads in blocks, to avoid a second copy."""
+    is_quantized = checkpoint.is_quantized(weight)
+    if not is_quantized and (quantizer is None or not weight.is_projection):
+        dtype, fill = np.dtype(np.float32) if weight.is_precise else dtype, functools.partial(_fill, checkpoint)
+        return _sharded(weight, [jax.ShapeDtypeStruct(weight.shape, dtype)], mesh, fill)[0]
 
-    def read(ranges: tuple[range, ...]) -> list[np.ndarray]:
-        shape = tuple(map(len, ranges))
-        arrays = (
-            [_aligned(shape, np.dtype(np.int8)), np.empty(shape[:-1], "f4")] if quantize else [_aligned(shape, dtype)]
-        )
-        fill = _fill_quantized if quantize else _fill
+    def blocks(copy: Stored, rows: range) -> Iterator[tuple[int, Tree]]:
+        # Whole rows, so that a scale does not depend on how the columns are sharded.
+        for start, block in checkpoint.blocks(copy, rows):
+            yield start, block if is_quantized or quantizer is None else quantizer(block)
+
+    def fill_quantized(copy: Stored, slices: Sequence[_Slice], arrays: Sequence[np.ndarray]) -> None:
+        for start, block in blocks(copy, rows := slices[0][0]):
+            for (_, *columns), array, part in zip(slices, arrays, jax.tree.leaves(block), strict=True):
+                array[start - rows.start :][: len(part)] = part[:, *(slice(x.start, x.stop) for x in columns)]
+
+    first, structure = jax.tree.flatten(next(blocks(weight.unstacked()[0], range(1)))[1].replace(dtype=dtype))
+    kinds = [jax.ShapeDtypeStruct((*weight.shape[:-1], *part.shape[1:]), part.dtype) for part in first]
+    return jax.tree.unflatten(structure, _sharded(weight, kinds, mesh, fill_quantized))
+
+
+def _sharded(
+    weight: Stored, kinds: Sequence[jax.ShapeDtypeStruct], mesh: Mesh | None, fill: Callable[..., None]
+) -> list[_Shards]:
+    """Makes the slices of a weight's arrays, and calls `fill` for each expert that they hold a part of."""
+
+    @functools.cache
+    def read(slices: tuple[_Slice, ...]) -> list[np.ndarray]:
+        arrays = [_aligned(tuple(map(len, ranges)), kind.dtype) for ranges, kind in zip(slices, kinds, strict=True)]
         if weight.copies is None:
-            fill(checkpoint, weight, ranges, *arrays)
+            fill(weight, slices, arrays)
         else:
-            for copy, *parts in zip(weight.unstacked(), *arrays, strict=True):
-                fill(checkpoint, copy, ranges[1:], *parts)
+            copies = weight.unstacked()
+            for index, *parts in zip(slices[0][0], *arrays, strict=True):
+                fill(copies[index], [ranges[1:] for ranges in slices], parts)
         return arrays
 
-    whole = tuple(map(range, weight.shape))
-    if mesh is None:
-        return {None: read(whole)}
-    indices = sharding_of(weight, mesh).addressable_devices_indices_map(weight.shape)
-    shards = {device: tuple(a[b] for a, b in zip(whole, index or (), strict=True)) for device, index in indices.items()}
-    slices = {ranges: read(ranges) for ranges in set(shards.values())}
-    return {device: slices[ranges] for device, ranges in shards.items()}
+    shardings = [None if mesh is None else sharding_of(weight, mesh, kind.shape) for kind in kinds]
+    slices = [_slices(kind.shape, sharding) for kind, sharding in zip(kinds, shardings, strict=True)]
+    held = {device: read(tuple(each[device] for each in slices)) for device in slices[0]}
+    return [
+        _Shards(kind.shape, shardings[index], {device: arrays[index] for device, arrays in held.items()})
+        for index, kind in enumerate(kinds)
+    ]
 
 
-def _fill(checkpoint: Checkpoint, weight: Stored, ranges: tuple[range, ...], array: np.ndarray) -> None:
+def _slices(shape: tuple[int, ...], sharding: NamedSharding | None) -> dict[jax.Device | None, _Slice]:
+    whole = tuple(map(range, shape))
+    if sharding is None:
+        return {None: whole}
+    indices = sharding.addressable_devices_indices_map(shape)
+    return {device: tuple(a[b] for a, b in zip(whole, index or (), strict=True)) for device, index in indices.items()}
+
+
+def _fill(checkpoint: Checkpoint, weight: Stored, slices: Sequence[_Slice], arrays: Sequence[np.ndarray]) -> None:
+    (ranges,), (array,) = slices, arrays
     for start, block in checkpoint.blocks(weight, *ranges):
         part = array[start - ranges[0].start :][: len(block)]
         if (block.dtype, part.dtype) == (jnp.bfloat16, np.float32):
@@ -91,17 +136,6 @@ def _fill(checkpoint: Checkpoint, weight: Stored, ranges: tuple[range, ...], arr
             np.left_shift(block.view(np.uint16), 16, out=part.view(np.uint32), dtype=np.uint32)
         else:
             part[...] = block
-
-
-def _fill_quantized(
-    checkpoint: Checkpoint, weight: Stored, ranges: tuple[range, ...], values: np.ndarray, scales: np.ndarray
-) -> None:
-    rows, columns = ranges
-    # Whole rows, so that a scale does not depend on how the columns are sharded.
-    for start, block in checkpoint.blocks(weight, rows):
-        part = slice(start - rows.start, start - rows.start + len(block))
-        integers, scales[part] = quantize_rows(block)
-        values[part] = integers[:, columns.start : columns.stop]
 
 
 def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:

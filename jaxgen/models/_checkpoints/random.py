@@ -22,6 +22,6 @@ def random_model(
     def draw(weight: Stored) -> jax.Array:
         is_scale = weight.columns is None and weight.parts[0][0].endswith(".weight")
         values = rng.standard_normal(weight.shape, np.float32) * np.float32(scale) + is_scale
-        return jax.device_put(values.astype(jnp.dtype(dtype)))
+        return jax.device_put(values.astype(jnp.dtype("float32" if weight.is_precise else dtype)))
 
     return jax.tree.map(draw, blueprint(config))

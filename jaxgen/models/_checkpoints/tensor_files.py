@@ -3,6 +3,7 @@
 import json
 import math
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -10,6 +11,15 @@ import numpy as np
 import safetensors
 
 _FLOATS = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_CODES = {
+    "U8": "uint8",
+    "I8": "int8",
+    "U32": "uint32",
+    "I32": "int32",
+    "I64": "int64",
+    "F8_E4M3": "float8_e4m3fn",
+    "F8_E8M0": "float8_e8m0fnu",
+}
 
 
 class SafetensorsFile:
@@ -30,10 +40,17 @@ class SafetensorsFile:
         self.dtypes = {name: _FLOATS.get(kind := self._header[name]["dtype"], kind) for name in names}
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        _check_floats(self, name)
+        return self.mapped(name).reshape(_matrix(self.shapes[name]))[index]
+
+    def mapped(self, name: str) -> np.ndarray:
+        """The tensor in its own shape and dtype, of which only the parts that are used get read."""
+        if (dtype := _CODES.get(self.dtypes[name], self.dtypes[name])) not in (*_CODES.values(), *_FLOATS.values()):
+            raise ValueError(f"{name} in {self.path} has the dtype {dtype}, which is not supported")
         # Mapped for each read: pages of a mapping that stays open would count as a second copy of the weights.
-        start, shape = self._start + self._header[name]["data_offsets"][0], _matrix(self.shapes[name])
+        start = self._start + self._header[name]["data_offsets"][0]
         with self.path.open("rb") as file:
-            return np.asarray(np.memmap(file, _float_dtype(self, name), "r", start, shape))[index]
+            return np.asarray(np.memmap(file, jnp.dtype(dtype), "r", start, self.shapes[name]))
 
 
 class TorchFile:
@@ -56,46 +73,52 @@ class TorchFile:
         self.dtypes = {name: str(tensor.dtype).removeprefix("torch.") for name, tensor in content.items()}
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        _float_dtype(self, name)
+        _check_floats(self, name)
         return self._tensors[name].reshape(_matrix(self.shapes[name]))[index].detach().float().numpy()
+
+    def mapped(self, name: str) -> np.ndarray:
+        raise ValueError(f"quantised weights are read only from safetensors, and {name} is in {self.path}")
 
 
 class StackedExperts:
-    """Presents a tensor of shape `[experts, rows, columns]` as one matrix for each module of each expert.
+    """Presents a tensor of shape `[experts, rows, ...]` as the tensors of each expert.
 
     Args:
         file: The file that holds the tensor.
         name: The tensor's name, such as `layers.0.mlp.experts.gate_up_proj`.
-        modules: The modules whose rows follow each other in it, in equal shares.
+        held: The tensors whose rows follow each other in it, in equal shares, with `{}` for the expert's number.
     """
 
-    def __init__(self, file: SafetensorsFile | TorchFile, name: str, modules: tuple[str, ...]) -> None:
-        if len(shape := file.shapes[name]) != 3 or shape[1] % len(modules):
-            raise ValueError(f"the tensor {name} has shape {shape}, which is not that of stacked {', '.join(modules)}")
-        self._file, self._name, rows = file, name, shape[1] // len(modules)
+    def __init__(self, file: SafetensorsFile | TorchFile, name: str, held: Sequence[str]) -> None:
+        if len(shape := file.shapes[name]) < 2 + held[0].endswith(".weight") or shape[1] % len(held):
+            raise ValueError(f"the tensor {name} has shape {shape}, which is not that of stacked experts")
+        self._file, self._name, rows = file, name, shape[1] // len(held)
         self._starts = {
-            f"{name.rpartition('.')[0]}.{expert}.{module}.weight": (expert, index * rows)
+            tensor.replace("{}", str(expert)): (expert, index * rows)
             for expert in range(shape[0])
-            for index, module in enumerate(modules)
+            for index, tensor in enumerate(held)
         }
-        self.shapes: dict[str, tuple[int, ...]] = dict.fromkeys(self._starts, (rows, shape[2]))
+        self.shapes: dict[str, tuple[int, ...]] = dict.fromkeys(self._starts, (rows, *shape[2:]))
         self.dtypes = dict.fromkeys(self._starts, file.dtypes[name])
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        (expert, first), (rows, columns) = self._starts[name], self.shapes[name]
-        start, stop, _ = index[0].indices(rows)
+        (expert, first), (rows, *rest) = self._starts[name], _matrix(self.shapes[name])
+        (start, stop, _), columns = index[0].indices(rows), math.prod(rest)
         flat = slice((first + start) * columns, (first + stop) * columns)
-        return self._file.read(self._name, (slice(expert, expert + 1), flat)).reshape(-1, columns)[:, *index[1:]]
+        return self._file.read(self._name, (slice(expert, expert + 1), flat)).reshape(-1, *rest)[:, *index[1:]]
+
+    def mapped(self, name: str) -> np.ndarray:
+        expert, first = self._starts[name]
+        return self._file.mapped(self._name)[expert, first : first + self.shapes[name][0]]
 
 
 def open_tensors(path: Path) -> SafetensorsFile | TorchFile:
     return TorchFile(path) if path.suffix == ".bin" else SafetensorsFile(path)
 
 
-def _float_dtype(file: SafetensorsFile | TorchFile, name: str) -> np.dtype:
+def _check_floats(file: SafetensorsFile | TorchFile, name: str) -> None:
     if (dtype := file.dtypes[name]) not in _FLOATS.values():
         raise ValueError(f"{name} in {file.path} has the dtype {dtype}; only floats are supported")
-    return jnp.dtype(dtype)
 
 
 def _matrix(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -5,6 +5,7 @@ or makes random weights, and walking it beside a loaded model saves one.
 """
 
 import dataclasses
+import itertools
 from collections.abc import Iterator
 from typing import Self
 
@@ -33,6 +34,7 @@ class Stored:
         is_projection: Whether activations are multiplied by it, which makes it worth quantising.
         kernel: For a convolution, the size of a third axis in the checkpoint, which is part of `columns` here.
         copies: Stacks this many such weights on a new first axis. The `{}` in each name stands for the index.
+        is_precise: Whether it stays float32 in a model of any dtype, since rounding it would do harm.
     """
 
     parts: tuple[tuple[str, int], ...]
@@ -43,10 +45,11 @@ class Stored:
     is_projection: bool = False
     kernel: int | None = None
     copies: int | None = None
+    is_precise: bool = False
 
     @classmethod
-    def tensor(cls, name: str, rows: int, columns: int | None = None) -> Self:
-        return cls(((name, rows),), columns)
+    def tensor(cls, name: str, rows: int, columns: int | None = None, *, is_precise: bool = False) -> Self:
+        return cls(((name, rows),), columns, is_precise=is_precise)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -58,8 +61,10 @@ class Stored:
         """The shape that each tensor must have in the checkpoint."""
         if self.copies is not None:
             return {name: shape for copy in self.unstacked() for name, shape in copy.tensors.items()}
-        rows = {name: sum(count for other, count in self.parts if other == name) for name, _ in self.parts}
-        return {name: self._tensor_shape(count) for name, count in rows.items()}
+        return {name: self._tensor_shape(self.rows_of(name)) for name, _ in self.parts}
+
+    def rows_of(self, tensor: str) -> int:
+        return sum(rows for name, rows in self.parts if name == tensor)
 
     def unstacked(self) -> list[Self]:
         """Each of the copies, or the weight itself if it is not stacked."""
@@ -67,6 +72,11 @@ class Stored:
             return [self]
         numbered = (tuple((name.format(index), rows) for name, rows in self.parts) for index in range(self.copies))
         return [dataclasses.replace(self, parts=parts, copies=None) for parts in numbered]
+
+    def by_tensor(self) -> list[Self]:
+        """A weight for each tensor's parts."""
+        groups = itertools.groupby(self.parts, key=lambda part: part[0])
+        return [dataclasses.replace(self, parts=tuple(parts)) for _, parts in groups]
 
     def runs(self) -> Iterator[Run]:
         target = 0

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxgen._core.buckets import largest_divisor, power_of_two
 from jaxgen._core.mesh import mesh_of
-from jaxgen.models._kernels.segments import Pattern, Segment, grouped, plain, seen, ungrouped, weigh
+from jaxgen.models._kernels.segments import Pattern, Segment, grouped, normalized, plain, seen, ungrouped, weigh
 
 _SCORES_PER_CHUNK = {"cpu": 2**22, "default": 2**27}
 """A CPU is fastest when a chunk's scores stay in its caches; an accelerator needs large products to be busy."""
@@ -97,8 +97,10 @@ def _by_rows(queries: Array, positions: Array, segments: list[Segment], pattern:
     if others:
         parts = jnp.concatenate([parts, jnp.concatenate(weigh(rows, positions, others, pattern), axis=-1)[None]])
     parts = parts.reshape(len(parts), -1, len(unread))  # XLA's kernel for this sum can crash on seven axes.
-    merged = (jnp.exp(parts[..., :1] - parts[..., :1].max(axis=0)) * parts[..., 1:]).sum(axis=0)
-    return ungrouped((merged[..., 1:] / merged[..., :1]).reshape(rows.shape))
+    top = parts[..., :1].max(axis=0)
+    merged = (jnp.exp(parts[..., :1] - top) * parts[..., 1:]).sum(axis=0)
+    top, total, mixed = (x.reshape(*rows.shape[:-1], -1) for x in (top, merged[..., :1], merged[..., 1:]))
+    return ungrouped(normalized(top, total, mixed, pattern))
 
 
 # A loop of unknown length has no reverse derivative.
@@ -140,7 +142,8 @@ def _at_once(queries: Array, positions: Array, segments: list[Segment], pattern:
 def _is_fusable(queries: Array, segments: list[Segment], pattern: Pattern) -> bool:
     """Whether this is a prefill or a scoring pass, in half precision, on one device and of a shape that cuDNN takes."""
     (_, n, new, _, size), keys = queries.shape, segments[0].keys
-    is_plain = n == len(segments) == 1 and pattern.bias is None and pattern.soft_cap is None and mesh_of(keys) is None
+    has_extras = pattern.latent or any(x is not None for x in (pattern.bias, pattern.soft_cap, pattern.sinks))
+    is_plain = n == len(segments) == 1 and not has_extras and mesh_of(keys) is None
     return is_plain and keys.dtype.itemsize == 2 and new % 16 == keys.shape[3] % 2 == size % 8 == 0 and size <= 128
 
 

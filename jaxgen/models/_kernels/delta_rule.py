@@ -4,13 +4,12 @@ For each token, `state *= exp(log_decay)`, then `state += outer(key, rate * (val
 `query @ state`. A token whose `rate` and `log_decay` are 0, as for padding, leaves the state unchanged.
 """
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxgen._core.mesh import varying_like
 from jaxgen._core.pytree import PyTree
+from jaxgen.models._kernels.chunked import decays_between, scan_chunks
 
 _CHUNK = 32
 
@@ -29,17 +28,7 @@ def delta_rule(
     state: Float[Array, "*heads key value"], tokens: HeadInputs
 ) -> tuple[Float[Array, "*heads key value"], Float[Array, "*heads new value"]]:
     """The state after the tokens, and their outputs."""
-    *heads, new, _ = tokens.keys.shape
-    if new == 1:
-        return _step(state, tokens)
-    size = min(new, _CHUNK)
-
-    def in_chunks(x: Array) -> Array:
-        x = jnp.pad(x, [(0, 0)] * len(heads) + [(0, -new % size), (0, 0)])
-        return jnp.moveaxis(x.reshape(*heads, -1, size, x.shape[-1]), -3, 0)
-
-    state, outputs = jax.lax.scan(_chunk, varying_like(state, tokens), jax.tree.map(in_chunks, tokens))
-    return state, jnp.moveaxis(outputs, 0, -3).reshape(*heads, -1, outputs.shape[-1])[..., :new, :]
+    return _step(state, tokens) if tokens.keys.shape[-2] == 1 else scan_chunks(_chunk, state, tokens, _CHUNK)
 
 
 def _step(state: Array, token: HeadInputs) -> tuple[Array, Array]:
@@ -54,8 +43,7 @@ def _step(state: Array, token: HeadInputs) -> tuple[Array, Array]:
 def _chunk(state: Array, tokens: HeadInputs) -> tuple[Array, Array]:
     """Each token's correction depends linearly on those before it, so one triangular system gives them all."""
     total = tokens.log_decays.cumsum(axis=-2)
-    # Masked before the exponential, which would overflow above the diagonal.
-    between = jnp.exp(jnp.where(jnp.tri(total.shape[-2], dtype=bool), total - total.mT, -jnp.inf))
+    between = decays_between(total)
     since_start, until_end = jnp.exp(total), jnp.exp(total[..., -1:, :] - total)
     surprises = tokens.rates * (tokens.values - since_start * (tokens.keys @ state))
     corrections = _unit_lower_inverse(tokens.rates * between * (tokens.keys @ tokens.keys.mT)) @ surprises

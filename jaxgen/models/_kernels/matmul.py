@@ -4,18 +4,20 @@
 has a test in `test_workarounds.py` or `test_narrow_weights.py`, or a row in `benchmarks/workarounds.py`.
 """
 
-import math
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxgen._core.logits import sums
 from jaxgen._core.mesh import mesh_of, rows_for, varying_like
-from jaxgen.models._formats.int8 import Quantized
+from jaxgen._core.pytree import take_rows
+from jaxgen._core.types import Tree
 
+T = TypeVar("T")
 _Product: TypeAlias = Callable[[Array, Array], Array]
 
 _FEW_ROWS = 64
@@ -25,23 +27,19 @@ _WIDENED_AT_ONCE = 2**21
 _LEAST_THREADED_SIZE = 800_000
 
 
-def project(x: Float[Array, "*rows inputs"], weight: Array | Quantized) -> Float[Array, "*rows outputs"]:
-    """`x @ weight.T` for an `[outputs, inputs]` weight, multiplied in its dtype and accumulated in float32."""
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    product = _int8(rows, weight) if isinstance(weight, Quantized) else _float(rows, weight)
-    return product.reshape(*x.shape[:-1], weight.shape[0])
+def float_rows(weight: Array, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
+    return jnp.take(*_kept_narrow(weight, ids), axis=0, mode="clip").astype(jnp.float32)
 
 
-def look_up(weight: Array | Quantized, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
-    """Rows of a weight, in float32."""
-    if not isinstance(weight, Quantized):
-        return jnp.take(*_kept_narrow(weight, ids), axis=0, mode="clip").astype(jnp.float32)
+def decoded_rows(weight: T, decode: Callable[[T], Array], ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
+    """Rows of a quantised weight, whose arrays all have the rows on their first axis."""
 
     def take(ids: Array) -> Array:
-        return weight.values.take(ids, axis=0, mode="clip") * weight.scales.take(ids, mode="clip")[..., None]
+        return decode(take_rows(weight, ids))
 
     # To gather a single row, a TPU copies the whole table. For two it does not.
-    return _doubled(take, ids.ravel()).reshape(*ids.shape, -1) if _is_single(ids.size, weight.values) else take(ids)
+    rows = _doubled(take, ids.ravel()) if _is_single(ids.size, weight) else take(ids.ravel())
+    return rows.reshape(*ids.shape, rows.shape[-1])
 
 
 def _kept_narrow(weight: Array, index: Array) -> tuple[Array, Array]:
@@ -60,21 +58,22 @@ def _plain(x: Array, weight: Array) -> Array:
     return jnp.einsum("mk,nk->mn", x, weight.astype(x.dtype), preferred_element_type=jnp.float32)
 
 
-def _float(x: Array, weight: Array) -> Array:
+def float_product(x: Array, weight: Array) -> Array:
+    """`x @ weight.T`, multiplied in the weight's dtype and accumulated in float32."""
     x = x.astype(weight.dtype)
     if weight.dtype.itemsize < 4 and len(x) > _FEW_NARROW_ROWS:
-        return jax.lax.platform_dependent(x, weight, cpu=_widened_on_cpu, default=_plain)
+        return jax.lax.platform_dependent(x, weight, cpu=widened_on_cpu, default=_plain)
     if len(x) > _FEW_ROWS:
         return _plain(x, weight)
-    return jax.lax.platform_dependent(x, weight, cpu=_few_rows_on_cpu, cuda=_on_gpu, default=_two_rows_or_more)
+    return jax.lax.platform_dependent(x, weight, cpu=_few_rows_on_cpu, cuda=_on_gpu, default=two_rows_or_more)
 
 
-def _two_rows_or_more(x: Array, weight: Array) -> Array:
+def two_rows_or_more(x: Array, weight: Array) -> Array:
     """Doubles a single row. For one row XLA does not use its matrix kernel, and widens the weight in memory."""
     return _doubled(lambda rows: _plain(rows, weight), x) if _is_single(len(x), weight) else _plain(x, weight)
 
 
-def _is_single(rows: int, weight: Array) -> bool:
+def _is_single(rows: int, weight: Tree) -> bool:
     """Whether each device gets at most one row, once the batch is sharded."""
     return rows <= rows_for(mesh_of(weight), 1)
 
@@ -115,7 +114,7 @@ _one_row.defjvp(lambda primals, tangents: jax.jvp(_plain, primals, tangents))
 def _few_rows_on_cpu(x: Array, weight: Array) -> Array:
     rows, barrier = len(x), jax.lax.optimization_barrier
     if weight.dtype != jnp.float32:
-        return _two_rows_or_more(x, weight)
+        return two_rows_or_more(x, weight)
     if rows == 1 and weight.size < _LEAST_THREADED_SIZE and len(weight) % 4 == 0:
         # A small product runs on one core, but a batch of its four quarters is spread over the cores.
         quarters = weight.reshape(4, -1, weight.shape[1])
@@ -131,49 +130,52 @@ def _padded_rows(rows: int) -> int:
     return rows if rows <= 2 else rows + -rows % (8 if rows > 4 else 4)
 
 
-def _int8(x: Array, weight: Quantized) -> Array:
+def int8_product(x: Array, values: Array, scales: Array, dtype: DTypeLike) -> Array:
     def scaled(product: _Product) -> Callable[..., Array]:
         return lambda x, values, scales: product(x, values) * scales
 
     def narrow(product: _Product) -> Callable[..., Array]:
-        return scaled(lambda x, values: product(x.astype(weight.dtype), values))
+        return scaled(lambda x, values: product(x.astype(dtype), values))
 
-    def tied(product: Callable[..., Array]) -> Callable[..., Array]:
-        """Makes the weight seem to depend on x. Otherwise XLA widens every weight once, before the decoding loop."""
-        return lambda x, values, scales: product(*jax.lax.optimization_barrier((x, values)), scales)
+    def widened(x: Array, values: Array, scales: Array) -> Array:
+        return widened_on_cpu(x, (values, scales), lambda part: part[0] * part[1][:, None])
 
-    on_cpu = tied(scaled(_integer_product) if len(x) <= _FEW_NARROW_ROWS else _widened_on_cpu)
-    forms = {"cpu": on_cpu, "cuda": narrow(_on_gpu), "default": tied(narrow(_two_rows_or_more))}
-    return jax.lax.platform_dependent(x, weight.values, weight.scales, **forms)
+    on_cpu = tied(scaled(_integer_product) if len(x) <= _FEW_NARROW_ROWS else widened)
+    forms = {"cpu": on_cpu, "cuda": narrow(_on_gpu), "default": tied(narrow(two_rows_or_more))}
+    return jax.lax.platform_dependent(x, values, scales, **forms)
 
 
-def _widened_on_cpu(x: Array, values: Array, scales: Array | None = None) -> Array:
+def tied(product: Callable[..., Array]) -> Callable[..., Array]:
+    """Makes the weight seem to depend on x. Otherwise XLA widens every weight once, before the decoding loop."""
+    return lambda x, weight, *rest: product(*jax.lax.optimization_barrier((x, weight)), *rest)
+
+
+def widened_on_cpu(x: Array, weight: T, decode: Callable[[T], Array] = jnp.float32) -> Array:
     """Multiplies in float32, whose kernels are the fastest on any CPU.
 
-    It converts a block of the weight at a time, so that the floats are still in the cache when they are read.
+    It decodes a block of the weight's rows at a time, so that the floats are still in the cache when they are read.
     """
     # XLA removes barriers before it orders the operations, and may then widen all the weights first. A `where` whose
     # condition is computed from x, and is always true, makes each conversion wait for its own input.
     # With many float32 rows the condition uses their sum: to read one element, XLA would also store x's own inputs.
     probe = x.sum() if len(x) > _FEW_ROWS and x.dtype == jnp.float32 else x[0, 0]
     always = jnp.minimum(jnp.isnan(probe).astype(jnp.float32), 0) == 0
-    x = x.astype(jnp.float32)
+    x, outputs = x.astype(jnp.float32), len(jax.tree.leaves(weight)[0])
 
-    def widened(part: Array, scales: Array | None) -> Array:
-        floats = part.astype(jnp.float32) if scales is None else part * scales[:, None]
-        return _float(x, jnp.where(always, floats, 0))
+    def widened(part: T) -> Array:
+        return float_product(x, jnp.where(always, decode(part), 0))
 
-    count = values.size // _WIDENED_AT_ONCE
-    if count < 2 or mesh_of(values) is not None:
-        return widened(values, scales)
-    size = -(-len(values) // count)  # The last block overlaps the one before it, so that all have one size.
+    count = outputs * x.shape[1] // _WIDENED_AT_ONCE
+    if count < 2 or mesh_of(weight) is not None:
+        return widened(weight)
+    size = -(-outputs // count)  # The last block overlaps the one before it, so that all have one size.
 
     def block(index: Array, product: Array) -> Array:
-        whole, start = _kept_narrow(values, index * size)
-        part = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(array, start, size), (whole, scales))
-        return jax.lax.dynamic_update_slice_in_dim(product, widened(*part), start, axis=1)
+        start = index * size
+        part = jax.tree.map(lambda array: jax.lax.dynamic_slice_in_dim(*_kept_narrow(array, start), size), weight)
+        return jax.lax.dynamic_update_slice_in_dim(product, widened(part), start, axis=1)
 
-    return jax.lax.fori_loop(0, count, block, varying_like(jnp.zeros((len(x), len(values)), jnp.float32), x, values))
+    return jax.lax.fori_loop(0, count, block, varying_like(jnp.zeros((len(x), outputs), jnp.float32), x, weight))
 
 
 @jax.custom_jvp

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxgen.models._kernels.segments import Pattern, Segment, grouped, ungrouped, weigh
+from jaxgen.models._kernels.segments import Pattern, Segment, grouped, normalized, ungrouped, weigh
 
 
 def attend_to_pages(
@@ -31,5 +31,6 @@ def attend_to_pages(
         parts = jnp.where(jnp.isfinite(parts := share * parts), parts, 0)
         return jnp.einsum("rp,phd->rhd", owns.astype(jnp.float32), parts, precision=jax.lax.Precision.HIGHEST)
 
-    merged = by_row(mixed) / jnp.maximum(by_row(total), 1)  # Only a row with no page has a total under 1.
-    return ungrouped(jnp.where(jnp.isposinf(row_top), jnp.nan, merged).reshape(rows.shape))
+    merged = row_top, jnp.maximum(by_row(total), 1), by_row(mixed)  # Only a row with no page has a total under 1.
+    top, total, mixed = (x.reshape(*rows.shape[:-1], -1) for x in merged)
+    return ungrouped(jnp.where(jnp.isposinf(top), jnp.nan, normalized(top, total, mixed, pattern)))

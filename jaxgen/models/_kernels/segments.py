@@ -15,8 +15,8 @@ class Segment(PyTree):
     The first axis has size 1 if the whole batch shares it, and the third if all of a prompt's hypotheses do.
     """
 
-    keys: Float[Array, "#batch heads #n slots size"]
-    values: Float[Array, "#batch heads #n slots size"]
+    keys: Float[Array, "#batch heads #n slots key"]
+    values: Float[Array, "#batch heads #n slots value"]
     positions: Int[Array, "#batch slots"]
     visible: Bool[Array, "#batch #n slots"]
     filled: Int[Array, " #batch"] | None = None  # No query needs the slots from here on, so they may be skipped.
@@ -51,18 +51,31 @@ class Pattern(PyTree):
         window: Keys this far behind the query, or further, are masked.
         bias: One number per head for each offset from query to key, centred on 0 and clipped at the ends.
         soft_cap: Scores become `soft_cap * tanh(scores / soft_cap)`, before the bias.
+        sinks: One more score for each head, which takes its share of the softmax and has no value.
+        latent: Whether a token's value is the start of its key too, so that `keys` holds only the rest. The result is
+            padded with zeros to the width of the queries.
     """
 
     causal: bool = static()
     window: int | None = static(default=None)
     bias: Float[Array, "offsets heads"] | None = None
     soft_cap: float | None = static(default=None)
+    sinks: Float[Array, " heads"] | None = None
+    latent: bool = static(default=False)
 
 
 def plain(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
     """One softmax over every slot of the segments."""
-    _, total, mixed = weigh(grouped(queries, segments[0]), positions, segments, pattern)
-    return ungrouped(mixed / total)
+    top, total, mixed = weigh(grouped(queries, segments[0]), positions, segments, pattern)
+    return ungrouped(normalized(top, total, mixed, pattern))
+
+
+def normalized(top: Array, total: Array, mixed: Array, pattern: Pattern) -> Array:
+    """Finishes the softmax that `weigh` began."""
+    if pattern.sinks is None:
+        return mixed / total
+    sinks = pattern.sinks.astype(jnp.float32).reshape(mixed.shape[1], 1, -1, 1, 1)
+    return mixed / total * jax.nn.sigmoid(top + jnp.log(total) - sinks)
 
 
 def grouped(queries: Array, segment: Segment) -> Float[Array, "batch kv_heads n group new size"]:
@@ -86,6 +99,8 @@ def weigh(queries: Array, positions: Array, segments: list[Segment], pattern: Pa
         _product("bhnqs,bhnsd->bhnqd", part.astype(queries.dtype), segment.values)
         for part, segment in zip(weights, segments, strict=True)
     ]
+    if pattern.latent:
+        mixed = [jnp.pad(part, [(0, 0)] * 5 + [(0, segments[0].keys.shape[-1])]) for part in mixed]
     return top, functools.reduce(jnp.add, totals), functools.reduce(jnp.add, mixed)
 
 
@@ -100,12 +115,16 @@ def weights_by_position(
     weights = jnp.zeros((*rows.shape[:-1], keys))
     for segment in segments:
         held = jnp.broadcast_to(segment.positions, (len(rows), segment.slots))
-        weights = add(weights, held, jnp.exp(_scores(rows, positions, segment, pattern) - top) / total)
-    return ungrouped(weights)
+        weights = add(weights, held, jnp.exp(_scores(rows, positions, segment, pattern) - top))
+    return ungrouped(normalized(top, total, weights, pattern))
 
 
 def _scores(queries: Array, positions: Array, segment: Segment, pattern: Pattern) -> Array:
-    return _masked(_product("bhnqd,bhnsd->bhnqs", queries, segment.keys), positions, segment, pattern)
+    product = functools.partial(_product, "bhnqd,bhnsd->bhnqs")
+    if not pattern.latent:
+        return _masked(product(queries, segment.keys), positions, segment, pattern)
+    start, rest = jnp.split(queries, [segment.values.shape[-1]], axis=-1)
+    return _masked(product(start, segment.values) + product(rest, segment.keys), positions, segment, pattern)
 
 
 def _product(equation: str, rows: Array, other: Array) -> Array:

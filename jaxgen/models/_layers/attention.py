@@ -10,7 +10,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._caches import FullCache, SourceCache, WindowCache
-from jaxgen.models._layers.basic import Linear, Norm
+from jaxgen.models._formats.stored import Stored
+from jaxgen.models._layers.basic import Linear, Norm, parameter
 from jaxgen.models._layers.rotary import Rotary
 
 
@@ -40,6 +41,8 @@ class SelfAttention(nnx.Module):
         head_norms: Of the queries and of the keys, before the rotation: of each head, or of all, by the norm's width.
         soft_cap: The bound on the scores.
         gated: Whether each query head is followed by a gate, whose sigmoid multiplies that head's result.
+        sinks: One more score for each head, which takes its share of the softmax and has no value.
+        query_growth: `(gain, length)`. Queries are multiplied by `1 + gain * log(1 + position // length)`.
     """
 
     def __init__(
@@ -54,12 +57,15 @@ class SelfAttention(nnx.Module):
         head_norms: tuple[Norm, Norm] | None = None,
         soft_cap: float | None = None,
         gated: bool = False,
+        sinks: Stored | None = None,
+        query_growth: tuple[float, int] | None = None,
     ) -> None:
         self.qkv, self.out = qkv, out
         self.query_norm: Any = head_norms and head_norms[0]
         self.key_norm: Any = head_norms and head_norms[1]
         self.head_size, self.scale = head_size, head_size**-0.5 if scale is None else scale
         self.rotary, self.window, self.soft_cap, self.gated = rotary, window, soft_cap, gated
+        self.sinks, self.query_growth = parameter(sinks), query_growth
         qkv.split_outputs(self.kv_heads)
         out.split_inputs()
 
@@ -96,15 +102,16 @@ class SelfAttention(nnx.Module):
         own, lengths = (cache.attention, cache.lengths[..., None]) if isinstance(cache, _WithLengths) else (cache, 0)
         if self.rotary is not None:
             queries, keys = self.rotary(queries, positions, lengths), self.rotary(keys, positions, lengths)
+        if self.query_growth is not None:
+            gain, length = self.query_growth
+            queries *= 1 + gain * jnp.log1p(positions // length)[..., None, None]
+        options: dict[str, Any] = {"scale": self.scale, "bias": bias, "soft_cap": self.soft_cap, "visit": visit}
         if own is None:
             itself = SourceCache.of(keys[:, 0], values[:, 0], mask[:, 0], dtype=self.qkv.dtype)
-            mixed = itself.attend(
-                queries, positions, scale=self.scale, bias=bias, soft_cap=self.soft_cap, visit=visit, site="pattern"
-            )
+            mixed = itself.attend(queries, positions, site="pattern", **options)
         else:
-            mixed, own = own.attend(
-                queries, keys, values, positions, mask, scale=self.scale, bias=bias, soft_cap=self.soft_cap, visit=visit
-            )
+            sinks = None if self.sinks is None else self.sinks.get_value()
+            mixed, own = own.attend(queries, keys, values, positions, mask, sinks=sinks, **options)
         if self.gated:
             mixed *= jax.nn.sigmoid(gates)
         cache = cache.replace(attention=own) if isinstance(cache, _WithLengths) else own

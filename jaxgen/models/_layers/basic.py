@@ -13,8 +13,8 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
+from jaxgen.models._formats.quantized import as_floats, look_up, project
 from jaxgen.models._formats.stored import Stored
-from jaxgen.models._kernels.matmul import look_up, project
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu": functools.partial(jax.nn.gelu, approximate=False),
@@ -22,6 +22,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_new": jax.nn.gelu,
     "gelu_pytorch_tanh": jax.nn.gelu,
     "relu": jax.nn.relu,
+    "relu2": lambda x: jnp.square(jax.nn.relu(x)),
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
 }
@@ -97,6 +98,10 @@ class Linear(nnx.Module):
         y = project(x, self.weight.get_value())
         return y if self.bias is None else y + self._whole_bias()
 
+    def matrix(self) -> Float[Array, "outputs inputs"]:
+        """The weight as floats, for a layer that needs more of it than its product."""
+        return as_floats(self.weight.get_value())
+
     def _whole_bias(self) -> Float[Array, " outputs"]:
         """The fused bias, with zeros for the layers that have none."""
         bias = self.bias.get_value()
@@ -116,8 +121,8 @@ class Linear(nnx.Module):
 class Embedding(nnx.Module):
     """A table of vectors, which can also serve as the output projection."""
 
-    def __init__(self, name: str, rows: int, width: int) -> None:
-        self.weight = parameter(Stored.tensor(f"{name}.weight", rows, width))
+    def __init__(self, name: str, rows: int, width: int, *, is_precise: bool = False) -> None:
+        self.weight = parameter(Stored.tensor(f"{name}.weight", rows, width, is_precise=is_precise))
 
     def __call__(self, ids: Int[Array, "*rows"]) -> Float[Array, "*rows width"]:
         return look_up(self.weight.get_value(), ids)
@@ -142,9 +147,18 @@ class Norm(nnx.Module):
         self.width, self.epsilon, self.rms, self.from_one = width, epsilon, rms, from_one
 
     def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows width"]:
+        return self._affine(self._normalized(x))
+
+    def in_groups(self, x: Float[Array, "*rows groups size"]) -> Float[Array, "*rows width"]:
+        """Normalises each group by itself, and joins them."""
+        return self._affine(self._normalized(x).reshape(*x.shape[:-2], -1))
+
+    def _normalized(self, x: Array) -> Array:
         if not self.rms:
             x = x - x.mean(axis=-1, keepdims=True)
-        x = x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
+        return x * jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.epsilon)
+
+    def _affine(self, x: Array) -> Array:
         if self.weight is not None:
             scale = self.weight.get_value().astype(jnp.float32)
             x = x * (1 + scale if self.from_one else scale)
@@ -177,8 +191,28 @@ class FeedForward(nnx.Module):
         return {"neurons": (self.up.groups * self.up.sizes[0],)}
 
     def __call__(self, x: Float[Array, "*rows width"], visit: Visit = NO_VISIT) -> Float[Array, "*rows width"]:
+        return self.down(visit("neurons", self.neurons(x)))
+
+    def neurons(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows inner"]:
         gate, *up = self.up.parts(x)
         # The `where` keeps the activation out of the CPU's matrix kernel, which takes each constant as a whole array.
         # Without it, `test_scoring_long_rows_holds_no_array_for_each_layer` fails.
         activated = jnp.where(jnp.isneginf(gate), 0.0, self.activation(gate))
-        return self.down(visit("neurons", functools.reduce(jnp.multiply, up, activated)))
+        return functools.reduce(jnp.multiply, up, activated)
+
+
+class ClampedFeedForward(FeedForward):
+    """A gated layer whose gates and values alternate in one projection, and are clamped to `limit`.
+
+    A neuron is `gate * sigmoid(sharpness * gate) * (value + 1)`. The checkpoint holds `[inputs, outputs]`.
+    """
+
+    def __init__(self, up: str, down: str, width: int, inner: int, *, limit: float, sharpness: float) -> None:
+        self.up = Linear([(up, 2 * inner)], width, bias=True, transposed=True).split_outputs(inner)
+        self.down = Linear([(down, width)], inner, bias=True, transposed=True).split_inputs()
+        self.limit, self.sharpness = limit, sharpness
+
+    def neurons(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows inner"]:
+        pairs = jnp.minimum(self.up(x), self.limit).reshape(*x.shape[:-1], -1, 2)
+        gate, value = pairs[..., 0], jnp.maximum(pairs[..., 1], -self.limit)
+        return gate * jax.nn.sigmoid(self.sharpness * gate) * (value + 1)

@@ -14,9 +14,11 @@ from jaxgen.models._layers.basic import Linear, parameter
 class CausalConvolution(nnx.Module):
     """A causal depthwise convolution. `parts` and `groups` are those of the `Linear` whose output it takes."""
 
-    def __init__(self, parts: Sequence[tuple[str, int]], kernel: int, groups: int) -> None:
+    def __init__(self, parts: Sequence[tuple[str, int]], kernel: int, groups: int, *, bias: bool = False) -> None:
         weights = tuple((f"{name}.weight", channels) for name, channels in parts)
         self.weight = parameter(Stored(weights, kernel, groups, split=(0, groups), kernel=kernel))
+        biases = tuple((f"{name}.bias", channels) for name, channels in parts)
+        self.bias = parameter(Stored(biases, None, groups, split=(0, groups)) if bias else None)
         self.kernel = kernel
 
     def __call__(
@@ -29,7 +31,8 @@ class CausalConvolution(nnx.Module):
         groups, new, channels = x.shape[2:]
         taps = self.weight.get_value().astype(jnp.float32).reshape(groups, 1, channels, self.kernel)
         joined = jnp.concatenate([recent, x], axis=3)
-        y = sum((joined[..., tap : tap + new, :] * taps[..., tap] for tap in range(self.kernel)), jnp.zeros(()))
+        bias = jnp.zeros(()) if self.bias is None else self.bias.get_value().reshape(groups, 1, channels)
+        y = sum((joined[..., tap : tap + new, :] * taps[..., tap] for tap in range(self.kernel)), bias)
         latest = real[..., None, None, None] + jnp.arange(self.kernel - 1)[:, None]
         return y, jnp.take_along_axis(joined, latest, axis=3, mode="clip")
 

@@ -1,37 +1,48 @@
 """A feed-forward layer of routed experts."""
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from jaxgen._core.mesh import EXPERT, mesh_of
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
-from jaxgen.models._layers.basic import Embedding, FeedForward
+from jaxgen.models._layers.basic import Embedding, FeedForward, Linear, Norm, maybe
+from jaxgen.models._layers.routers import Router
 
 _LEAST_TILE, _LARGEST_TILE = 8, 256
 
 
 class Experts(nnx.Module):
-    """Sends each token to its `chosen` likeliest experts, and adds their results, weighted by their probabilities.
+    """Sends each token to the experts that its router chooses, and adds their weighted results.
 
     No token is dropped. Tokens are sorted into tiles that each belong to one expert, and only the tiles that hold a
     token are run, so the time follows the experts that are chosen.
 
     Args:
-        router: A vector for each expert. It is never quantised, since a small error can change the choice.
+        router: Chooses the experts.
         expert: The blueprint of one expert, with `{}` for its number in the names. Each expert is sharded like it.
-        chosen: The number of experts per token.
-        normalize: Whether the chosen experts' weights are scaled to add up to 1.
+        shared: An expert that every token uses too.
+        shared_gate: One vector. The sigmoid of its product with a token multiplies the shared expert's result.
+        bottleneck: Projections into the routed experts' width and out of it, if that is not the model's.
     """
 
-    def __init__(self, router: Embedding, expert: FeedForward, chosen: int, *, normalize: bool) -> None:
-        count = router.weight.get_value().shape[0]
-        if chosen > count:
-            raise ValueError(f"num_experts_per_tok in config.json is {chosen}, and there are {count} experts")
-        self.router, self.chosen, self.normalize = router, chosen, normalize
-        self.experts = jax.tree.map(lambda weight: dataclasses.replace(weight, copies=count), expert)
+    def __init__(
+        self,
+        router: Router,
+        expert: FeedForward,
+        *,
+        shared: FeedForward | None = None,
+        shared_gate: Embedding | None = None,
+        bottleneck: tuple[Linear, Linear] | None = None,
+    ) -> None:
+        self.router, self.shared, self.shared_gate = router, shared, shared_gate
+        self.experts = jax.tree.map(lambda weight: dataclasses.replace(weight, copies=router.count), expert)
+        self.project_in: Any = bottleneck and bottleneck[0]
+        self.project_out: Any = bottleneck and bottleneck[1]
 
     @property
     def site_shapes(self) -> SiteShapes:
@@ -40,12 +51,59 @@ class Experts(nnx.Module):
 
     def __call__(self, x: Float[Array, "*rows width"], visit: Visit = NO_VISIT) -> Float[Array, "*rows width"]:
         rows = x.reshape(-1, x.shape[-1])
-        probabilities = jax.nn.softmax(self.router.attend(rows))
-        weights, choices = jax.lax.top_k(probabilities, self.chosen)
-        if self.normalize:
-            weights /= weights.sum(axis=-1, keepdims=True)
-        results = jax.lax.platform_dependent(self.experts, rows, choices, cuda=_on_gpu, default=_in_tiles)
-        return (results * weights[..., None]).sum(axis=1).reshape(x.shape)
+        y = maybe(self.project_out, self.mix(maybe(self.project_in, rows), *self.router(rows)))
+        if self.shared is not None:
+            y += self.shared(rows) * (1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate.attend(rows)))
+        return y.reshape(x.shape)
+
+    def mix(
+        self, rows: Float[Array, "rows width"], weights: Float[Array, "rows chosen"], choices: Int[Array, "rows chosen"]
+    ) -> Float[Array, "rows width"]:
+        """The weighted sum of the chosen experts' results."""
+        mesh = mesh_of(self.experts)
+        shards = 1 if mesh is None else mesh.shape.get(EXPERT, 1)
+        if shards == 1 or self.router.count % shards:
+            return _weighted(self.experts, rows, weights, choices)
+        # Every device sees all the tokens, and adds up what its own experts make of them.
+        each = jax.shard_map(
+            _of_own_experts,
+            mesh=mesh,
+            in_specs=(jax.P(EXPERT), jax.P(EXPERT), jax.P(), jax.P(), jax.P()),
+            out_specs=jax.P(EXPERT),
+            axis_names={EXPERT},
+            check_vma=False,
+        )
+        return each(self.experts, jnp.arange(self.router.count), rows, weights, choices).sum(axis=0)
+
+
+class DenseAndRouted(nnx.Module):
+    """A dense layer beside routed experts, each between two norms. The router reads the input before either."""
+
+    def __init__(self, dense: tuple[Norm, FeedForward, Norm], routed: tuple[Norm, Experts, Norm]) -> None:
+        self.dense_norm, self.dense, self.dense_update_norm = dense
+        self.routed_norm, self.routed, self.routed_update_norm = routed
+
+    @property
+    def site_shapes(self) -> SiteShapes:
+        return self.dense.site_shapes
+
+    def __call__(self, x: Float[Array, "*rows width"], visit: Visit = NO_VISIT) -> Float[Array, "*rows width"]:
+        rows = x.reshape(-1, x.shape[-1])
+        routed = self.routed.mix(self.routed_norm(rows), *self.routed.router(rows)).reshape(x.shape)
+        return self.dense_update_norm(self.dense(self.dense_norm(x), visit)) + self.routed_update_norm(routed)
+
+
+def _weighted(experts: FeedForward, rows: Array, weights: Array, choices: Array) -> Float[Array, "rows width"]:
+    """A choice of -1 is an expert that is held elsewhere."""
+    results = jax.lax.platform_dependent(experts, rows, choices, cuda=_on_gpu, default=_in_tiles)
+    return (jnp.where(choices[..., None] >= 0, results, 0) * weights[..., None]).sum(axis=1)
+
+
+def _of_own_experts(
+    experts: FeedForward, numbers: Int[Array, " own"], rows: Array, weights: Array, choices: Array
+) -> Float[Array, "1 rows width"]:
+    is_own = (choices >= numbers[0]) & (choices <= numbers[-1])
+    return _weighted(experts, rows, weights, jnp.where(is_own, choices - numbers[0], -1))[None]
 
 
 def _in_tiles(
@@ -89,7 +147,8 @@ def _tiling(
     needed = -(-arrivals[-1] // size)
     ends = needed.cumsum()
     slots = jnp.take_along_axis((ends - needed) * size + arrivals - 1, choices, axis=1)
-    tokens = jnp.zeros(tiles * size, jnp.int32).at[slots].set(jnp.arange(rows, dtype=jnp.int32)[:, None])
+    slots = jnp.where(choices >= 0, slots, tiles * size)  # Past the end, where nothing is written.
+    tokens = jnp.zeros(tiles * size, jnp.int32).at[slots].set(jnp.arange(rows, dtype=jnp.int32)[:, None], mode="drop")
     owners = (jnp.arange(tiles)[:, None] >= ends).sum(axis=1)
     return slots, tokens.reshape(tiles, size), jnp.where(owners < experts, owners, -1)
 

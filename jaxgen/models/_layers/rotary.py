@@ -90,16 +90,33 @@ def rotary_of(config: _Rope, head_size: int, *, partial: bool = False) -> Rotary
         rope |= {name: _checked(name, value) for name, value in layer.items() if value is not None}
     rope["max_position_embeddings"] = config["max_position_embeddings"]
 
-    share = rope.get("partial_rotary_factor", 1)
+    kind = str(rope.get("rope_type", rope.get("type", "default")))
+    share = 1 if kind == "proportional" else rope.get("partial_rotary_factor", 1)
     size = int(head_size * share)
     if (share != 1 and not partial) or not 0 < size <= head_size:
         raise ValueError(f"partial_rotary_factor={share} is not supported in this {config['model_type']} model")
-    if (kind := str(rope.get("rope_type", rope.get("type", "default")))) not in _TYPES:
+    if kind not in _TYPES:
         raise ValueError(f"the RoPE type {kind!r} is not supported; these are: {', '.join(_TYPES)}")
     if size % 2 and (size == head_size or kind != "default"):
         raise ValueError(f"RoPE turns pairs of dimensions, and head_dim and partial_rotary_factor leave it {size}")
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     return _TYPES[kind](1 / np.float32(rope["rope_theta"]) ** exponents, rope)
+
+
+def rotary_of_kind(config: _Rope, head_size: int, kind: str, older: Mapping[str, tuple[float, _Rope]]) -> Rotary:
+    """For a config with one RoPE for each kind of layer. `older` has each kind's base and scaling from other fields."""
+    if config["rope_parameters"].keys() - older.keys():
+        raise ValueError(f"rope_parameters in config.json must have one entry for each of {', '.join(older)}")
+    theta, scaling = older[kind]
+    rope = {"rope_theta": theta, **(config["rope_parameters"].get(kind) or {}), **scaling}
+    return rotary_of({**config, "rope_scaling": rope}, head_size)
+
+
+def independent_of_length(rotary: Rotary) -> Rotary:
+    """For a layer whose cache does not keep the text's length."""
+    if rotary.depends_on_length:
+        raise ValueError("dynamic and longrope, in rope_parameters or rope_scaling, are not supported in this model")
+    return rotary
 
 
 def _part(config: _Rope, *names: str) -> _Rope:
@@ -170,11 +187,18 @@ def _dynamic(frequencies: np.ndarray, rope: _Rope) -> Rotary:
     return DynamicRotary(_fixed(frequencies), reach=int(limit * factor), limit=limit, factor=factor)
 
 
+def _proportional(frequencies: np.ndarray, rope: _Rope) -> Rotary:
+    """Only the fastest pairs turn, at the frequencies that they have in a whole head."""
+    turning = np.arange(len(frequencies)) < int(rope.get("partial_rotary_factor", 1) * len(frequencies))
+    return Rotary(_fixed(frequencies * turning / rope.get("factor", 1)))
+
+
 _TYPES: dict[str, Callable[[np.ndarray, _Rope], Rotary]] = {
     "default": lambda frequencies, rope: Rotary(_fixed(frequencies)),
     "dynamic": _dynamic,
     "linear": lambda frequencies, rope: Rotary(_fixed(frequencies / rope["factor"])),
     "llama3": _llama3,
     "longrope": _longrope,
+    "proportional": _proportional,
     "yarn": _yarn,
 }

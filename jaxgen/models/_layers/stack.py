@@ -62,20 +62,27 @@ class Stack(nnx.Module):
         """
         x, bias = _enter(self._without_blocks(), shared, tokens, positions)
         run, run_visited = (_block_in_place, _visited_in_place) if in_place else (_block, _visited)
-        count, updated = len(self.blocks), []
-        for block, cache, visit in zip(
-            self.blocks, caches or [None] * count, visits or [NO_VISIT] * count, strict=True
-        ):
+        count, inputs = len(self.blocks), self.block_inputs(tokens, x, bias)
+        held = list(caches or [None] * count)
+        for index, (block, visit) in enumerate(zip(self.blocks, visits or [NO_VISIT] * count, strict=True)):
             # A block's two ends are visited outside its program, which then serves the plain model too.
             x = visit("input", x)
+            owner, given = inputs(index, x)
             if (inner := without_sites(visit, "input", "block")) is None:
-                cache, x = run(block, x, positions, mask, cache, bias)
+                held[owner], x = run(block, x, positions, mask, held[owner], given)
             else:
-                cache, x, found = run_visited(block, x, positions, mask, cache, bias, inner)
+                held[owner], x, found = run_visited(block, x, positions, mask, held[owner], given, inner)
                 visit.found.update(found)
-            updated.append(cache)
             x = visit("block", x)
-        return x, tuple(updated)
+        return x, tuple(held)
+
+    @property
+    def takes_embeddings(self) -> bool:
+        return True
+
+    def block_inputs(self, tokens: Array, first: Array, bias: Array | None) -> Callable[[int, Array], tuple[int, Tree]]:
+        """For one pass, a function from a block's index and input to whose cache it uses, and what it gets as `bias`."""
+        return lambda index, x: (index, bias)
 
     def site_shapes(self, width: int, source_positions: int | None = None) -> list[SiteShapes]:
         """`source_positions` is the number of keys in a pattern over the encoder's positions, if that is fixed."""
@@ -121,9 +128,7 @@ def _enter(stack: Stack, shared: Embedding, tokens: Array, positions: Array) -> 
     return x, None if stack.relative_bias is None else stack.relative_bias()
 
 
-def _run_block(
-    block: Block, x: Array, positions: Array, mask: Array, cache: Tree, bias: Array | None
-) -> tuple[Tree, Array]:
+def _run_block(block: Block, x: Array, positions: Array, mask: Array, cache: Tree, bias: Tree) -> tuple[Tree, Array]:
     """The cache comes first, since XLA gives donated memory to the first result of its size."""
     return rematerialised(_call_block, (x, cache), (block, positions, mask, bias))[::-1]
 
@@ -138,7 +143,7 @@ def _call_block(given: tuple[Array, Any], rest: tuple[Block, Array, Array, Any],
 
 
 def _run_visited_block(
-    block: Block, x: Array, positions: Array, mask: Array, cache: Tree, bias: Array | None, visit: Visit
+    block: Block, x: Array, positions: Array, mask: Array, cache: Tree, bias: Tree, visit: Visit
 ) -> tuple[Tree, Array, dict[str, Array]]:
     """Not `rematerialised`, whose custom derivative would lose the gradient of an array that an edit closes over."""
 

@@ -20,7 +20,7 @@ from jaxgen.models._caches import Caches, SourceCache
 from jaxgen.models._caches.attention import on_mesh
 from jaxgen.models._caches.trees import LazyFork
 from jaxgen.models._formats.stored import Stored
-from jaxgen.models._layers.attention import CrossAttention, SelfAttention
+from jaxgen.models._layers.attention import CrossAttention
 from jaxgen.models._layers.basic import Embedding, parameter
 from jaxgen.models._layers.convolutions import SpectrogramEmbedding
 from jaxgen.models._layers.rotary import DynamicRotary, LongRotary
@@ -75,8 +75,7 @@ class Transformer(nnx.Module, Model):
     ) -> None:
         self.embedding, self.decoder, self.encoder, self.head = embedding, decoder, encoder, head
         self.output_scale, self.output_bias, self.soft_cap = output_scale, parameter(output_bias), soft_cap
-        mixers = (block.attention for block in decoder.blocks)
-        rotaries = {mixer.rotary for mixer in mixers if isinstance(mixer, SelfAttention) and mixer.rotary}
+        rotaries = {rotary for block in decoder.blocks if (rotary := getattr(block.attention, "rotary", None))}
         self.max_positions = max_positions
         self.trained_positions = trained_positions and max([trained_positions, *(each.reach for each in rotaries)])
         limits = [each.limit for each in rotaries if isinstance(each, LongRotary | DynamicRotary)]
@@ -139,6 +138,8 @@ class Transformer(nnx.Module, Model):
         return (outer if project is None else project.sizes[0],) * len(self.decoder.blocks) + (outer,)
 
     def embeddings_for(self, tokens: Array) -> Array:
+        if not self.decoder.takes_embeddings:
+            raise TypeError("this model takes no embeddings: each of its blocks looks up the tokens again")
         return self.decoder.embed(self.embedding, jnp.asarray(tokens))
 
     @property

@@ -16,7 +16,7 @@ from jaxgen._core.arguments import whole_number
 from jaxgen._core.programs import Program
 from jaxgen._protocols.model import Model
 from jaxgen.models._checkpoints.blueprint import blueprint
-from jaxgen.models._formats.int8 import Quantized
+from jaxgen.models._formats.quantized import Quantized
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.basic import Linear
 from jaxgen.models._layers.transformer import Transformer
@@ -88,7 +88,7 @@ def merge_lora(model: Model) -> Model:
     """Returns a plain model with the factors folded into its weights, for `save_model` or for speed. It is traceable.
 
     Raises:
-        TypeError: The model did not come from `load_model`, or its weights are int8.
+        TypeError: The model did not come from `load_model`, or a weight with factors is quantised.
         ValueError: It has no factors.
 
     Example:
@@ -97,10 +97,11 @@ def merge_lora(model: Model) -> Model:
         ```
     """
     model = checked_adapted("merge_lora", model)
-    if isinstance(model.embedding.weight.get_value(), Quantized):
+    adapted = (layer for layer in _layers(model).values() if isinstance(layer, Adapted))
+    if any(isinstance(layer.base.weight.get_value(), Quantized) for layer in adapted):
         raise TypeError(
-            "factors cannot be merged into int8 weights, whose rounding would lose them; call save_adapter, and merge "
-            "the float model from load_model(name, adapter=folder)"
+            "factors cannot be merged into int8 or other quantised weights, whose rounding would lose them; call "
+            "save_adapter, and merge the float model from load_model(name, adapter=folder)"
         )
     merged = _with_layers(model, lambda _, layer: _merged(layer) if isinstance(layer, Adapted) else layer)
     # No checkpoint has these weights, and `save_model` would write them as a text-only one.
@@ -126,8 +127,7 @@ def projections(model: Transformer) -> dict[str, Projection]:
     for path, layer in _layers(blueprint(json.loads(model.origin.config), None, model.origin.optional_tensors)).items():
         stored = layer.weight.get_value()
         for tensor, _ in stored.parts:
-            outputs = sum(rows for name, rows in stored.parts if name == tensor)
-            found[tensor.removesuffix(".weight")] = Projection(path, stored, outputs, stored.columns)
+            found[tensor.removesuffix(".weight")] = Projection(path, stored, stored.rows_of(tensor), stored.columns)
     return found
 
 

@@ -48,11 +48,14 @@ class Adapted(Linear):
         a, b = self._fused()
         return self.base(x) + x @ a.T @ b.T
 
+    def matrix(self) -> Float[Array, "outputs inputs"]:
+        a, b = self._fused()
+        return self.base.matrix() + jnp.matmul(b, a, precision="highest")
+
     def merged(self) -> Linear:
         """The base layer, with the factors' product in its weight."""
-        layer, (a, b) = nnx.clone(self.base), self._fused()
-        weight = layer.weight.get_value()
-        layer.weight = parameter((weight + jnp.matmul(b, a, precision="highest")).astype(weight.dtype))
+        layer = nnx.clone(self.base)
+        layer.weight = parameter(self.matrix().astype(self.dtype))
         return layer
 
     def _fused(self) -> tuple[Float[Array, "ranks inputs"], Float[Array, "outputs ranks"]]:

@@ -100,7 +100,7 @@ def test_a_model_that_the_user_sharded_is_respected(load):
 
 
 def test_a_mesh_with_other_axes_is_refused(tmp_path):
-    with pytest.raises(ValueError, match=r"'data', 'model' or both, got \('x',\)"):
+    with pytest.raises(ValueError, match=r"'data', 'model' or 'expert', got \('x',\)"):
         jaxgen.load_model(tmp_path, mesh=jax.make_mesh((2,), ("x",)))
 
 

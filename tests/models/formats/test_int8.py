@@ -6,8 +6,8 @@ from support import toys
 import jaxgen
 from jaxgen import decode
 from jaxgen.models._checkpoints.random import random_model
-from jaxgen.models._formats.int8 import Quantized, quantize_rows
-from jaxgen.models._kernels.matmul import project
+from jaxgen.models._formats.int8 import Int8, to_int8
+from jaxgen.models._formats.quantized import project
 
 PROMPTS = np.random.default_rng(0).integers(0, toys.VOCAB, (12, 6))
 
@@ -24,18 +24,18 @@ def test_each_form_of_the_product_is_the_float_product_despite_outliers(rows, ou
     rng = np.random.default_rng(0)
     weight, x = rng.normal(size=(outputs + 1, 64)), rng.normal(size=(rows, 64)).astype(np.float32)
     weight[0], x[:, 5] = 0, 100
-    values, scales = quantize_rows(weight)
+    values, scales = jax.tree.leaves(to_int8(weight))
     rounded = values * scales[:, None].astype(float)
     assert (np.abs(rounded - weight) <= np.abs(weight).max(axis=1, keepdims=True) / 254 + 1e-6).all()
     # A row's magnitudes add up to less than 200, so fixed point puts each within 200 / 2**25 of its value.
-    product = jax.jit(project)(x, Quantized(values, scales, np.dtype("float32")))
+    product = jax.jit(project)(x, Int8(values, scales, np.dtype("float32")))
     assert (np.abs(product - x @ rounded.T) <= np.abs(rounded).sum(axis=1) * 200 / 2**25 + 1e-4).all()
 
 
 @pytest.mark.parametrize("inputs", [1, 3, 50_000])
 @pytest.mark.parametrize("value", [0.0, 1e-20, -0.7, 1e20])
 def test_the_largest_sum_does_not_overflow(inputs, value):
-    weight = Quantized(*quantize_rows(np.ones((4, inputs))), np.dtype("float32"))
+    weight = to_int8(np.ones((4, inputs))).replace(dtype=np.float32)
     np.testing.assert_allclose(jax.jit(project)(np.full((1, inputs), value, "float32"), weight), value * inputs, 2e-3)
 
 
@@ -43,7 +43,7 @@ def test_the_largest_sum_does_not_overflow(inputs, value):
 def test_nan_stays_in_its_own_row(rows):
     x = np.ones((rows, 8), np.float32)
     x[0, 0] = np.nan
-    product = jax.jit(project)(x, Quantized(*quantize_rows(np.ones((4, 8))), np.dtype("float32")))
+    product = jax.jit(project)(x, to_int8(np.ones((4, 8))).replace(dtype=np.float32))
     assert np.isnan(product[0]).all()
     np.testing.assert_allclose(product[1:], 8, rtol=1e-6)
 
@@ -66,7 +66,7 @@ def test_every_matrix_is_int8_and_scores_stay_close(folder, dtype):
 def test_a_large_weight_is_widened_in_blocks_that_cover_it():
     rng = np.random.default_rng(0)
     values, x = rng.integers(-127, 128, (100_003, 64), dtype=np.int8), rng.integers(-9, 9, (9, 64)).astype(np.float32)
-    weight = Quantized(values, np.ones(len(values), np.float32), np.dtype("float32"))
+    weight = Int8(values, np.ones(len(values), np.float32), np.dtype("float32"))
     np.testing.assert_array_equal(jax.jit(project)(x, weight), x @ values.T)
 
 
@@ -80,8 +80,6 @@ def test_the_loop_never_holds_the_weights_in_32_bits(rows, tmp_path):
     assert run.compile().memory_analysis().temp_size_in_bytes < widened / 2
 
 
-def test_bad_uses_are_refused(folder, tmp_path):
-    with pytest.raises(ValueError, match="quantize must be 'int8' or None, got 'int4'"):
-        jaxgen.load_model(folder, quantize="int4")
-    with pytest.raises(TypeError, match="int8 model cannot be saved"):
-        jaxgen.save_model(jaxgen.load_model(folder, quantize="int8"), tmp_path)
+def test_another_width_is_refused(folder):
+    with pytest.raises(ValueError, match="quantize must be 'int8', 'int4' or None, got 'int3'"):
+        jaxgen.load_model(folder, quantize="int3")

@@ -11,7 +11,7 @@ from support import toys
 
 import jaxgen
 from jaxgen import decode
-from jaxgen.models._kernels.matmul import project
+from jaxgen.models._formats.quantized import project
 
 MIXTURE = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 1}
 

@@ -9,8 +9,8 @@ from support import toys
 
 from jaxgen import decode
 from jaxgen.models._checkpoints.blueprint import blueprint
-from jaxgen.models._formats.int8 import Quantized, quantize_rows
-from jaxgen.models._kernels.matmul import project
+from jaxgen.models._formats.int8 import to_int8
+from jaxgen.models._formats.quantized import project
 
 WIDTH, VOCAB = 256, 100_000
 
@@ -28,8 +28,8 @@ def test_a_weight_that_is_widened_in_blocks_gives_the_whole_product(kind):
     rng = np.random.default_rng(0)
     floats, x = rng.normal(size=(25_001, WIDTH)), rng.integers(-8, 8, (70, WIDTH)).astype(np.float32)
     if kind == "int8":
-        values, scales = quantize_rows(floats * rng.uniform(0.5, 2, (len(floats), 1)))
-        weight, exact = Quantized(values, scales, np.float32), values * scales[:, None].astype(float)
+        weight = to_int8(floats * rng.uniform(0.5, 2, (len(floats), 1))).replace(dtype=np.float32)
+        exact = weight.values * weight.scales[:, None].astype(float)
     else:
         weight = floats.astype("bfloat16")
         exact = weight.astype(float)

@@ -16,9 +16,9 @@ from support.hlo import Program
 
 from jaxgen._core.logits import largest, sums
 from jaxgen.models._checkpoints.blueprint import blueprint
-from jaxgen.models._formats.int8 import Quantized
+from jaxgen.models._formats.int8 import Int8
+from jaxgen.models._formats.quantized import look_up, project
 from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
-from jaxgen.models._kernels.matmul import look_up, project
 from jaxgen.models._kernels.rematerialised import rematerialised
 
 
@@ -27,7 +27,7 @@ def floats(*shape, dtype="float32"):
 
 
 def int8(*shape):
-    return Quantized(ShapeDtypeStruct(shape, "int8"), floats(*shape[:-1]), np.float32)
+    return Int8(ShapeDtypeStruct(shape, "int8"), floats(*shape[:-1]), np.float32)
 
 
 def compiled(function, *arguments):

@@ -19,7 +19,7 @@ def layer():
 
 
 def densely(layer, x):
-    probabilities = jax.nn.softmax(layer.router.attend(x))
+    probabilities = jax.nn.softmax(layer.router.table.attend(x))
     weights = jnp.where(probabilities >= jnp.sort(probabilities)[:, -CHOSEN, None], probabilities, 0)
     results = jax.vmap(lambda expert: expert(x))(layer.experts)
     return jnp.einsum("re,erd->rd", weights / weights.sum(axis=1, keepdims=True), results)

@@ -1,0 +1,84 @@
+"""Attention in which several layers use the keys and values of one (Brandon et al. 2024)."""
+
+from typing import Any, TypeAlias, cast
+
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
+from jaxgen.models._caches import FullCache, WindowCache
+from jaxgen.models._layers.basic import Linear, Norm
+from jaxgen.models._layers.rotary import Rotary
+
+NewKeys: TypeAlias = tuple[Float[Array, "batch n new kv_heads size"], Float[Array, "batch n new kv_heads size"]]
+"""The keys and values of the new tokens, before the rotation."""
+
+
+class KeyProjection(nnx.Module):
+    """Makes keys and values, each with a norm for a head. If `linear` has one part, that serves as both."""
+
+    def __init__(self, linear: Linear, key_norm: Norm, value_norm: Norm) -> None:
+        self.linear, self.key_norm, self.value_norm = linear.split_outputs(linear.groups), key_norm, value_norm
+
+    def __call__(self, x: Float[Array, "batch n new width"]) -> NewKeys:
+        parts = [part.reshape(*x.shape[:-1], self.linear.groups, -1) for part in self.linear.parts(x)]
+        return self.key_norm(parts[0]), self.value_norm(parts[-1])
+
+
+class SharedKeyAttention(nnx.Module):
+    """Causal attention with unscaled scores, whose keys and values may be an earlier layer's.
+
+    Layers that share them pass one cache along, and each feeds it the same new keys, which leaves it as it was.
+
+    Args:
+        query: The query projection, with a group for each key head.
+        query_norm: Of each head.
+        keys: Makes this layer's keys, if it has its own.
+        out: The output projection.
+        rotary: Applied to queries and keys.
+        window: The size of a sliding window.
+        is_last: Whether no later layer uses the cache.
+    """
+
+    def __init__(
+        self,
+        query: Linear,
+        query_norm: Norm,
+        keys: KeyProjection | None,
+        out: Linear,
+        *,
+        rotary: Rotary,
+        window: int | None,
+        is_last: bool,
+    ) -> None:
+        self.query, self.query_norm, self.out = query.split_outputs(query.groups), query_norm, out.split_inputs()
+        self.keys, self.rotary, self.window, self.is_last = keys, rotary, window, is_last
+
+    @property
+    def site_shapes(self) -> SiteShapes:
+        heads = self.query.groups * self.query.sizes[0] // self.query_norm.width
+        return {"heads": (heads, self.query_norm.width), "pattern": (heads, None)}
+
+    def init_cache(self, batch: int, slots: int) -> FullCache | WindowCache | None:
+        if self.keys is None:
+            return None
+        sizes: dict[str, Any] = {"batch": batch, "slots": slots, "dtype": self.query.dtype}
+        sizes |= {"heads": self.query.groups, "head_size": self.query_norm.width}
+        return FullCache.empty(**sizes) if self.window is None else WindowCache.empty(window=self.window, **sizes)
+
+    def __call__(
+        self,
+        x: Float[Array, "batch n new width"],
+        positions: Int[Array, "#batch #n new"],
+        mask: Bool[Array, "batch n new"],
+        cache: Any,
+        shared: NewKeys | None,
+        visit: Visit = NO_VISIT,
+    ) -> tuple[Float[Array, "batch n new width"], Any]:
+        keys, values = shared or cast(KeyProjection, self.keys)(x)
+        queries = self.query_norm(self.query(x).reshape(*mask.shape, -1, self.query_norm.width))
+        queries, keys = self.rotary(queries, positions), self.rotary(keys, positions)
+        mixed, fed = cache.attend(queries, keys, values, positions, mask, scale=1.0, visit=visit)
+        # In a ring, several new tokens overwrite keys that the first of them still needs in the next layer.
+        must_wait = not self.is_last and self.window is not None and mask.shape[-1] > 1
+        return self.out(visit("heads", mixed).reshape(*mask.shape, -1)), cache if must_wait else fed

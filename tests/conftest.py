@@ -8,6 +8,8 @@ from support import shapes
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+# On some CPUs, importing bitsandbytes would download a kernel and run it.
+os.environ.setdefault("LOCAL_KERNELS", f"kernels-community/quantization-bitsandbytes={os.devnull}")
 
 if os.environ.get("JAXGEN_TEST_SHAPES"):
     jaxtyping.install_import_hook("jaxgen", f"{shapes.__name__}.checked")

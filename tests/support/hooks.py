@@ -5,15 +5,15 @@ import re
 
 import torch
 
-_OUT = r"(self_attn|linear_attn|attn|attention|SelfAttention)\.(o_proj|out_proj|c_proj|dense|o)"
+_OUT = r"(self_attn|linear_attn|mixer|attn|attention|SelfAttention)\.(o_proj|out_proj|c_proj|dense|o)"
 _CROSS_OUT = r"encoder_attn\.out_proj|EncDecAttention\.o"
 MODULES = {
     "heads": [_OUT],
     "attention": [_OUT],
     "cross_heads": [_CROSS_OUT],
     "cross_attention": [_CROSS_OUT],
-    "neurons": [r"mlp\.(down_proj|c_proj|dense_4h_to_h)|fc2|DenseReluDense\.wo"],
-    "feed_forward": ["post_feedforward_layernorm", "mlp|fc2|DenseReluDense"],
+    "neurons": [r"(mlp|mixer)\.(down_proj|c_proj|dense_4h_to_h)|fc2|DenseReluDense\.wo"],
+    "feed_forward": ["post_feedforward_layernorm", "mlp|mixer|fc2|DenseReluDense"],
 }
 """For each site, the ends of the names that its module may have in a block. The first pattern that matches counts."""
 
@@ -49,7 +49,8 @@ def hooked(theirs, sites, function):
     def hook(site, layer):
         def replaced(given):
             value = given[0] if isinstance(given, tuple) else given
-            value = function(site, layer, value.reshape(-1, value.shape[-1])).reshape(value.shape)
+            scale = getattr(theirs.config, "residual_multiplier", 1) if site in ("attention", "feed_forward") else 1
+            value = function(site, layer, scale * value.reshape(-1, value.shape[-1])).reshape(value.shape) / scale
             return (value, *given[1:]) if isinstance(given, tuple) else value
 
         if site.removeprefix("encoder.") in _INPUTS:

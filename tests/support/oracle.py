@@ -103,12 +103,18 @@ _TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
 TOWERS = {
     "gemma3": {**_TOWER, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16},
     "qwen3_5": {**_TOWER, "depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16},
+    "mistral3": {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16},
+    "gemma4": {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8},
 }
 """The image encoder of each multimodal family."""
+TOWERS["qwen3_5_moe"] = TOWERS["qwen3_5"]
+
+TEXT_MODELS = {"mistral3": "ministral3"}
+"""The entry of `TINY` that is inside a multimodal family, where it has another name."""
 
 
 def random_multimodal(name, tied=False):
-    text = config_json(*TINY[name]) | {"tie_word_embeddings": tied}
+    text = config_json(*TINY[TEXT_MODELS.get(name, name)]) | {"tie_word_embeddings": tied}
     config = transformers.AutoConfig.for_model(
         name, text_config=text, vision_config=TOWERS[name], tie_word_embeddings=tied, mm_tokens_per_image=4
     )

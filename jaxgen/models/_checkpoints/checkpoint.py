@@ -1,6 +1,6 @@
 """Matches the tensors of a checkpoint to the weights of a blueprint, and reads them."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +39,7 @@ class Checkpoint:
                     self._files[name] = file
         self._spellings = {architecture.renamed(key): key for key in self._files}
         self._reader = reader_of(config)
-        self._layouts: dict[str, Hashable] = {}  # For each quantised weight: its format and its arrays' widths.
+        self._layouts: dict[str, object] = {}  # For each quantised weight: its format and its arrays' widths.
 
         embedding, *copies, head = self._tied = architecture.tied(config)
         # Tied tensors are stored once, under any of their names.

@@ -72,8 +72,9 @@ class LatentAttention(nnx.Module):
         queries, compressed = self.down.parts(x)
         if self.query_up is not None:
             queries = self.query_up(self.query_norm(queries))
-        queries, query_ends = jnp.split(queries.reshape(*mask.shape, self.heads, -1), [-self._rotated_size], axis=-1)
-        latents, key_ends = jnp.split(compressed[..., None, :], [-self._rotated_size], axis=-1)
+        queries = queries.reshape(*mask.shape, self.heads, -1)
+        queries, query_ends = jnp.split(queries, [queries.shape[-1] - self._rotated_size], axis=-1)
+        latents, key_ends = jnp.split(compressed[..., None, :], [self.latent_norm.width], axis=-1)
 
         # Both products take the whole matrix, of keys and values: on a CPU, a slice of it would be copied first.
         up = self.up.matrix().reshape(self.heads, -1, self.latent_norm.width)

@@ -85,7 +85,7 @@ class GroupedRouter(Router):
 
 
 class ScaledRouter(Router):
-    """A `Router` with a norm of its own, whose output `input_scale` multiplies, and a scale for each expert's weight."""
+    """A `Router` with a norm of its own, whose weight is `input_scale`, and a scale for each expert's weight."""
 
     def __init__(self, table: Embedding, chosen: int, norm: Norm, input_scale: Stored, expert_scale: Stored) -> None:
         super().__init__(table, chosen, normalize=True)

@@ -81,7 +81,7 @@ class Stack(nnx.Module):
         return True
 
     def block_inputs(self, tokens: Array, first: Array, bias: Array | None) -> Callable[[int, Array], tuple[int, Tree]]:
-        """For one pass, a function from a block's index and input to whose cache it uses, and what it gets as `bias`."""
+        """For one pass: from a block's index and input, to whose cache it uses and what it gets as `bias`."""
         return lambda index, x: (index, bias)
 
     def site_shapes(self, width: int, source_positions: int | None = None) -> list[SiteShapes]:

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
 from jaxgen.models._formats.stored import Stored
-from jaxgen.models._layers.basic import Linear, parameter
+from jaxgen.models._layers.basic import Linear
 
 
 class Factors(nnx.Module):
@@ -55,7 +55,7 @@ class Adapted(Linear):
     def merged(self) -> Linear:
         """The base layer, with the factors' product in its weight."""
         layer = nnx.clone(self.base)
-        layer.weight = parameter(self.matrix().astype(self.dtype))
+        layer.weight = nnx.Param(self.matrix().astype(self.dtype))
         return layer
 
     def _fused(self) -> tuple[Float[Array, "ranks inputs"], Float[Array, "outputs ranks"]]:

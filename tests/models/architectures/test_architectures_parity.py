@@ -3,8 +3,10 @@
 import collections
 import json
 
+import jax
 import numpy as np
 import pytest
+from support.checkpoints import assert_same_weights, edit_tensors
 from support.oracle import (
     BASIC,
     TINY,
@@ -18,7 +20,7 @@ from support.oracle import (
 )
 from support.toys import EOS, VOCAB, assert_same
 
-from jaxgen import decode
+from jaxgen import decode, load_model
 from jaxgen.models._architectures import ARCHITECTURES
 
 _rng = np.random.default_rng(0)
@@ -73,6 +75,10 @@ VARIANTS = {
         {"rope_parameters": LEFT_OUT, "rotary_emb_base": 30},
     ),
     "qwen3_moe normalised": ("qwen3_moe", {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": [1]}),
+    "deepseek with biases, not interleaved": (
+        "deepseek_v3",
+        {"attention_bias": True, "rope_interleave": False, "norm_topk_prob": False, "n_shared_experts": 2},
+    ),
     "opt 125m": ("opt", {"tie_word_embeddings": True}),
     "opt 350m": ("opt", {"tie_word_embeddings": True, "do_layer_norm_before": False, "word_embed_proj_dim": 16}),
     "opt bare": ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
@@ -125,6 +131,28 @@ def test_beams_through_layers_that_the_basic_ones_lack(name):
     search = {"num_beams": 3, "num_return_sequences": 3}
     out = decode.generate(tiny(name).ours, PROMPTS, strategy=decode.Beam(**search), max_new_tokens=STEPS)
     assert_matches(out, tiny(name).theirs, PROMPTS, **search, max_new_tokens=STEPS)
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor"),
+    [("deepseek_v3", "model.layers.{}.eh_proj.weight"), ("gemma4", "model.layers.{}.self_attn.k_proj.weight")],
+)
+def test_the_spare_tensors_of_published_checkpoints_are_left_out_and_no_others(name, tensor, tmp_path):
+    tiny(name).theirs.save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors | {tensor.format(2): np.ones(2)})
+    assert_same_weights(load_model(tmp_path), tiny(name).ours)
+    edit_tensors(tmp_path, lambda tensors: tensors | {tensor.format(4): np.ones(2)})
+    with pytest.raises(ValueError, match="leaves no place"):
+        load_model(tmp_path)
+
+
+def test_mamba_carries_its_state_from_chunk_to_chunk():
+    assert_same_logits(tiny("nemotron_h").ours, tiny("nemotron_h").theirs, [PROMPTS[3] * 11], TARGETS[:1])
+
+
+def test_a_latent_cache_holds_the_latent_and_not_the_heads():
+    cache = jax.eval_shape(lambda model: model.init_cache(1, 100), tiny("deepseek_v3").ours)
+    assert sum(leaf.size for leaf in jax.tree.leaves(cache) if leaf.ndim > 1) == 2 * 100 * (16 + 4)
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

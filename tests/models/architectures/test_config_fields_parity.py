@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 import transformers
 from support.checkpoints import edit_tensors
-from support.oracle import TINY, assert_same_logits, config_json, load_pair, logits_alone, reference_of
+from support.oracle import TINY, architectures, assert_same_logits, config_json, load_pair, logits_alone, reference_of
 
 from jaxgen.models._checkpoints.blueprint import architecture_of, blueprint
 
@@ -36,16 +36,25 @@ OTHER_VALUES = {
     "head_dim": [16],
     "hidden_act": ["relu"],
     "hidden_activation": ["relu"],
+    "hybrid_override_pattern": ["*ME-"],
     "id2label": [{"0": "only"}],
     "is_causal": [False],
     "label2id": [{"only": 0}],
     "layer_types": [["full_attention", "sliding_attention"], ["full_attention", "linear_attention"]],
+    "layers_block_type": [["attention", "mamba", "moe", "mlp"]],
+    "mamba_dt_limit": [[0.5, 1.0]],
+    "mamba_hidden_act": ["relu"],
+    "mamba_ssm_cache_dtype": ["float16"],
+    "mlp_hidden_act": ["silu"],
+    "mlp_layer_types": [["sparse", "dense"]],
     "mlp_only_layers": [[1]],
+    "mtp_hybrid_override_pattern": ["M"],
+    "mtp_layers_block_type": [["moe"]],
     "n_inner": [40],
     "no_rope_layers": [[0, 1]],
     "original_max_position_embeddings": [8],
     "partial_rotary_factor": [0.5],
-    "per_layer_config": [{"1": {"intermediate_size": 40}}],
+    "per_layer_config": [{"1": {"intermediate_size": 40}}, {"1": {"head_dim": 8}}],
     "problem_type": ["regression"],
     "rope_parameters": [LINEAR, {"sliding_attention": LINEAR, "full_attention": LINEAR}],
     "rope_scaling": [LINEAR],
@@ -53,8 +62,10 @@ OTHER_VALUES = {
     "summary_activation": ["tanh"],
     "summary_type": ["last"],
     "suppress_tokens": [[5]],
+    "time_step_limit": [[0.5, 1.0]],
     "torch_dtype": ["float16"],
     "transformers_version": ["4.0.0"],
+    "use_bidirectional_attention": [True, "all", "vision"],
 }
 """For the fields whose value gives no hint of another. Any other that is unset is tried as a switch and as a number."""
 
@@ -67,6 +78,19 @@ NOT_SETTINGS = {
     "vision_config",
 }
 """How transformers runs the model, and which model it is."""
+
+SLOW = {
+    "deepseek_v3",
+    "gemma4",
+    "gemma4_moe",
+    "glm4_moe_lite",
+    "gpt_oss",
+    "granite",
+    "ministral3",
+    "nemotron_h",
+    "olmo3",
+    "qwen3_5_moe",
+}
 
 
 def fields_of(name, folder, monkeypatch):
@@ -135,7 +159,7 @@ def assert_honoured_or_refused(settings, field, theirs, folder):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("every", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["unread", "every"])
-@pytest.mark.parametrize("name", TINY)
+@architectures(*TINY.keys() - SLOW)
 def test_a_changed_field_is_honoured_or_refused(name, every, tmp_path, monkeypatch):
     """The quick run tries the fields that we do not read, and compiles only if one changes transformers' logits."""
     base = config_json(*TINY[name])

@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support.oracle import TINY, architectures, inputs, load_pair, their_inputs, tiny
+from support.oracle import LEARNED_BUFFERS, TINY, architectures, inputs, load_pair, their_inputs, tiny
 from support.searches import STRATEGIES
 from support.toys import assert_same
 
 from jaxgen import decode, load_model, save_model
+from jaxgen.testing import check_model
 
 PROMPTS = [[5, 6, 7, 8, 9, 5, 6, 12, 5], [9, 1, 2, 8], [4, 4, 4, 4, 4, 4]]
 TARGETS = [[10, 11, 12], [13, 14, 15, 16, 17], [18]]
@@ -24,7 +25,7 @@ def given(name, rows=PROMPTS):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@architectures(among=["gemma3", "mixtral", "qwen3_5", "whisper"])
+@architectures()
 def test_each_strategy_reports_the_log_probabilities_that_score_gives(name, strategy):
     ours = tiny(name).ours
     out = decode.generate(ours, **given(name), strategy=STRATEGIES[strategy], key=jax.random.key(0), **ENDING)
@@ -57,6 +58,17 @@ def test_generate_many_gives_the_results_of_one_batch(name):
     assert [results[index].tolist()[0] for index in range(3)] == decode.generate(ours, **rows, **ENDING).tolist()
 
 
+@architectures("gpt_oss", "deepseek_v3", "gemma4", "nemotron_h")
+def test_the_cache_works_in_every_way_that_decoding_uses_it(name):
+    check_model(tiny(name).ours)
+
+
+@architectures(among=["gpt_oss", "deepseek_v3", "gemma4"])
+def test_a_draft_changes_no_token(name):
+    run = functools.partial(decode.generate, tiny(name).ours, PROMPTS, max_new_tokens=12, eos_token_id=())
+    assert run(draft=decode.PromptLookup(3)).tolist() == run().tolist()
+
+
 @architectures("qwen3_5")
 def test_the_gradient_of_score_is_pytorchs(name, tmp_path):
     pair = load_pair(tiny(name).folder)
@@ -76,6 +88,9 @@ def test_the_gradient_of_score_is_pytorchs(name, tmp_path):
     theirs.save_pretrained(tmp_path / "theirs")
 
     ours, expected = (safetensors.torch.load_file(tmp_path / side / "model.safetensors") for side in ("ours", "theirs"))
+    expected = {
+        key.replace("backbone.", "model."): x for key, x in expected.items() if not key.endswith(LEARNED_BUFFERS)
+    }
     # Whisper's fixed positions have no gradient for us, and the output bias of BART's family is no parameter for them.
     for key in expected.keys() - {"final_logits_bias", "model.encoder.embed_positions.weight" * (name == "whisper")}:
         torch.testing.assert_close(ours[key], expected[key], rtol=1e-3, atol=1e-3, msg=lambda text, key=key: key + text)
@@ -101,3 +116,12 @@ def test_a_mesh_gives_the_results_of_one_device(name, quantize):
     assert sum(weight.addressable_shards[0].data.size for weight in blocks) < 0.6 * sum(
         weight.size for weight in blocks
     )
+
+
+@architectures("gpt_oss", among=["mixtral", "gpt_oss", "deepseek_v3", "gemma4_moe", "nemotron_h"])
+def test_experts_that_are_split_between_devices_give_the_results_of_one(name):
+    run = functools.partial(decode.generate, **given(name), **ENDING)
+    many = load_model(tiny(name).folder, mesh=jax.make_mesh((2, 2, 2), ("data", "expert", "model")))
+    assert_same(run(many), run(tiny(name).ours), atol=1e-3)
+    stacked = [weight for weight in jax.tree.leaves(many) if weight.ndim == 3]
+    assert {weight.size // weight.addressable_shards[0].data.size for weight in stacked} == {4}

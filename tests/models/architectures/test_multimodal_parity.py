@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from support.checkpoints import assert_same_weights, edit_json, edit_tensors
-from support.oracle import TOWERS, assert_same_logits, load_pair, random_multimodal
+from support.oracle import TOWERS, architectures, assert_same_logits, load_pair, random_multimodal
 
 from jaxgen import load_model, save_model
 
@@ -12,7 +12,7 @@ PROMPTS, TARGETS = [[5, 6, 7, 8], [9]], [[10, 11, 12], [13, 14, 15, 16, 17]]
 
 @pytest.mark.filterwarnings("error:loading the checkpoint without")
 @pytest.mark.parametrize("tied", [True, False])
-@pytest.mark.parametrize("name", TOWERS)
+@architectures("gemma3", "qwen3_5", among=TOWERS)
 def test_the_text_model_is_loaded_and_saved(name, tied, tmp_path):
     (whole := random_multimodal(name, tied)).save_pretrained(tmp_path)
     assert_same_logits(ours := load_model(tmp_path), whole, PROMPTS, TARGETS)

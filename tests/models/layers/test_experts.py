@@ -46,3 +46,14 @@ def test_the_gradient(layer):
 def test_one_token_runs_only_its_own_experts(experts):
     _, tokens, owners = jax.jit(_tiling, static_argnums=1)(np.array([[5, 2]]), experts)
     assert (tokens.shape, owners.tolist()) == ((2, 1), [2, 5])
+
+
+def test_the_gradient_of_experts_that_are_split_between_devices(layer):
+    x = np.random.default_rng(0).standard_normal((40, 32), np.float32)
+    mesh = jax.sharding.Mesh(jax.devices()[:4], ("expert",))
+    gradient = jax.jit(jax.grad(lambda layer, x: jnp.sin(layer(x)).sum(), (0, 1)))
+    split = jax.tree.map(
+        lambda w: jax.device_put(w, jax.NamedSharding(mesh, jax.P(*["expert"] * (w.ndim == 3)))), layer
+    )
+    toys.assert_same(gradient(split, x), gradient(layer, x), atol=1e-3)
+    assert "all-gather" not in jax.jit(lambda layer, x: layer(x)).lower(split, x).compile().as_text()

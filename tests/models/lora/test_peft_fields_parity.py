@@ -55,7 +55,11 @@ def attention_modules(model):
     """The full names of the text model's attention projections."""
     linear = torch.nn.Linear | transformers.Conv1D
     names = [name for name, module in model.named_modules() if isinstance(module, linear)]
-    return [name for name in names if re.search("attn|[aA]ttention", name) and not re.search("vision|visual", name)]
+    return [
+        name
+        for name in names
+        if re.search(r"attn|[aA]ttention|mixer\.[qkvo]_", name) and not re.search("vision|visual", name)
+    ]
 
 
 def ending(name):
@@ -94,7 +98,11 @@ NARROWING = ["regex", "exclude list", "exclude regex", "layers", "layers pattern
 def cases(fields):
     """In every run: each field on Llama, and the cases whose names differ most from ours. The whole grid is slow."""
     grid = [(name, field) for name in [*oracle.TINY, *MULTIMODAL] for field in fields]
-    quick = [("mixtral", "regex"), *((name, "patterns") for name in MULTIMODAL), *(("llama", one) for one in fields)]
+    quick = [
+        ("mixtral", "regex"),
+        *((name, "patterns") for name in MULTIMODAL[:2]),
+        *(("llama", one) for one in fields),
+    ]
     marked = [pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow]) for case in grid]
     return pytest.mark.parametrize(("name", "field"), marked)
 

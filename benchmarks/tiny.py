@@ -143,7 +143,7 @@ TINY = {
     ),
     "deepseek_v3": (
         "deepseek_v3",
-        {**_LATENT, "first_k_dense_replace": 1, "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.7}},
+        {**_LATENT, "first_k_dense_replace": 1, "rope_parameters": {**_YARN, "mscale": 1.0, "mscale_all_dim": 0.6}},
     ),
     "glm4_moe_lite": ("glm4_moe_lite", {**_LATENT, "q_lora_rank": None, "n_group": 1, "topk_group": 1}),
     "gemma4": (

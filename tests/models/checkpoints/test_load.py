@@ -216,7 +216,10 @@ def test_a_pytorch_file_without_pytorch_says_what_to_install(folder, monkeypatch
     [
         ({"model_type": "mamba"}, "'mamba' is not supported; these are: bart, .*gpt2, .*t5"),
         ({"model_type": ["llama"]}, "is not supported"),
-        ({"rope_scaling": {"type": "axial"}}, "RoPE type 'axial' .*: default, dynamic, linear, llama3, longrope, yarn"),
+        (
+            {"rope_scaling": {"type": "axial"}},
+            "RoPE type 'axial' .*: default, dynamic, linear, llama3, longrope, proportional, yarn",
+        ),
         ({"rope_parameters": {"rope_type": "longrope", "short_factor": [1]}}, "short_factor .* a list of 4 numbers"),
         ({"rope_scaling": {"type": "yarn", "factor": 0}}, "factor in config.json must be a number above 0"),
         ({"model_type": "mixtral", "num_local_experts": 1}, "num_experts_per_tok .* is 2, and there are 1 experts"),

@@ -14,6 +14,7 @@ nav:
   - Generate text:
       - Text: text.md
       - Command line: cli.md
+      - The server: server.md
       - Moving from transformers: from-transformers.md
       - Generation configs: configs.md
       - Models: models.md
@@ -50,6 +51,7 @@ nav:
       - jaxgen.text: api/text.md
       - jaxgen.constraints: api/constraints.md
       - jaxgen.testing: api/testing.md
+      - jaxgen.server: api/server.md
       - jaxgen.harness: api/harness.md
 
 # Under --strict, each of these fails the build.

@@ -20,6 +20,7 @@ FEATURES = {
     **dict.fromkeys(("steering", "guidance"), "inside"),
     **dict.fromkeys(("gradient", "grpo"), "training"),
     "patching": "patching",
+    "server": "server",
     "recursive_schema": "schemas",
     "workarounds": "workarounds",
 }

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from jaxgen import constraints, decode, models, testing, text, transforms
+from jaxgen import constraints, decode, models, server, testing, text, transforms
 
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```$", re.DOTALL | re.MULTILINE)
-MODULES = [constraints, decode, models, testing, text, transforms]
+MODULES = [constraints, decode, models, server, testing, text, transforms]
 PUBLIC = {name: getattr(module, name) for module in MODULES for name in module.__all__}
 EXAMPLES = {name: found for name, value in PUBLIC.items() if (found := BLOCK.search(value.__doc__ or ""))}
 

@@ -89,6 +89,7 @@ CHAT: dict[str, Check] = {
     "logprobs": flag,
     "top_logprobs": whole(0, _MOST_LOGPROBS),
     "tools": list_of(chats.tool),
+    "reasoning_effort": string,
     "chat_template_kwargs": chats.template_variables,
 }
 

@@ -1,6 +1,7 @@
 """A checked request, and the pipeline's arguments that it stands for."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -19,8 +20,7 @@ PATHS = {"/v1/chat/completions": True, "/v1/completions": False}
 _ARGUMENTS = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
-    "response_format": "json_schema",
-    **{name: name for name in ("stop", "repetition_penalty", "tools", "chat_template_kwargs")},
+    **{name: name for name in ("stop", "repetition_penalty")},
 }
 
 
@@ -53,6 +53,30 @@ class Request:
         return self.fields.get("n", 1)
 
     @property
+    def streams(self) -> bool:
+        return self.fields.get("stream", False)
+
+    @property
+    def seed(self) -> dict[str, int]:
+        """As an argument of the pipeline, if it has one."""
+        return {"seed": self.fields["seed"]} if "seed" in self.fields else {}
+
+    @property
+    def is_constrained(self) -> bool:
+        return self.fields.get("response_format") is not None or "tools" in self.fields
+
+    @property
+    def echoing_field(self) -> str | None:
+        """The field by which it asks for its prompts' text or scores, if it does."""
+        return "echo" if self.fields.get("echo") else "prompt_logprobs" if "prompt_logprobs" in self.fields else None
+
+    @property
+    def prompt_top_logprobs(self) -> int | None:
+        """As `top_logprobs`, for the prompts' tokens."""
+        counts = self.fields.get("prompt_logprobs"), self.top_logprobs if self.fields.get("echo") else None
+        return max((count for count in counts if count is not None), default=None)
+
+    @property
     def top_logprobs(self) -> int | None:
         """How many of the likeliest tokens it asks for; `None` if it asks for no log-probabilities at all."""
         if self.is_chat:
@@ -63,40 +87,53 @@ class Request:
         """Each prompt's own settings, all but the seed, in a call of `pipe` that has these arguments."""
         fields, config = self.fields, configured(pipe, arguments)
         settings = {own: fields[name] for name, own in _ARGUMENTS.items() if name in fields}
-        settings |= self._search(config, arguments.get("strategy"))
+        settings |= self._search(config, arguments)
+        if "response_format" in fields:  # As text, by which an engine knows a schema that it has built.
+            settings["json_schema"] = None if (schema := fields["response_format"]) is None else json.dumps(schema)
         if self.top_logprobs:
             settings["top_logprobs"] = self.top_logprobs
-        if "chat_template_kwargs" in fields:
-            settings["chat_template_kwargs"] = {
-                **(arguments.get("chat_template_kwargs") or {}),
-                **fields["chat_template_kwargs"],
-            }
+        if self.is_chat:
+            settings |= self._template_arguments(pipe, arguments)
         if rules := self._transforms(pipe.model.vocab_size, arguments.get("transform")):
             settings["transform"] = rules
         if fields.get("stop_token_ids"):
             settings["eos_token_id"] = [
-                *self._ends(pipe, config),
+                *self._ends(pipe, arguments),
                 *self._known("stop_token_ids", pipe.model.vocab_size),
             ]
         return settings
 
-    def _search(self, config: Mapping[str, Any], strategy: Any) -> dict[str, Any]:
+    def _search(self, config: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Where nothing says otherwise, OpenAI's API samples from the whole distribution, and transformers does not."""
         asked = {name: self.fields[name] for name in ("temperature", "top_p", "top_k", "min_p") if name in self.fields}
         temperature, has_beams = asked.get("temperature"), config.get("num_beams", 1) > 1
-        if strategy is not None:
+        n = self.fields.get("n", arguments.get("num_return_sequences", 1))
+        if (strategy := arguments.get("strategy")) is not None:
             samples, search = strategy.samples, {}
             if self.n > 1 or (temperature and not samples):
                 name = "n" if self.n > 1 else "temperature"
                 raise RequestError(f"{name} cannot be set, since the strategy is {type(strategy).__name__}", name)
         else:
             samples = config.get("do_sample", not has_beams) if temperature is None else temperature > 0
-            if not samples and not has_beams and self.n > 1:  # Copies, without greedy search's warning about them.
+            if not samples and not has_beams and n > 1:  # Copies, without greedy search's warning about them.
                 samples, asked = True, {"temperature": 0.0}
-            search = {"do_sample": samples, "num_return_sequences": self.n}
+            search = {"do_sample": samples, "num_return_sequences": n}
         if not samples:
             return search
         return search | asked | {"top_k": max(asked.get("top_k", config.get("top_k", 0)), 0)}
+
+    def _template_arguments(self, pipe: "Pipeline", arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """The pipeline only warns of what a template leaves out, and a client would never see that."""
+        from jaxgen.text._prompts.chats import unused_variables
+
+        asked = {name: self.fields[name] for name in ("tools", "reasoning_effort") if self.fields.get(name)}
+        for name in unused_variables(pipe.tokenizer, asked) if asked else ():
+            message = f"{name} is not supported, since this model's chat template makes no use of it"
+            raise RequestError(message, name, code="unsupported_parameter")
+        variables = {**(arguments.get("chat_template_kwargs") or {}), **self.fields.get("chat_template_kwargs", {})}
+        variables |= {name: value for name, value in asked.items() if name != "tools"}
+        tools = {"tools": self.fields["tools"]} if "tools" in self.fields else {}
+        return tools | ({"chat_template_kwargs": variables} if variables else {})
 
     def _transforms(self, vocab_size: int, own: Any) -> Any:
         """The request's biases and penalties and then the caller's own transform; `None` if the request has none."""
@@ -115,18 +152,23 @@ class Request:
             raise RequestError(f"{name} holds the id {last}, and the model's ids are 0 to {vocab_size - 1}", name)
         return value
 
-    def _ends(self, pipe: "Pipeline", config: Mapping[str, Any]) -> list[int]:
+    def _ends(self, pipe: "Pipeline", arguments: Mapping[str, Any]) -> list[int]:
         """The ids that would end a result anyway."""
         from jaxgen._core.arguments import token_ids
 
-        ends = list(token_ids("eos_token_id", config.get("eos_token_id", pipe.model.eos_token_id)))
-        turn_end = pipe.tokenizer.eos_token_id
+        if (given := _given(pipe, arguments).get("eos_token_id")) is not None:
+            return given
+        ends, turn_end = list(token_ids("eos_token_id", pipe.model.eos_token_id)), pipe.tokenizer.eos_token_id
         return [*ends, turn_end] if self.is_chat and turn_end is not None and turn_end < pipe.model.vocab_size else ends
 
 
 def configured(pipe: "Pipeline", arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a generation config that a call with these arguments gets from anywhere."""
-    inherited, own = pipe.model.generation_config, arguments.get("generation_config")
-    config = read_config((pipe.generation_config or {}) if own is None else own, excused=inherited)
-    keywords = read_config({name: value for name, value in arguments.items() if name in KNOWN})
-    return overlay(overlay(keywords, config), {name: value for name, value in inherited.items() if value is not None})
+    """The fields of a generation config that a call with these arguments gets, the checkpoint's included."""
+    inherited = {name: value for name, value in pipe.model.generation_config.items() if value is not None}
+    return overlay(_given(pipe, arguments), inherited)
+
+
+def _given(pipe: "Pipeline", arguments: Mapping[str, Any]) -> dict[str, Any]:
+    own = arguments.get("generation_config")
+    config = read_config((pipe.generation_config or {}) if own is None else own, excused=pipe.model.generation_config)
+    return overlay(read_config({name: value for name, value in arguments.items() if name in KNOWN}), config)

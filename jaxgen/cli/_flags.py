@@ -56,11 +56,12 @@ def flag_of(name: str) -> str:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     top = _Parser(prog="jaxgen", description="Generate and score text with a transformers checkpoint, in JAX.")
-    commands = top.add_subparsers(title="commands", metavar="{generate,chat,score}", required=True)
+    commands = top.add_subparsers(title="commands", metavar="{generate,chat,score,serve}", required=True)
     for name, arguments, summary, add_flags in (
         ("generate", "MODEL [PROMPT]", "Continue or answer prompts.", _generate_flags),
         ("chat", "MODEL", "Talk with a model. Ctrl-C ends an answer, and Ctrl-D the chat.", _chat_flags),
         ("score", "MODEL [TEXT]", "Give the log-probability and perplexity of texts.", _score_flags),
+        ("serve", "MODEL", "Serve a model over HTTP, with OpenAI's protocol.", _serve_flags),
     ):
         usage = f"jaxgen {name} {arguments} [flags]"
         command = commands.add_parser(name, help=summary, description=summary, usage=usage, allow_abbrev=False)
@@ -111,6 +112,10 @@ def _shared_flags(command: argparse.ArgumentParser, noun: str) -> None:
     add("--progress", action=argparse.BooleanOptionalAction, help=progress)
     add("--top-logprobs", metavar="N", type=_at_least(1), help="add this many of the likeliest tokens to --json")
     add("--batch-size", metavar="N", type=_at_least(1), help=f"the most {noun}s that run at once (default: 16)")
+    _language_flags(add)
+
+
+def _language_flags(add: Callable[..., object]) -> None:
     add("--src-lang", metavar="CODE", help="the language of the input, for mBART, M2M100 and NLLB")
     add("--tgt-lang", metavar="CODE", help="the language of the output")
 
@@ -144,6 +149,21 @@ def _chat_flags(command: argparse.ArgumentParser) -> None:
     _model_flags(command)
     command.add_argument("--system", metavar="TEXT", help="a system message to begin the chat with")
     command.add_argument("--show-scores", action="store_true", help=_SHOW_SCORES)
+    _generation_flags(command)
+
+
+def _serve_flags(command: argparse.ArgumentParser) -> None:
+    _model_flags(command)
+    command.set_defaults(chat=False)
+    add = command.add_argument_group("server", "The flags for generation are defaults for requests.").add_argument
+    add("--host", metavar="ADDRESS", default="127.0.0.1", help="where to listen (default: 127.0.0.1)")
+    add("--port", metavar="N", type=_at_least(0), default=8000, help="default: 8000; 0 for any that is free")
+    add("--api-key", metavar="KEY", help="what clients must send as a bearer token (default: JAXGEN_API_KEY)")
+    add("--served-model-name", metavar="NAME", help="the model that clients ask for (default: MODEL)")
+    add("--batch-size", metavar="N", type=_at_least(1), help="the most prompts that run at once (default: 16)")
+    add("--cache-tokens", metavar="N", type=_at_least(1), help="the most tokens in all caches (default: what fits)")
+    add("--max-queue", metavar="N", type=_at_least(1), help="the most results that run or wait (default: 1024)")
+    _language_flags(add)
     _generation_flags(command)
 
 

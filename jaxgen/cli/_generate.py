@@ -21,7 +21,6 @@ if TYPE_CHECKING:
     Completed = tuple[int, list[GeneratedText]]
 
 _PASSED_ON = ("seed", "stop", "bad_words", "choices", "regex", "skip_special_tokens")
-_OF_REQUEST = {"seed": "seed", "echo": "include_prompt"}
 
 
 def generation_arguments(args: argparse.Namespace) -> dict[str, Any]:
@@ -84,8 +83,8 @@ def _with_request(entry: Entry, pipe: "Pipeline", arguments: dict[str, Any]) -> 
         return entry
     with naming(entry.place):
         settings = request.settings(pipe, arguments)
-    own = {name: request.fields[field] for field, name in _OF_REQUEST.items() if field in request.fields}
-    return dataclasses.replace(entry, settings=settings | own)
+    echo = {"include_prompt": request.fields["echo"]} if "echo" in request.fields else {}
+    return dataclasses.replace(entry, settings=settings | request.seed | echo)
 
 
 def _complete(

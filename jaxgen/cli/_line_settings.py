@@ -41,7 +41,7 @@ def batch_request(record: dict[str, Json]) -> Request:
     if url not in (*PATHS, None):
         refuse("url", " or ".join(PATHS), url)
     request = Request.parse(body, PATHS[url] if url else isinstance(body, dict) and "messages" in body)
-    if "prompt_logprobs" in request.fields or (request.fields.get("echo") and request.top_logprobs is not None):
+    if request.prompt_top_logprobs is not None:
         raise ValueError("it asks for the prompt's log-probabilities (prompt_logprobs, or echo); use jaxgen score")
     return request
 

@@ -14,6 +14,7 @@ from jaxgen.cli._interrupt import INTERRUPTED, exit_on_interrupt
 from jaxgen.cli._output import complain
 from jaxgen.cli._program_cache import after_repair
 from jaxgen.cli._score import score
+from jaxgen.cli._serve import serve
 
 _FAILED, _MISUSED, _PIPE_CLOSED = 1, 2, 141
 
@@ -26,8 +27,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             args = parse(sys.argv[1:] if argv is None else argv)
             given = vars(args)
-            if args.command == "chat":
-                chat(args)
+            if args.command in ("chat", "serve"):  # Ctrl-C does not end these at once.
+                {"chat": chat, "serve": serve}[args.command](args)
             else:
                 with exit_on_interrupt():
                     {"generate": generate, "score": score}[args.command](args)

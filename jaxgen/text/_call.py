@@ -261,8 +261,7 @@ class Call:
             raise ValueError(f"it has the key {unknown[0]!r}, which is no setting{suggestion(unknown[0], _SETTINGS)}")
         name = _description(settings)
         if name not in self._variants:
-            replaced = set().union(*(names for names in _REPLACED_TOGETHER if names & settings.keys()))
-            given = {name: value for name, value in self._arguments.items() if name not in replaced} | settings
+            given = overridden(self._arguments, settings)
             self._variants[name] = Call.of(
                 self.model, self.tokenizer, self._arguments["generation_config"], given | {"seed": 0}
             )
@@ -310,6 +309,11 @@ class Call:
 
 
 _SETTINGS = {*KNOWN, *inspect.getfullargspec(Call).kwonlyargs, "generation_config"}
+
+
+def overridden(arguments: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
+    replaced = set().union(*(names for names in _REPLACED_TOGETHER if names & settings.keys()))
+    return {name: value for name, value in arguments.items() if name not in replaced} | settings
 
 
 def _description(value: object) -> Hashable:

@@ -13,7 +13,7 @@ from jaxgen.decode._engine.engine import lasting_store
 from jaxgen.decode._engine.job import Job
 from jaxgen.decode._engine.runner import Runner
 from jaxgen.text._answer import Answer
-from jaxgen.text._call import Call
+from jaxgen.text._call import Call, Task
 from jaxgen.text._prompts.forms import Prompt, one_prompt
 from jaxgen.text._results import GeneratedText, TextChunk
 from jaxgen.text._tokens.tokenizer import Tokenizer
@@ -113,12 +113,22 @@ class Engine:
     def _submit(
         self, prompt: Prompt, arguments: dict[str, Any], on_chunk: Callable[[TextChunk], None] | None = None
     ) -> Future[list[GeneratedText]]:
-        """`on_chunk` is called in the engine's thread, so it must not wait."""
         if shared := arguments.keys() & {"batch_size", "progress"}:
             raise TypeError(f"{shared.pop()} is no setting of one request")
-        call = Call.of(self._runner.model, self._tokenizer, self._config, arguments)
+        call = self._call(arguments)
         call.seeds.require_count(1)
-        answer = Answer(self._runner, call.task(0, one_prompt(prompt)), streams=on_chunk is not None)
+        return self._start(self._answer(call.task(0, one_prompt(prompt)), streams=on_chunk is not None), on_chunk)
+
+    # The three stages of a request are apart, so that the server can check all of its prompts before it starts any.
+
+    def _call(self, arguments: dict[str, Any]) -> Call:
+        return Call.of(self._runner.model, self._tokenizer, self._config, arguments)
+
+    def _answer(self, task: Task, *, streams: bool) -> Answer:
+        return Answer(self._runner, task, streams=streams)
+
+    def _start(self, answer: Answer, on_chunk: Callable[[TextChunk], None] | None) -> Future[list[GeneratedText]]:
+        """`on_chunk` is called in the engine's thread, so it must not wait."""
         order = _Order(answer, Future(), on_chunk)
         self._send(functools.partial(self._add, order), order.future)
         order.future.add_done_callback(functools.partial(self._forget, answer.job))

@@ -40,4 +40,5 @@ def constrain(tokenizer: Tokenizer, choices: object, regex: object, json_schema:
     from jaxgen import constraints
 
     build: Any = {"choices": constraints.choice, "regex": constraints.regex, "json_schema": constraints.json_schema}
-    return [build[name](tokenizer.wrapped, asked[name]) for name in given]
+    name, value = given[0], asked[given[0]]
+    return [tokenizer.built(build[name], value) if isinstance(value, str) else build[name](tokenizer.wrapped, value)]

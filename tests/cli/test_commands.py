@@ -250,7 +250,7 @@ def test_a_result_that_ends_in_an_error_is_pointed_out(run, recites):
 @pytest.mark.parametrize(
     ("command", "stdin", "status", "message"),
     [
-        ("", None, 2, "required: {generate,chat,score}"),
+        ("", None, 2, "required: {generate,chat,score,serve}"),
         ("generat MODEL a", None, 2, "invalid choice: 'generat'"),
         ("generate", None, 2, "required: MODEL"),
         ("generate MODEL", None, 2, "there is no prompt"),
@@ -301,6 +301,10 @@ def test_a_result_that_ends_in_an_error_is_pointed_out(run, recites):
         ("generate MODEL", b'{"url": "/v1/embeddings", "body": {"input": "a"}}', 1, "line 1: url must be"),
         ("generate MODEL", b'{"custom_id": 1, "body": {"prompt": "a", "best_of": 2}}', 1, "line 1: best_of is not"),
         ("generate MODEL", b'{"custom_id": 1, "body": {"prompt": "a", "prompt_logprobs": 0}}', 1, "use jaxgen score"),
+        ("serve MODEL --api-key=", None, 2, "--api-key or JAXGEN_API_KEY is empty"),
+        ("serve MODEL --host=", None, 2, "--host is empty"),
+        ("serve MODEL --port 70000", None, 1, "cannot listen on --host 127.0.0.1 --port 70000"),
+        ("serve MODEL --port 0 --top-p 2", None, 1, "got 2.0 (--top-p)"),
         ("generate MODEL a --resume", None, 2, "--resume needs --output"),
         ("generate MODEL a --output .", None, 1, "--output must be a file"),
         ("generate MODEL a --output none/out", None, 1, "--output none/out cannot be written: No such file"),

@@ -62,7 +62,8 @@ class Chat:
         for message in prompt:
             _check(message)
         chat = cls(tokenizer, list(prompt), dict(arguments))
-        chat._check_template()
+        if unused := unused_variables(tokenizer.wrapped, arguments):
+            warn(f"the chat template makes no use of {', '.join(unused)}")
         chat = chat._with_answers_as_taken()
         if any(_has_parts(message) for message in prompt) and not chat._reads_parts():
             return dataclasses.replace(chat, messages=[_with_one_string(message) for message in chat.messages])
@@ -120,20 +121,6 @@ class Chat:
         except Exception as error:  # A template is a program, and may fail in any way.
             raise ValueError(f"the chat template refuses it: {error}") from error
 
-    def _check_template(self) -> None:
-        if getattr(self.tokenizer.wrapped, "backend", None) == "mistral_common":  # Its template is code.
-            return
-        wrapped, chosen = self.tokenizer.wrapped, self.arguments.get("chat_template")
-        if not (chosen or wrapped.chat_template):
-            raise ValueError("it is a chat, and this model has no chat template; give it plain text")
-        try:
-            used = _variables(wrapped.get_chat_template(chosen, self.arguments.get("tools")))
-        except (jinja2.TemplateSyntaxError, TypeError, ValueError) as error:
-            raise ValueError(f"the chat template refuses it: {error}") from error
-        used |= {"chat_template", "sanitize_control_tokens"}
-        if unused := [name for name, value in self.arguments.items() if value is not None and name not in used]:
-            warn(f"the chat template makes no use of {', '.join(unused)}")
-
     def _with_answers_as_taken(self) -> Self:
         """Rewrites the thoughts and the calls of earlier answers, for a template that takes them in another form."""
         wrapped = self.tokenizer.wrapped
@@ -156,6 +143,20 @@ class Chat:
         except ValueError:
             return False
         return all(mark in text for mark in marks.values())
+
+
+def unused_variables(wrapped: Any, arguments: Mapping[str, Any]) -> list[str]:
+    """Those of a template's arguments that it never names. It raises if the tokenizer has no valid template."""
+    if getattr(wrapped, "backend", None) == "mistral_common":  # Its template is code.
+        return []
+    if not ((chosen := arguments.get("chat_template")) or wrapped.chat_template):
+        raise ValueError("it is a chat, and this model has no chat template; give it plain text")
+    try:
+        used = _variables(wrapped.get_chat_template(chosen, arguments.get("tools")))
+    except (jinja2.TemplateSyntaxError, TypeError, ValueError) as error:
+        raise ValueError(f"the chat template refuses it: {error}") from error
+    used |= {"chat_template", "sanitize_control_tokens"}
+    return [name for name, value in arguments.items() if value is not None and name not in used]
 
 
 def text_of(message: Message) -> str:

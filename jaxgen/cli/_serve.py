@@ -1,0 +1,54 @@
+"""`jaxgen serve`."""
+
+import argparse
+import importlib.util
+import ipaddress
+import os
+import socket
+
+from jaxgen.cli._flags import UsageError
+from jaxgen.cli._generate import generation_arguments
+from jaxgen.cli._interrupt import exit_on_interrupt
+from jaxgen.cli._loading import given, load_draft, load_pipeline
+from jaxgen.cli._output import complain
+
+_PASSED_ON = ("batch_size", "cache_tokens", "max_queue", "src_lang", "tgt_lang")
+
+
+def serve(args: argparse.Namespace) -> None:
+    if args.num_return_sequences is not None:
+        raise UsageError("each request has its own n, so a server takes no --num-return-sequences")
+    api_key = os.environ.get("JAXGEN_API_KEY") if args.api_key is None else args.api_key
+    if api_key is not None and not api_key.strip():
+        raise UsageError("the key of --api-key or JAXGEN_API_KEY is empty")
+    if missing := [name for name in ("fastapi", "uvicorn") if importlib.util.find_spec(name) is None]:
+        raise ImportError(f"the server needs {missing[0]}: pip install 'jaxgen[serve]'")
+    arguments = generation_arguments(args) | given(args, *_PASSED_ON)
+
+    # The port is taken first, so that a mistake in it does not wait for the model to load.
+    with _listen(args.host, args.port) as listener:
+        host, port = listener.getsockname()[:2]
+        if api_key is None and not ipaddress.ip_address(host).is_loopback:
+            complain("warning", f"whoever can reach {host} can use the model; pass --api-key to ask for a key")
+        with exit_on_interrupt():
+            pipe, name = load_pipeline(args), args.served_model_name or args.model
+            if args.draft_model is not None:
+                arguments["draft"] = load_draft(args)
+            from jaxgen.server import _process, create_app
+
+            app = create_app(pipe, name=name, api_key=api_key, **arguments)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        _process.run(app, listener, lambda: complain("serving", f"{name} at {url}"))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not host:  # To a socket, that means every address.
+        raise UsageError("--host is empty")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise ValueError(f"cannot listen on --host {host} --port {port}: {error}") from None
+    # Connections inherit it. asyncio sets it only on sockets that it has made, and a stream's events are small.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

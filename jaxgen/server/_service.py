@@ -1,0 +1,154 @@
+"""Takes a request from its body to its replies: checks it in a worker thread, and runs it on the engine."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import fastapi
+
+from jaxgen._core.arguments import whole_number
+from jaxgen._core.json import parse_json
+from jaxgen._openai.request import Request
+from jaxgen._openai.values import RequestError
+from jaxgen.server._echo import Echo, echoes
+from jaxgen.server._http import Replies
+from jaxgen.server._replies import ChatReply, CompletionReply
+from jaxgen.server._tasks import answers_to, check_defaults
+from jaxgen.text import GeneratedText, Pipeline, TextChunk
+from jaxgen.text._answer import Answer
+
+T = TypeVar("T")
+
+_THREADS = {"checks": 4, "schemas": 4, "scores": 1}
+"""Each kind of work has its own, so that a slow schema or a long text to score keeps no other request waiting."""
+
+
+class Service:
+    """Only the event loop's thread calls it.
+
+    Attributes:
+        pending: How many results are running or waiting.
+        stopped: Setting it ends every request with an error.
+    """
+
+    def __init__(
+        self,
+        pipe: Pipeline,
+        name: str,
+        arguments: dict[str, Any],
+        batch_size: int,
+        cache_tokens: int | None,
+        max_queue: int,
+    ) -> None:
+        self._pipe, self._name, self._arguments = pipe, name, arguments
+        self._batch_size = whole_number("batch_size", batch_size, 1)
+        self._cache_tokens = None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1)
+        self._max_queue = whole_number("max_queue", max_queue, 1)
+        check_defaults(pipe, arguments)
+        self.pending, self.stopped, self._is_running = 0, asyncio.Event(), False
+
+    @contextlib.asynccontextmanager
+    async def running(self, app: fastapi.FastAPI) -> AsyncIterator[None]:
+        self._engine = app.state.engine = self._pipe.engine(self._batch_size, self._cache_tokens)
+        self._pools = {kind: ThreadPoolExecutor(count, f"jaxgen-{kind}") for kind, count in _THREADS.items()}
+        self.stopped, self._is_running = asyncio.Event(), True
+        try:
+            yield
+        finally:
+            self._is_running = False
+            self.stopped.set()
+            for pool in self._pools.values():
+                pool.shutdown(wait=False, cancel_futures=True)
+            await asyncio.to_thread(self._engine.close, cancel=True)
+
+    def require_running(self) -> None:
+        if not self._is_running:
+            raise RequestError("the engine is not running: the app's lifespan has not begun, or is over", status=503)
+        if self._engine._is_closed:
+            raise RequestError("the engine has stopped", status=503)
+
+    def require_model(self, name: str) -> None:
+        if name != self._name:
+            message = f"the model {name!r:.100} does not exist; this server has {self._name!r}"
+            raise RequestError(message, "model", status=404, code="model_not_found")
+
+    async def replies(self, body: bytes, is_chat: bool) -> Replies:
+        """Closing it cancels what is left of the request."""
+        self.require_running()
+        with contextlib.ExitStack() as stack:
+            with self._queued(1):
+                request = await self._in_thread("checks", _parse, body, is_chat)
+            self.require_model(request.fields.get("model", self._name))
+            stack.enter_context(self._queued(len(request.prompts) * request.n))
+            kind = "schemas" if request.is_constrained else "checks"
+            answers = await self._in_thread(kind, answers_to, request, self._pipe, self._engine, self._arguments)
+            prompts = await self._echoes(request, answers)
+            reply = (ChatReply if is_chat else CompletionReply)(request, self._name, prompts)
+
+            arrivals: asyncio.Queue[TextChunk | Future[list[GeneratedText]]] = asyncio.Queue()
+            loop, futures = asyncio.get_running_loop(), []
+
+            def arrive(arrival: TextChunk | Future[list[GeneratedText]]) -> None:
+                loop.call_soon_threadsafe(arrivals.put_nowait, arrival)
+
+            for answer in answers:
+                futures.append(future := self._engine._start(answer, arrive if request.streams else None))
+                stack.callback(future.cancel)
+                future.add_done_callback(arrive)
+
+            if request.streams:
+                yield reply.opening()
+            unfinished = len(futures)
+            while unfinished:
+                if isinstance(arrival := await arrivals.get(), Future):
+                    unfinished -= 1
+                    _results(arrival)
+                elif arrival.sequence_index < request.n:
+                    yield [reply.event(arrival)]
+            results = [_results(future)[: request.n] for future in futures]
+            yield reply.closing(results) if request.streams else reply.whole(results)
+
+    async def _echoes(self, request: Request, answers: list[Answer]) -> list[Echo]:
+        """A batch at a time, so that requests take turns and one whose client has left is not scored to its end."""
+        tasks, made = [answer.task for answer in answers], []
+        if request.echoing_field is None:
+            return [Echo(task.ids) for task in tasks]
+        kind = "checks" if request.prompt_top_logprobs is None else "scores"
+        for start in range(0, len(tasks), self._batch_size):
+            made += await self._in_thread(kind, echoes, request, tasks[start : start + self._batch_size], self._pipe)
+        return made
+
+    async def _in_thread(self, kind: str, function: Callable[..., T], *arguments: object) -> T:
+        return await asyncio.wrap_future(self._pools[kind].submit(function, *arguments))
+
+    @contextlib.contextmanager
+    def _queued(self, results: int) -> Iterator[None]:
+        if results > self._max_queue:
+            raise RequestError(f"its prompts and n make {results:,} results, and the limit is {self._max_queue:,}", "n")
+        if self.pending + results > self._max_queue:
+            message = f"the queue is full: it has {self.pending:,} results, and the limit is {self._max_queue:,}"
+            raise RequestError(message, status=429, code="rate_limit_exceeded")
+        self.pending += results
+        try:
+            yield
+        finally:
+            self.pending -= results
+
+
+def _parse(body: bytes, is_chat: bool) -> Request:
+    try:
+        return Request.parse(parse_json(body, "the body"), is_chat)
+    except RequestError:
+        raise
+    except ValueError as error:
+        raise RequestError(str(error)) from error
+    except RecursionError:
+        raise RequestError("the body is nested too deeply") from None
+
+
+def _results(future: Future[list[GeneratedText]]) -> list[GeneratedText]:
+    if future.cancelled():
+        raise RequestError("the engine has stopped", status=503)
+    return future.result()

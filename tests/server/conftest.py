@@ -1,0 +1,14 @@
+import pytest
+from support.serving import serving
+from support.spelling import pipeline
+
+
+@pytest.fixture(scope="session")
+def pipe():
+    return pipeline("small")
+
+
+@pytest.fixture(scope="module")
+def served(pipe):
+    with serving(pipe) as served:
+        yield served

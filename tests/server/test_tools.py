@@ -1,0 +1,88 @@
+"""Tools and thoughts, under Qwen3's own chat template."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import jax.numpy as jnp
+import pytest
+from support import chats
+from support.serving import NAME, serving
+
+from jaxgen import transforms as tx
+
+ADD = chats.tool("add", ["x", "y"], x={"type": "integer"}, y={"type": "integer"})
+CALL = '<tool_call>\n{{"name": "add", "arguments": {{"x": {}, "y": 2}}}}\n</tool_call>'
+FIRST, SECOND = f"<think>\nAdd.\n</think>\n\n{CALL.format(40)}\n{CALL.format(1)}", "It is 42."
+
+
+class Agent(tx.Transform):
+    """Calls tools in its first turn, and answers once the prompt has an earlier turn's call and its reply."""
+
+    first: chats.Script
+    second: chats.Script
+    end: int
+
+    takes_padding = True
+
+    def __call__(self, logits, context=None):
+        turns = ((context.tokens == self.end) & context.mask).sum(axis=-1, keepdims=True)
+        return jnp.where(turns > 2, self.second(logits, context), self.first(logits, context))
+
+
+@pytest.fixture(scope="module")
+def pipe():
+    return chats.pipeline("qwen3")
+
+
+@pytest.fixture(scope="module")
+def served(pipe):
+    scripts = (chats.Script.of(pipe.tokenizer, text) for text in (FIRST, SECOND))
+    with serving(pipe, transform=Agent(*scripts, pipe.tokenizer.eos_token_id), do_sample=False) as served:
+        yield served
+
+
+def calls_of(message):
+    return [(call.function.name, json.loads(call.function.arguments)) for call in message.tool_calls or ()]
+
+
+def test_calls_and_thoughts_whole_and_streamed(served):
+    [whole] = served.chat(chats.QUESTION, tools=[ADD]).choices
+    with served.client.chat.completions.stream(model=NAME, messages=chats.QUESTION, tools=[ADD]) as stream:
+        [joined] = stream.get_final_completion().choices
+    for choice in (whole, joined):
+        message = choice.message
+        assert calls_of(message) == [("add", {"x": 40, "y": 2}), ("add", {"x": 1, "y": 2})]
+        assert (choice.finish_reason, message.reasoning_content, message.reasoning) == ("tool_calls", "Add.", "Add.")
+        assert len({call.id for call in message.tool_calls}) == 2
+    assert whole.message.content is None
+
+
+def test_a_message_that_is_sent_back_is_the_pipelines_own(served, pipe):
+    message = served.chat(chats.QUESTION, tools=[ADD]).choices[0].message
+    replies = [{"role": "tool", "tool_call_id": call.id, "content": "42"} for call in message.tool_calls]
+    options = {"return_token_ids": True, "chat_template_kwargs": {"enable_thinking": False}}
+    reply = served.chat([*chats.QUESTION, message.model_dump(), *replies], tools=[ADD], extra_body=options)
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (SECOND, "stop")
+    assert reply.usage.prompt_tokens_details.cached_tokens > reply.usage.prompt_tokens / 2
+
+    calls = [chats.call("add", x=x, y=2) for x in (40, 1)]
+    own = {"role": "assistant", "content": "", "reasoning_content": "Add.", "tool_calls": calls}
+    template = {"tools": [ADD], "enable_thinking": False, "add_generation_prompt": True, "return_dict": False}
+    assert reply.prompt_token_ids == pipe.tokenizer.apply_chat_template([*chats.QUESTION, own, *replies], **template)
+
+
+@pytest.mark.slow
+def test_an_inspect_task_with_a_tool(served, tmp_path):
+    """inspect-ai pins other versions of some of the tests' packages, so it has an environment of its own."""
+    python, environment = tmp_path / "venv/bin/python", {**os.environ, "PYTHONPATH": ""}
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    install = [python, "-m", "pip", "install", "--quiet", "--no-compile", "inspect-ai", "openai"]
+    subprocess.run(install, env=environment, check=True)
+    environment |= {"JAXGEN_BASE_URL": served.url, "JAXGEN_API_KEY": "none", "no_proxy": "127.0.0.1"}
+    environment |= {"XDG_DATA_HOME": str(tmp_path), "XDG_CACHE_HOME": str(tmp_path)}
+    command = [python, Path(__file__).with_name("inspect_task.py"), f"openai-api/jaxgen/{NAME}"]
+    ran = subprocess.run(command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, check=True)
+    assert json.loads(ran.stdout.splitlines()[-1]) == {"status": "success", "accuracy": 1.0, "replies": ["42", "3"]}

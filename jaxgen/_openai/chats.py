@@ -7,6 +7,7 @@ from jaxgen._core.json import Json
 from jaxgen._openai.values import RequestError, list_of, mapping, refuse, string
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+TOOL_MODES = ("auto", "none", "required")
 
 
 def messages(name: str, value: Json) -> list[dict[str, Json]]:
@@ -20,9 +21,11 @@ def tool(name: str, value: Json) -> dict[str, Json]:
 
 def tool_choice(name: str, value: Json) -> str:
     """A mode or a tool's name, as the pipeline takes it."""
-    if isinstance(value, dict):
-        return _function(name, value)["name"]
-    return value if value in ("auto", "none", "required") else refuse(name, "auto, none, required or a function", value)
+    if not isinstance(value, dict):
+        return value if value in TOOL_MODES else refuse(name, "auto, none, required or a function", value)
+    if (chosen := _function(name, value)["name"]) in TOOL_MODES:
+        refuse(f"{name}.function.name", "a name other than auto, none and required", chosen)
+    return chosen
 
 
 def template_variables(name: str, value: Json) -> dict[str, Json]:

@@ -89,7 +89,10 @@ CHAT: dict[str, Check] = {
     "logprobs": flag,
     "top_logprobs": whole(0, _MOST_LOGPROBS),
     "tools": list_of(chats.tool),
+    "tool_choice": chats.tool_choice,
+    "parallel_tool_calls": flag,
     "reasoning_effort": string,
+    "thinking_token_budget": whole(0),
     "chat_template_kwargs": chats.template_variables,
 }
 
@@ -108,7 +111,6 @@ _NEUTRAL: dict[str, Json] = {
     "include_stop_str_in_output": False,
     "min_tokens": 0,
     "modalities": ["text"],
-    "parallel_tool_calls": True,
     "suffix": "",
     "use_beam_search": False,
     "verbosity": "medium",

@@ -20,7 +20,9 @@ PATHS = {"/v1/chat/completions": True, "/v1/completions": False}
 _ARGUMENTS = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
-    **{name: name for name in ("stop", "repetition_penalty")},
+    "thinking_token_budget": "thinking_budget",
+    "stop": "stop",
+    "repetition_penalty": "repetition_penalty",
 }
 
 
@@ -63,7 +65,7 @@ class Request:
 
     @property
     def is_constrained(self) -> bool:
-        return self.fields.get("response_format") is not None or "tools" in self.fields
+        return self.fields.get("response_format") is not None or bool(self.fields.keys() & {"tools", "tool_choice"})
 
     @property
     def echoing_field(self) -> str | None:
@@ -93,7 +95,7 @@ class Request:
         if self.top_logprobs:
             settings["top_logprobs"] = self.top_logprobs
         if self.is_chat:
-            settings |= self._template_arguments(pipe, arguments)
+            settings |= self._template_arguments(pipe, arguments) | {"tool_choice": self._tool_choice(arguments)}
         if rules := self._transforms(pipe.model.vocab_size, arguments.get("transform")):
             settings["transform"] = rules
         if fields.get("stop_token_ids"):
@@ -134,6 +136,23 @@ class Request:
         variables |= {name: value for name, value in asked.items() if name != "tools"}
         tools = {"tools": self.fields["tools"]} if "tools" in self.fields else {}
         return tools | ({"chat_template_kwargs": variables} if variables else {})
+
+    def _tool_choice(self, arguments: Mapping[str, Any]) -> str | None:
+        """The pipeline's, under which every call fits its schema. That is also what a `strict` tool asks for."""
+        fields = self.fields
+        if not fields.get("tools", arguments.get("tools")):
+            if fields.get("tool_choice", "auto") not in ("auto", "none"):
+                raise RequestError("tool_choice asks for a call, and there are no tools", "tool_choice")
+            return None
+        is_strict = any(tool["function"].get("strict") for tool in fields.get("tools", ()))
+        choice = fields.get("tool_choice", arguments.get("tool_choice") or ("auto" if is_strict else None))
+        if fields.get("response_format") is not None and choice != "none":
+            message = 'response_format allows no call, so with tools it needs a tool_choice of "none"'
+            raise RequestError(message, "response_format")
+        if fields.get("parallel_tool_calls") is False and choice in (None, "auto", "required"):
+            message = 'parallel_tool_calls can be false only if tool_choice names a function, or is "none"'
+            raise RequestError(message, "parallel_tool_calls", code="unsupported_parameter")
+        return choice
 
     def _transforms(self, vocab_size: int, own: Any) -> Any:
         """The request's biases and penalties and then the caller's own transform; `None` if the request has none."""

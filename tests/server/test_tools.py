@@ -14,6 +14,8 @@ from support.serving import NAME, serving
 from jaxgen import transforms as tx
 
 ADD = chats.tool("add", ["x", "y"], x={"type": "integer"}, y={"type": "integer"})
+PING = chats.tool("ping", ["at"], at={"const": 1})
+PING["function"]["parameters"]["additionalProperties"] = False
 CALL = '<tool_call>\n{{"name": "add", "arguments": {{"x": {}, "y": 2}}}}\n</tool_call>'
 FIRST, SECOND = f"<think>\nAdd.\n</think>\n\n{CALL.format(40)}\n{CALL.format(1)}", "It is 42."
 
@@ -72,6 +74,52 @@ def test_a_message_that_is_sent_back_is_the_pipelines_own(served, pipe):
     own = {"role": "assistant", "content": "", "reasoning_content": "Add.", "tool_calls": calls}
     template = {"tools": [ADD], "enable_thinking": False, "add_generation_prompt": True, "return_dict": False}
     assert reply.prompt_token_ids == pipe.tokenizer.apply_chat_template([*chats.QUESTION, own, *replies], **template)
+
+
+@pytest.mark.parametrize(
+    ("fields", "calls"),
+    [
+        ({"tools": [ADD], "tool_choice": "none"}, []),
+        ({"tools": [ADD], "tool_choice": "auto"}, [("add", {"x": 40, "y": 2}), ("add", {"x": 1, "y": 2})]),
+        ({"tools": [ADD, PING], "tool_choice": PING, "parallel_tool_calls": False}, [("ping", {"at": 1})]),
+    ],
+)
+def test_tool_choice_holds_for_a_model_that_would_rather_add(served, fields, calls):
+    [choice] = served.chat(chats.QUESTION, **fields).choices
+    assert (calls_of(choice.message), choice.message.reasoning) == (calls, "Add.")
+    assert (choice.finish_reason == "tool_calls") == bool(calls)
+
+
+def test_a_required_call_and_a_strict_tool_fit_the_schema(served):
+    strict = {**PING, "function": {**PING["function"], "strict": True}}
+    for fields in ({"tools": [PING], "tool_choice": "required"}, {"tools": [strict]}):
+        calls = calls_of(served.chat(chats.QUESTION, **fields).choices[0].message)
+        assert calls and all(call == ("ping", {"at": 1}) for call in calls)
+
+
+def test_a_schema_follows_a_thought_that_has_a_budget(served):
+    fields = {"response_format": {"type": "json_object", "schema": {"const": 42}}, "thinking_token_budget": 3}
+    message = served.chat(chats.QUESTION, tools=[ADD], tool_choice="none", extra_body=fields).choices[0].message
+    assert (message.reasoning, message.content) == ("Ad", "42")
+
+
+def test_with_no_tools_a_choice_that_needs_none_changes_nothing(served):
+    fields = {"tools": [], "tool_choice": "auto", "parallel_tool_calls": False}
+    assert served.chat(chats.QUESTION, max_tokens=4, **fields).choices[0].message.reasoning == "Ad"
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"tool_choice": PING}, "tool_choice is 'ping'"),
+        ({"parallel_tool_calls": False}, "parallel_tool_calls can be false only"),
+        ({"response_format": {"type": "json_object"}}, "response_format allows no call"),
+        ({"tools": [chats.tool("add", ["x"], x={"type": "cat"})], "tool_choice": "auto"}, "cat"),
+    ],
+)
+def test_what_cannot_be_held_to_is_refused(served, fields, message):
+    status, reply = served.ask("/v1/chat/completions", {"messages": chats.QUESTION, "tools": [ADD], **fields})
+    assert status == 400 and message in reply["error"]["message"]
 
 
 @pytest.mark.slow

@@ -21,8 +21,9 @@ from jaxgen.text._answer import Answer
 
 T = TypeVar("T")
 
-_THREADS = {"checks": 4, "schemas": 4, "scores": 1}
-"""Each kind of work has its own, so that a slow schema or a long text to score keeps no other request waiting."""
+_THREADS = {"checks": 4, "large": 2, "schemas": 4, "scores": 1}
+"""Each kind of work has its own, so that a slow schema or a long text keeps no ordinary request waiting."""
+_LARGE = 2**18  # A body of more bytes may take seconds to tokenise, if only to be refused.
 
 
 class Service:
@@ -77,12 +78,13 @@ class Service:
     async def replies(self, body: bytes, is_chat: bool) -> Replies:
         """Closing it cancels what is left of the request."""
         self.require_running()
+        kind = "large" if len(body) > _LARGE else "checks"
         with contextlib.ExitStack() as stack:
             with self._queued(1):
-                request = await self._in_thread("checks", _parse, body, is_chat)
+                request = await self._in_thread(kind, _parse, body, is_chat)
             self.require_model(request.fields.get("model", self._name))
             stack.enter_context(self._queued(len(request.prompts) * request.n))
-            kind = "schemas" if request.is_constrained else "checks"
+            kind = "schemas" if request.is_constrained else kind
             answers = await self._in_thread(kind, answers_to, request, self._pipe, self._engine, self._arguments)
             prompts = await self._echoes(request, answers)
             reply = (ChatReply if is_chat else CompletionReply)(request, self._name, prompts)

@@ -199,6 +199,7 @@ def test_a_strategy_of_the_users_cannot_be_overridden_in_silence(pipe):
             assert (status, reply["error"]["param"]) == (400, name)
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder():
     pipe = pipeline("t5")
     with serving(pipe) as served:

@@ -15,6 +15,7 @@ from support.serving import serving, wait_until
 
 from jaxgen import constraints
 from jaxgen.decode._engine.runner import Runner
+from jaxgen.text._call import Call
 
 LONG = {"prompt": "a", "max_tokens": 40, "temperature": 0}
 
@@ -111,6 +112,26 @@ def test_slow_schemas_hold_nobody_else_up(served, monkeypatch):
         finally:
             may_end.set()
         assert [future.result().choices[0].text for future in slow] == list("01234567")
+
+
+def test_texts_that_are_far_too_long_hold_nobody_else_up(served, monkeypatch):
+    may_end, task = threading.Event(), Call.task
+
+    def slowly(self, index, prompt):
+        if len(prompt) > 1:
+            may_end.wait(120)
+        return task(self, index, prompt[:200])
+
+    monkeypatch.setattr(Call, "task", slowly)
+    with ThreadPoolExecutor(4) as clients:
+        slow = [clients.submit(served.ask, "/v1/completions", {"prompt": "a " * 2**18}) for _ in range(4)]
+        try:
+            wait_until(lambda: served.pending == 4)
+            assert served.complete("a", max_tokens=1, temperature=0).usage.completion_tokens == 1
+            assert not any(future.done() for future in slow)
+        finally:
+            may_end.set()
+        assert [future.result()[0] for future in slow] == [400] * 4
 
 
 def test_an_error_in_the_users_own_rule_fails_only_its_request(pipe):

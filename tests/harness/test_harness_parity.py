@@ -92,16 +92,18 @@ def test_options_mean_what_they_mean_to_hf(evaluate, checkpoints, arguments, opt
     assert responses(runs[0], "read") != responses(evaluate("hf", f"pretrained={checkpoints['gpt2']}"), "read")
 
 
-def test_through_the_server_every_response_and_figure_is_that_of_hf(evaluate, checkpoints, monkeypatch):
+@pytest.mark.parametrize(
+    ("tasks", "length"), [(("choose", "complete", "read"), 30), pytest.param(("write",), 31, marks=pytest.mark.slow)]
+)
+def test_through_the_server_every_response_and_figure_is_that_of_hf(evaluate, checkpoints, monkeypatch, tasks, length):
     """`local-completions` takes the last token and one new one out of `max_length`, so `hf` is given as much less."""
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setenv("OPENAI_API_KEY", "key")
     folder = checkpoints["gpt2"]
     with serving(jaxgen.Pipeline.from_pretrained(folder), api_key="key") as served:
         remote = f"model={NAME},tokenizer={folder},tokenizer_backend=huggingface,base_url={served.url}/completions"
-        for tasks, length in ((("choose", "complete", "read"), 30), (("write",), 31)):
-            actual = evaluate("local-completions", f"{remote},max_length=32,max_retries=1", tasks)
-            assert_same_run(actual, evaluate("hf", f"pretrained={folder},max_length={length}", tasks))
+        actual = evaluate("local-completions", f"{remote},max_length=32,max_retries=1", tasks)
+    assert_same_run(actual, evaluate("hf", f"pretrained={folder},max_length={length}", tasks))
 
 
 @pytest.mark.slow

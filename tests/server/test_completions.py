@@ -189,6 +189,7 @@ def test_the_users_own_rules_and_new_weights_are_what_is_served(pipe):
         assert got[1:] == near(trained.score("the cat")[0].logprobs)
 
 
+@pytest.mark.slow
 def test_a_strategy_of_the_users_cannot_be_overridden_in_silence(pipe):
     with serving(pipe, strategy=decode.Beam(3, 2)) as served:
         best = flat(pipe("a", max_new_tokens=8, strategy=decode.Beam(3, 2)))[0]

@@ -18,6 +18,7 @@ def test_it_serves_on_the_loopback_address_and_ends_cleanly(pipe, stop):
     command = [sys.executable, "-m", "jaxgen", "serve", checkpoint("small").folder, "--port", "0", "--batch-size", "1"]
     command += ["--served-model-name", NAME, "--no-do-sample", "--eos-token-id", "3", "--max-queue", "9000"]
     environment = {"JAX_COMPILATION_CACHE_DIR": "", **os.environ, "JAXGEN_API_KEY": "key"}
+    environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"  # It compiles sooner.
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         try:
             line = process.stderr.readline()

@@ -253,7 +253,7 @@ def test_memory_is_flat(count):
     held_after(48)
     tracemalloc.start()
     try:
-        (arrays, size), (more_arrays, more_size) = held_after(48), held_after(count)
+        (arrays, size), (more_arrays, more_size) = held_after(288), held_after(count)
     finally:
         tracemalloc.stop()
     assert more_arrays == arrays

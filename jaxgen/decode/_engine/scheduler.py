@@ -7,7 +7,7 @@ from typing import Any, Generic, Protocol, TypeVar
 
 import numpy as np
 
-from jaxgen._core.buckets import bucket, power_of_two, rung
+from jaxgen._core.buckets import power_of_two, rung
 
 _PREFILLED_AT_ONCE = 8192
 """The most tokens that one admission prefills, unless one prompt has more. They are held twice for a moment."""
@@ -18,8 +18,10 @@ _PATIENCE, _PATIENCE_FOR_A_NEW_SIZE = 4, 48
 A new request may be about to take them. And compiling for a new size costs as much as many steps with rows to spare.
 """
 
-_LEAST_POOL, _SMALL_POOL = 1024, 2048
-"""Each size of a pool is compiled, and reading so few tokens costs little, so there is no size between these two."""
+_LEAST_POOL, _SMALL_POOL, _POOL_STEP = 1024, 2048, 8192
+"""Each size of a pool is compiled, so a small one grows in large steps: from 1,024 tokens to 2,048, and then by up to a
+quarter. A large one takes as long to read as the weights, so it grows by 8,192 tokens, or by up to a sixteenth.
+"""
 
 
 class Task(Protocol):
@@ -171,11 +173,9 @@ class PageTable(Generic[Owner]):
         return np.array([owners, starts], np.int32)
 
     def _size_for(self, pages: int) -> int:
-        size = (
-            power_of_two(pages, _LEAST_POOL // self.page_size)
-            if pages * self.page_size <= _SMALL_POOL
-            else bucket(4 * pages) // 4
-        )
+        top = power_of_two(tokens := max(pages, 1) * self.page_size, _LEAST_POOL)
+        step = top if top <= _SMALL_POOL else max(min(top // 8, _POOL_STEP), top // 32)
+        size = -(-tokens // step) * step // self.page_size
         return max(pages, min(size, self._most))
 
     def _pack(self, size: int) -> np.ndarray:

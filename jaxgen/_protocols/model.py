@@ -61,6 +61,8 @@ class Model:
             the least padding.
         resizable_cache: Set it if `Cache.with_more_slots` suits the cache, and its attention caches get the `positions`
             and rows that the model gets. The cache then grows with the tokens, and the engine keeps it in pages.
+        cache_dtype: `"int8"` if the cache holds keys and values in 8 bits. A prefix then serves only such a model. By
+            default, that of the models among its fields.
         rope_switch_length: The length past which the encoding of every position depends on the length of the text, as
             with LongRoPE. Longer prompts share no prefix. By default, that of the models among its fields.
         rope_is_dynamic: Whether that encoding goes on changing with the length. The default is found likewise.
@@ -101,6 +103,7 @@ class Model:
 
     computes_empty_slots: bool = False
     resizable_cache: bool = False
+    cache_dtype: str | None = _OfInnerModels(max, None)  # type: ignore[assignment]
     rope_switch_length: int | None = _OfInnerModels(min, None)  # type: ignore[assignment]
     rope_is_dynamic: bool = _OfInnerModels(any, False)  # type: ignore[assignment]
     prompt_count: int | None = _OfInnerModels(one_prompt_count, None)  # type: ignore[assignment]

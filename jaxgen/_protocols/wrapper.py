@@ -51,6 +51,7 @@ class ModelWrapper(PyTree, Model):
     prompt_count = _of_model("prompt_count")
     computes_empty_slots = _of_model("computes_empty_slots")
     resizable_cache = _of_model("resizable_cache")
+    cache_dtype = _of_model("cache_dtype")
     rope_switch_length = _of_model("rope_switch_length")
     rope_is_dynamic = _of_model("rope_is_dynamic")
     own_prefixes = _of_model("own_prefixes")

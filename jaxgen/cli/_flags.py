@@ -129,6 +129,7 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
         help="default: float32; auto is the checkpoint's own",
     )
     add("--quantize", choices=("int8", "int4"), help="store the weights in 8 or 4 bits")
+    add("--cache-dtype", choices=("int8",), help="keep the KV cache in 8 bits")
     add("--revision", metavar="NAME", help="a branch, tag or commit on the Hub")
     add("--subfolder", metavar="NAME", help="where in the repository or folder the model is")
     add("--cache-dir", metavar="FOLDER", help="where downloads are kept")

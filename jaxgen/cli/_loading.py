@@ -22,7 +22,7 @@ _DEFAULTS = {
 def load_pipeline(args: argparse.Namespace) -> "Pipeline":
     _set_up_environment()
     return jaxgen.Pipeline.from_pretrained(
-        args.model, **given(args, "dtype", "quantize", "revision", "subfolder", "cache_dir", "adapter")
+        args.model, **given(args, "dtype", "quantize", "cache_dtype", "revision", "subfolder", "cache_dir", "adapter")
     )
 
 

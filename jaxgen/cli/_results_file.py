@@ -135,4 +135,5 @@ def _model_digest(pipe: "Pipeline") -> str:
     import numpy as np
 
     weights = (np.asarray(x[..., :1] if np.ndim(x) > 1 else x).tobytes() for x in jax.tree.leaves(pipe.model))
-    return _digest(sorted(pipe.model.generation_config.items()), pipe.tokenizer.chat_template, *weights)
+    config = sorted(pipe.model.generation_config.items())
+    return _digest(config, pipe.model.cache_dtype, pipe.tokenizer.chat_template, *weights)

@@ -70,11 +70,18 @@ def showing_through(top: Mapping[str, Any], bottom: Mapping[str, Any]) -> dict[s
     return {name: value for name, value in bottom.items() if name not in replaced}
 
 
-def refuse_unsupported(fields: Mapping[str, Any], origin: str = "the generation config") -> None:
+def refuse_unsupported(
+    fields: Mapping[str, Any], cache_dtype: str | None, origin: str = "the generation config"
+) -> None:
     """Raises for a feature that jaxgen lacks. `False` turns any of them off, since `None` only leaves a field unset."""
     for name, is_on in REFUSED.items():
-        if (value := fields.get(name, False)) is not False and is_on(value):
+        if (value := fields.get(name, False)) is False or not is_on(value):
+            continue
+        remedy = f"to go on without it, set {name} to false in your config"
+        if name != "cache_implementation":
+            raise ValueError(f"{origin} sets {name}={value!r}, which jaxgen does not support; {remedy}")
+        if cache_dtype is None:
             raise ValueError(
-                f"{origin} sets {name}={value!r}, which jaxgen does not support; "
-                f"to go on without it, set {name} to false in your config"
+                f"{origin} sets {name}={value!r}. For a cache in 8 bits, load the model with cache_dtype='int8' "
+                f"(--cache-dtype int8); {remedy}"
             )

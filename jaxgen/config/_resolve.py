@@ -50,8 +50,8 @@ def resolve(
         # The caller's config may be a copy of the checkpoint's, with that one's fields for other engines.
         given = read_config(generation_config, excused=model.generation_config)
         inherited = read_config(showing_through(given, model.generation_config), of_checkpoint=True)
-        refuse_unsupported(given)
-        refuse_unsupported(inherited, "the checkpoint's generation config")
+        refuse_unsupported(given, model.cache_dtype)
+        refuse_unsupported(inherited, model.cache_dtype, "the checkpoint's generation config")
         fields |= inherited | given
         fields |= {name: DEFAULTS[name] for name in DEFAULTS if fields[name] is False}
         if fields["stop_strings"]:

@@ -74,6 +74,7 @@ class _Combined(ModelWrapper):
     max_positions = property(lambda self: self._least("max_positions"))
     trained_positions = property(lambda self: self._least("trained_positions"))
     rope_switch_length = property(lambda self: self._least("rope_switch_length"))
+    cache_dtype = property(lambda self: next(filter(None, (member.cache_dtype for member in self._members)), None))
     computes_empty_slots = property(lambda self: any(member.computes_empty_slots for member in self._members))
     resizable_cache = property(lambda self: all(member.resizable_cache for member in self._members))
     rope_is_dynamic = property(lambda self: any(member.rope_is_dynamic for member in self._members))

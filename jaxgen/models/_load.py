@@ -16,6 +16,7 @@ from jaxgen.models._checkpoints.checkpoint import Checkpoint
 from jaxgen.models._checkpoints.files import Files
 from jaxgen.models._checkpoints.placement import read_weights
 from jaxgen.models._formats import QUANTIZERS
+from jaxgen.models._layers.transformer import checked_cache_dtype
 from jaxgen.models._lora.peft import base_and_adapter, source_of
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -26,6 +27,7 @@ def load_model(
     *,
     dtype: DTypeLike = "float32",
     quantize: str | None = None,
+    cache_dtype: str | None = None,
     mesh: Mesh | None = None,
     revision: str | None = None,
     subfolder: str | os.PathLike[str] | None = None,
@@ -42,6 +44,8 @@ def load_model(
             checkpoint's own. Sums, norms and log-probabilities are always float32.
         quantize: `"int8"` stores the projections and the embeddings as 8-bit integers, with a scale per output, and
             `"int4"` as 4-bit ones, with a scale for each 32 inputs. What a checkpoint has quantised stays as it is.
+        cache_dtype: `"int8"` keeps the KV cache of self-attention in 8 bits, with a scale for each token and head. No
+            gradient passes through such a cache.
         mesh: A mesh with any of the axes `"data"`, `"model"` and `"expert"`. Heads, feed-forward widths and the
             vocabulary are sharded over `"model"`, prompts over `"data"`, and routed experts over `"expert"`. Each
             device reads only its own slice of the checkpoint.
@@ -61,7 +65,7 @@ def load_model(
         model = jaxgen.load_model("distilbert/distilgpt2", dtype="bfloat16")
         ```
     """
-    dtype_name = _checked_dtype(dtype)
+    dtype_name, cache_dtype = _checked_dtype(dtype), checked_cache_dtype(cache_dtype)
     if quantize not in (None, *QUANTIZERS):
         raise ValueError(f"quantize must be 'int8', 'int4' or None, got {quantize!r}")
     mesh = None if mesh is None else _checked_mesh(mesh)
@@ -74,6 +78,8 @@ def load_model(
     if checkpoint.optional:
         model = blueprint(config, generation_config, checkpoint.optional)
     model.origin = dataclasses.replace(model.origin, source=source_of(files), is_multimodal=config is not whole)
+    if cache_dtype:
+        model.cache_dtype = cache_dtype
     weights, structure = jax.tree.flatten(model)
     checkpoint.verify(weights)
     if dtype_name == "auto":

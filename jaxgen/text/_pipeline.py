@@ -71,6 +71,7 @@ class Pipeline:
         *,
         dtype: DTypeLike = "float32",
         quantize: str | None = None,
+        cache_dtype: str | None = None,
         mesh: Mesh | None = None,
         revision: str | None = None,
         subfolder: str | None = None,
@@ -85,6 +86,7 @@ class Pipeline:
             generation_config: As for `Pipeline`.
             dtype: As for `jaxgen.load_model`.
             quantize: As for `jaxgen.load_model`.
+            cache_dtype: As for `jaxgen.load_model`.
             mesh: As for `jaxgen.load_model`.
             revision: A branch, tag or commit on the Hub.
             subfolder: Where in the repository or folder the model and its tokenizer are.
@@ -93,7 +95,8 @@ class Pipeline:
             adapter: As for `jaxgen.load_model`. The tokenizer is still that of `name`.
         """
         location = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
-        return cls(*load(name, location, dtype=dtype, quantize=quantize, mesh=mesh, adapter=adapter), generation_config)
+        options = {"dtype": dtype, "quantize": quantize, "cache_dtype": cache_dtype, "mesh": mesh, "adapter": adapter}
+        return cls(*load(name, location, **options), generation_config)
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":

@@ -48,6 +48,7 @@ class Case:
     transform: tx.Transform | None = None
     config: dict = dataclasses.field(default_factory=lambda: LLAMA)
     int8: bool = False
+    cache_dtype: str | None = None
     shared: int = 0
     mean_tokens: int = 0  # For the engine's step, whose rows have log-normal lengths.
 
@@ -73,6 +74,8 @@ CASES = [
     Case("shared prefix", 16, shared=SHARED),
     Case("engine", 64, mean_tokens=2000),
     Case("engine", 256, mean_tokens=1000),
+    Case("8-bit cache", 16, cache_dtype="int8"),
+    Case("8-bit cache in pages", 64, cache_dtype="int8", mean_tokens=2000),
     Case("experts", 1, config=MIXTURE),
     Case("experts", 16, config=MIXTURE),
 ]
@@ -87,7 +90,9 @@ def abstract_model(case, layers, sharding_of):
             return Int8(array("int8"), array("float32", stored.shape[:-1]), jnp.dtype("bfloat16"))
         return array("bfloat16")
 
-    return jax.tree.map(weight, blueprint({**case.config, "num_hidden_layers": layers}))
+    model = blueprint({**case.config, "num_hidden_layers": layers})
+    model.cache_dtype = case.cache_dtype
+    return jax.tree.map(weight, model)
 
 
 def abstract_result(make, model):
@@ -148,7 +153,9 @@ def least_bytes(case, model, rows, heads):
 
     slots = PREFILL_SLOTS if case.strategy is None else case.shared / rows + PROMPT + case.strategy.width * NEW
     slots = np.mean(case.lengths) if case.mean_tokens else slots
-    cache = len(model.decoder.blocks) * 2 * 2 * rows * heads * slots * HEAD_SIZE
+    cache = (
+        len(model.decoder.blocks) * 2 * rows * heads * slots * (HEAD_SIZE + 4 if case.cache_dtype else 2 * HEAD_SIZE)
+    )
     return cache + sum(map(size, jax.tree.leaves((model.decoder, model.head))))
 
 
@@ -160,7 +167,7 @@ def copies(case, model, program, rows, heads):
     many = max(many, case.pages * heads * HEAD_SIZE * PAGE // 4) if case.mean_tokens else many
 
     def is_large(dtype, shape):
-        is_cache = dtype == "bf16" and HEAD_SIZE in shape[-2:] and math.prod(shape) >= many
+        is_cache = dtype in ("bf16", "s8") and HEAD_SIZE in shape[-2:] and math.prod(shape) >= many
         return is_cache or tuple(sorted(shape[-2:])) in shapes
 
     return program.writes(is_large)

@@ -29,16 +29,21 @@ class Maker:
     weights: int
     dtypes: str
     shapes: int = dataclasses.field(repr=False)  # A checksum.
+    cache_dtype: str | None
 
     @classmethod
     def of(cls, model: Model) -> Self:
         arrays = [leaf for leaf in jax.tree.leaves(model.cache_owner) if getattr(leaf, "shape", ())]
         dtypes = sorted({jax.dtypes.canonicalize_dtype(dtype).name for dtype in {array.dtype for array in arrays}})
         shapes = [tuple(array.shape) for array in arrays]
-        return cls(model.vocab_size, sum(map(math.prod, shapes)), " and ".join(dtypes), zlib.crc32(b"%a" % shapes))
+        weights, checksum = sum(map(math.prod, shapes)), zlib.crc32(b"%a" % shapes)
+        return cls(model.vocab_size, weights, " and ".join(dtypes), checksum, model.cache_dtype)
 
     def __str__(self) -> str:
-        return f"{self.weights:,} weights of dtype {self.dtypes or 'none'} and a vocabulary of {self.vocab_size:,}"
+        cache = f", a cache in {self.cache_dtype}" if self.cache_dtype else ""
+        return (
+            f"{self.weights:,} weights of dtype {self.dtypes or 'none'}{cache} and a vocabulary of {self.vocab_size:,}"
+        )
 
 
 class Prefix(PyTree):

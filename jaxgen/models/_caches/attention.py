@@ -1,10 +1,10 @@
 """What the caches of self-attention have in common."""
 
+from collections.abc import Callable
 from typing import Self, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.buckets import largest_divisor
@@ -12,11 +12,14 @@ from jaxgen._core.mesh import DATA, MODEL, mesh_of, shard
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._kernels.attention import attend
+from jaxgen.models._kernels.int8_vectors import Int8Vectors, Vectors
 from jaxgen.models._kernels.segments import Pattern, Segment, weights_by_position
 
 T = TypeVar("T")
 
 _MOVED_AT_ONCE = 32
+_LARGEST_VALUE = 2.0**100
+"""A larger value counts as infinite, so that no sum of values overflows float32."""
 
 
 def on_mesh(mesh: jax.sharding.AbstractMesh | None, cache: T) -> T:
@@ -24,26 +27,50 @@ def on_mesh(mesh: jax.sharding.AbstractMesh | None, cache: T) -> T:
     return jax.tree.map(lambda leaf: shard(mesh, leaf, DATA, MODEL if leaf.ndim == 5 else None), cache)
 
 
-def storable(keys: Array, values: Array, dtype: DTypeLike) -> tuple[Array, Array]:
-    """New `[batch, n, new, heads, size]` keys and values, in the dtype of a cache and with the heads second.
+def storable(keys: Array, values: Array, like: Vectors) -> tuple[Vectors, Vectors]:
+    """New `[batch, n, new, heads, size]` keys and values, in the form of those in a cache and with the heads second.
 
     A masked value still meets a weight of 0, and 0 * NaN would reach hypotheses that never saw it. A masked key has no
     such effect, so the key carries the NaN instead.
     """
-    finite = jnp.isfinite(values := values.astype(dtype))
+    finite = jnp.abs(values := values.astype(like.dtype)) <= min(float(jnp.finfo(like.dtype).max), _LARGEST_VALUE)
     is_sound = finite if keys.shape == values.shape else finite.all(axis=-1, keepdims=True)
-    keys, values = jnp.where(is_sound, keys, jnp.nan).astype(dtype), jnp.where(finite, values, 0)
-    return keys.transpose(0, 3, 1, 2, 4), values.transpose(0, 3, 1, 2, 4)
+    keys, values = jnp.where(is_sound, keys, jnp.nan).astype(like.dtype), jnp.where(finite, values, 0)
+    keys, values = keys.transpose(0, 3, 1, 2, 4), values.transpose(0, 3, 1, 2, 4)
+    return (Int8Vectors.of(keys), Int8Vectors.of(values)) if isinstance(like, Int8Vectors) else (keys, values)
 
 
-class AttentionCache(Cache):
+def in_int8(empty: T) -> T:
+    """The same tree of empty caches, with the keys and values of self-attention in 8 bits."""
+
+    def narrowed(part: object) -> object:
+        return part._mapped(Int8Vectors.zeros_like) if isinstance(part, KeysAndValues) else part
+
+    return jax.tree.map(narrowed, empty, is_leaf=lambda part: isinstance(part, KeysAndValues))
+
+
+class KeysAndValues(Cache):
+    """A cache whose arrays are shaped `[batch, heads, n, slots, size]`."""
+
+    _keys: Vectors
+    _values: Vectors
+
+    @property
+    def _held(self) -> tuple[Vectors, Vectors]:
+        return self._keys, self._values
+
+    def _mapped(self, function: Callable[..., object], *others: tuple[Vectors, Vectors]) -> Self:
+        """Applies a function to each array of the keys and the values, and to its like in the others."""
+        keys, values = jax.tree.map(function, self._held, *others)
+        return self.replace(_keys=keys, _values=values)
+
+
+class AttentionCache(KeysAndValues):
     """One layer's keys and values: those that each hypothesis owns, after those that it shares with others.
 
     A subclass says how many slots it needs, and which slot holds which position.
     """
 
-    _keys: Float[Array, "batch heads n slots key"]
-    _values: Float[Array, "batch heads n slots value"]
     _length: Int[Array, " batch"]  # The positions that have been fed.
     _start: Int[Array, " batch"] | None  # The first position that is owned, if it is not 0.
     _of_batch: Segment | None
@@ -85,7 +112,7 @@ class AttentionCache(Cache):
         """
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
         end = jnp.where(mask, positions + 1, 0).max(axis=(1, 2))
-        cache, owned = self._extended(*storable(keys, values, self._keys.dtype), positions, mask, end)
+        cache, owned = self._extended(storable(keys, values, self._keys), positions, mask, end)
         cache = on_mesh(mesh_of(queries), cache.replace(_length=jnp.maximum(self._length, end)))
         pattern = Pattern(True, self._window(window), bias, soft_cap, sinks, latent)
         if wanted := visit.keys_wanted("pattern"):
@@ -111,8 +138,7 @@ class AttentionCache(Cache):
             return jax.lax.dynamic_update_slice_in_dim(held, moved, index * size, axis=3)
 
         count = -(-self._filled(self._length).max() // size)
-        keys, values = (jax.lax.fori_loop(0, count, move, held) for held in (self._keys, self._values))
-        return self.replace(_keys=keys, _values=values)
+        return self._mapped(lambda held: jax.lax.fori_loop(0, count, move, held))
 
     def rewind(self, lengths: Int[Array, " batch"]) -> Self:
         # Later slots are hidden from earlier positions, and overwritten before they are reached.
@@ -130,8 +156,7 @@ class AttentionCache(Cache):
         return self._afresh(len(empty._length), 1, slots).replace(_of_batch=on_mesh(mesh_of(self), self._frozen()))
 
     def with_more_slots(self, slots: int) -> Self:
-        keys, values = (jnp.pad(x, ((0, 0),) * 3 + ((0, slots), (0, 0))) for x in (self._keys, self._values))
-        return self.replace(_keys=keys, _values=values)
+        return self._mapped(lambda x: jnp.pad(x, ((0, 0),) * 3 + ((0, slots), (0, 0))))
 
     @property
     def _slots(self) -> int:
@@ -152,7 +177,7 @@ class AttentionCache(Cache):
     def _afresh(self, batch: int, width: int, slots: int) -> Self:
         """A cache that owns nothing yet, and goes on from where this one ends."""
         shape = batch, self._keys.shape[1], width, slots
-        keys, values = (jnp.zeros((*shape, x.shape[-1]), x.dtype) for x in (self._keys, self._values))
+        keys, values = jax.tree.map(lambda x: jnp.zeros((*shape, x.shape[-1]), x.dtype), self._held)
         length = jnp.broadcast_to(self._length, batch)
         keys, values, length = on_mesh(mesh_of(self), (keys, values, length))
         return self.replace(_keys=keys, _values=values, _length=length, _start=length)
@@ -173,26 +198,21 @@ class AttentionCache(Cache):
         raise NotImplementedError
 
     def _extended(
-        self, keys: Array, values: Array, positions: Array, mask: Array, end: Array
+        self, new: tuple[Vectors, Vectors], positions: Array, mask: Array, end: Array
     ) -> tuple[Self, list[Segment]]:
         """The cache with the new tokens in it, and the segments that their queries read beside the shared ones."""
         raise NotImplementedError
 
     def _written(
-        self,
-        keys: Float[Array, "batch heads n new key"],
-        values: Float[Array, "batch heads n new value"],
-        slots: Int[Array, "batch n new"],
-        mask: Bool[Array, "batch n new"],
+        self, new: tuple[Vectors, Vectors], slots: Int[Array, "batch n new"], mask: Bool[Array, "batch n new"]
     ) -> Self:
         slots = jnp.where(mask & (slots >= 0), slots, self._slots + jnp.arange(slots.shape[-1]))
         # One index per head, even though they are all equal: XLA's CPU compiler turns a scatter with a single index
         # into an update that it then duplicates, copying the whole cache at every step (21 ms against 4 for GPT-2's
         # 1024 slots).
-        slots = jnp.broadcast_to(slots[:, None], keys.shape[:-1])
+        slots = jnp.broadcast_to(slots[:, None], new[0].shape[:-1])
 
-        def put(rows: Array, new: Array, at: Array) -> Array:
-            return rows.at[at].set(new, mode="drop", unique_indices=True, wrap_negative_indices=False)
+        def put(rows: Array, part: Array, at: Array) -> Array:
+            return rows.at[at].set(part, mode="drop", unique_indices=True, wrap_negative_indices=False)
 
-        each = jax.vmap(jax.vmap(jax.vmap(put)))
-        return self.replace(_keys=each(self._keys, keys, slots), _values=each(self._values, values, slots))
+        return self._mapped(lambda held, part: jax.vmap(jax.vmap(jax.vmap(put)))(held, part, slots), new)

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -9,9 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.mesh import mesh_of
 from jaxgen._core.pytree import take_hypotheses
-from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.visit import NO_VISIT, Visit
-from jaxgen.models._caches.attention import AttentionCache, on_mesh, storable
+from jaxgen.models._caches.attention import AttentionCache, KeysAndValues, on_mesh, storable
+from jaxgen.models._kernels.int8_vectors import Vectors
 from jaxgen.models._kernels.paged_attention import attend_to_pages
 from jaxgen.models._kernels.segments import Pattern, Segment
 
@@ -62,8 +63,7 @@ class FullCache(AttentionCache):
             pages = held.reshape(batch, heads, 1, -1, size, width)
             return jnp.moveaxis(pages, 3, 1).reshape(-1, heads, 1, size, width)
 
-        whole = self.with_more_slots(-self._slots % size)
-        return PagedCache(cut(whole._keys), cut(whole._values))
+        return PagedCache(*self.with_more_slots(-self._slots % size)._mapped(cut)._held)
 
     def _owned(self, end: Int[Array, " batch"]) -> Segment:
         # Constants where they can be, so that a step spends no kernel on them.
@@ -72,20 +72,19 @@ class FullCache(AttentionCache):
         return Segment(self._keys, self._values, positions, jnp.asarray(visible), self._filled(end))
 
     def _extended(
-        self, keys: Array, values: Array, positions: Array, mask: Array, end: Array
+        self, new: tuple[Vectors, Vectors], positions: Array, mask: Array, end: Array
     ) -> tuple[Self, list[Segment]]:
         slots = positions - self._first[:, None, None]
-        if keys.shape[3] < self._slots:
-            cache = self._written(keys, values, slots, mask)
+        if mask.shape[2] < self._slots:
+            cache = self._written(new, slots, mask)
             return cache, [cache._owned(end)]
         # Each slot fetches its token. For a scatter, XLA would make every layer's empty cache at the start of a pass
         # that keeps none of them: 780 MB against 300 for scoring 8 x 1024 tokens with GPT-2.
         source = jnp.arange(self._slots) - slots[..., :1]
         is_new = (source >= 0) & jnp.take_along_axis(mask, source, axis=2, mode="clip")
         source, is_new = source[:, None, :, :, None], is_new[:, None, :, :, None]
-        cache = self.replace(
-            _keys=jnp.where(is_new, jnp.take_along_axis(keys, source, axis=3, mode="clip"), self._keys),
-            _values=jnp.where(is_new, jnp.take_along_axis(values, source, axis=3, mode="clip"), self._values),
+        cache = self._mapped(
+            lambda held, part: jnp.where(is_new, jnp.take_along_axis(part, source, axis=3, mode="clip"), held), new
         )
         return cache, [cache._owned(end)]
 
@@ -106,23 +105,21 @@ class _BeamCache(AttentionCache):
         return self.replace(_ancestors=take_hypotheses(self._ancestors, parents))
 
     def _extended(
-        self, keys: Array, values: Array, positions: Array, mask: Array, end: Array
+        self, new: tuple[Vectors, Vectors], positions: Array, mask: Array, end: Array
     ) -> tuple[Self, list[Segment]]:
-        batch, heads, width, _, _ = keys.shape
+        batch, heads, width, _, _ = new[0].shape
         slots = (positions - self._first[:, None, None]) * width + jnp.arange(width)[:, None]
         ancestors = self._ancestors | (mask[..., None] & (slots[..., None] == jnp.arange(self._slots))).any(axis=2)
-        keys, values = (x.reshape(batch, heads, 1, -1, x.shape[-1]) for x in (keys, values))
-        cache = self._written(keys, values, slots.reshape(batch, 1, -1), mask.reshape(batch, 1, -1))
+        new = jax.tree.map(lambda x: x.reshape(batch, heads, 1, -1, x.shape[-1]), new)
+        cache = self._written(new, slots.reshape(batch, 1, -1), mask.reshape(batch, 1, -1))
         held = self._first[:, None] + jnp.arange(self._slots) // width
         filled = jnp.clip((end - self._first) * width, 0, self._slots)
         return cache.replace(_ancestors=ancestors), [Segment(cache._keys, cache._values, held, ancestors, filled)]
 
 
-class PagedCache(Cache):
+class PagedCache(KeysAndValues):
     """A `FullCache` in pages, for the engine. A page holds a stretch of one row. A pass feeds each row one token."""
 
-    _keys: Float[Array, "pages heads 1 slots key"]
-    _values: Float[Array, "pages heads 1 slots value"]
     _table: Int[Array, "2 pages"] | None = None
 
     def with_table(self, table: Int[Array, "2 pages"] | None) -> Self:
@@ -135,13 +132,12 @@ class PagedCache(Cache):
 
     def put(self, pages: Int[Array, " count"], other: Self) -> Self:
         """Overwrites these pages with those of `other`. An index past the end is skipped."""
-        keys = self._keys.at[pages].set(other._keys, mode="drop")
-        return on_mesh(mesh_of(self), type(self)(keys, self._values.at[pages].set(other._values, mode="drop")))
+        return on_mesh(mesh_of(self), self._mapped(lambda held, new: held.at[pages].set(new, mode="drop"), other._held))
 
     def to_row(self, length: Int[Array, " 1"]) -> FullCache:
         """The pages in turn, as the cache of one row that holds `length` tokens."""
         shape = 1, self._keys.shape[1], 1, -1
-        keys, values = (jnp.moveaxis(x, 0, 2).reshape(*shape, x.shape[-1]) for x in (self._keys, self._values))
+        keys, values = jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2).reshape(*shape, x.shape[-1]), self._held)
         return on_mesh(mesh_of(self), FullCache(keys, values, length, None, None, None))
 
     def attend(
@@ -172,10 +168,9 @@ class PagedCache(Cache):
             at = held.at[page, jnp.arange(heads), 0, position % slots]
             return at.set(new[:, :, 0, 0], mode="drop", unique_indices=True, wrap_negative_indices=False)
 
-        keys, values = map(written, (self._keys, self._values), storable(keys, values, self._keys.dtype))
-        keys, values = on_mesh(mesh_of(queries), (keys, values))
-        segment = Segment(keys, values, starts[:, None] + jnp.arange(slots), jnp.ones((1, 1, slots), bool))
+        held = on_mesh(mesh_of(queries), jax.tree.map(written, self._held, storable(keys, values, self._keys)))
+        segment = Segment(*held, starts[:, None] + jnp.arange(slots), jnp.ones((1, 1, slots), bool))
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
         pattern = Pattern(True, window, bias, soft_cap, sinks, latent)
         mixed = attend_to_pages(queries, positions, segment, owners, pattern)[..., : values.shape[-1]]
-        return mixed.astype(queries.dtype), self.replace(_keys=keys, _values=values)
+        return mixed.astype(queries.dtype), self.replace(_keys=segment.keys, _values=segment.values)

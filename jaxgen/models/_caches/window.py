@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 from jaxgen._core.arguments import whole_number
 from jaxgen._core.pytree import static
 from jaxgen.models._caches.attention import AttentionCache
+from jaxgen.models._kernels.int8_vectors import Vectors
 from jaxgen.models._kernels.segments import Segment
 
 
@@ -45,9 +46,9 @@ class WindowCache(AttentionCache):
         if self._slots < self.window or self._slots == self.window + tokens:
             return self
         size = self.window + tokens
-        slots = ((self._held(self._length, size) - self._first[:, None]) % self._slots)[:, None, None, :, None]
-        keys, values = (jnp.take_along_axis(x, slots, axis=3) for x in (self._keys, self._values))
-        return self.replace(_keys=keys, _values=values, _oldest=jnp.maximum(self._oldest, self._length - size))
+        slots = ((self._positions(self._length, size) - self._first[:, None]) % self._slots)[:, None, None, :, None]
+        resized = self._mapped(lambda x: jnp.take_along_axis(x, slots, axis=3))
+        return resized.replace(_oldest=jnp.maximum(self._oldest, self._length - size))
 
     def rewind_limit(self) -> Int[Array, " batch"]:
         return jnp.where(self._oldest > 0, self._oldest + self.window - 1, 0)
@@ -57,24 +58,24 @@ class WindowCache(AttentionCache):
             raise ValueError(f"window is {asked}, and this WindowCache keeps only {self.window} tokens")
         return self.window if asked is None else asked
 
-    def _held(self, end: Int[Array, " batch"], size: int) -> Int[Array, "batch size"]:
+    def _positions(self, end: Int[Array, " batch"], size: int) -> Int[Array, "batch size"]:
         """The latest position before `end` that falls on each slot of a ring."""
         last = end[:, None] - 1
         return last - (last - self._first[:, None] - jnp.arange(size)) % size
 
     def _owned(self, end: Int[Array, " batch"]) -> Segment:
-        held = self._held(end, self._slots)
+        held = self._positions(end, self._slots)
         return Segment(self._keys, self._values, held, (held >= self._first[:, None])[:, None], self._filled(end))
 
     def _extended(
-        self, keys: Array, values: Array, positions: Array, mask: Array, end: Array
+        self, new: tuple[Vectors, Vectors], positions: Array, mask: Array, end: Array
     ) -> tuple[Self, list[Segment]]:
         size = self._slots
         # Of more tokens than there are slots, only each hypothesis's last ones are written.
         stays = mask & (positions >= jnp.where(mask, positions + 1, 0).max(axis=2, keepdims=True) - size)
-        cache = self._written(keys, values, (positions - self._first[:, None, None]) % size, stays)
+        cache = self._written(new, (positions - self._first[:, None, None]) % size, stays)
         cache = cache.replace(_oldest=jnp.maximum(self._oldest, end - size))
         # A ring that is smaller than the window has a slot for every token that it will be fed.
-        if size < self.window or size >= self.window + keys.shape[3] - 1:
+        if size < self.window or size >= self.window + mask.shape[2] - 1:
             return cache, [cache._owned(end)]
-        return cache, [self._owned(positions[:, 0, 0]), Segment(keys, values, positions[:, 0], mask)]
+        return cache, [self._owned(positions[:, 0, 0]), Segment(*new, positions[:, 0], mask)]

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxgen._core.buckets import largest_divisor, power_of_two
 from jaxgen._core.mesh import mesh_of
+from jaxgen.models._kernels.int8_vectors import as_floats
 from jaxgen.models._kernels.segments import Pattern, Segment, grouped, normalized, plain, seen, ungrouped, weigh
 
 _SCORES_PER_CHUNK = {"cpu": 2**22, "default": 2**27}
@@ -149,7 +150,7 @@ def _is_fusable(queries: Array, segments: list[Segment], pattern: Pattern) -> bo
 
 @jax.custom_jvp
 def _fused(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
-    keys, values = (array[:, :, 0].swapaxes(1, 2) for array in (segments[0].keys, segments[0].values))
+    keys, values = (as_floats(held)[:, :, 0].swapaxes(1, 2) for held in (segments[0].keys, segments[0].values))
     mask = jnp.broadcast_to(seen(positions, segments[0], pattern), (len(keys), 1, queries.shape[2], keys.shape[1]))
     return _kernel(queries[:, 0].astype(keys.dtype), keys, values, mask)[:, None].astype(jnp.float32)
 

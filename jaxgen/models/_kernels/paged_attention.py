@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxgen.models._kernels.segments import Pattern, Segment, grouped, normalized, ungrouped, weigh
+from jaxgen.models._kernels.segments import Pattern, Segment, grouped, mix, normalized, scores_of, ungrouped
 
 
 def attend_to_pages(
@@ -16,21 +16,20 @@ def attend_to_pages(
 ) -> Float[Array, "batch 1 1 heads size"]:
     """One softmax for each row over the pages that it owns, for scaled queries. A free page has the owner -1."""
     rows = grouped(queries, pages)
-    query, position = (jnp.take(x, owners, axis=0, mode="clip") for x in (rows, positions))
-    top, total, mixed = (x.reshape(len(owners), -1, x.shape[-1]) for x in weigh(query, position, [pages], pattern))
+    owns = owners == jnp.arange(len(rows))[:, None]
 
-    owns, lowest = owners == jnp.arange(len(rows))[:, None], jnp.finfo(jnp.float32).min
-    # A page that has met a NaN gives its row the top score of infinity, and adds nothing to the products below, where
-    # 0 * NaN would reach every other row.
-    top = jnp.where(jnp.isfinite(total), top, jnp.inf)
-    row_top = jnp.where(owns[..., None, None], top, lowest).max(axis=1)
-    share = jnp.exp(jnp.minimum(top - jnp.take(row_top, owners, axis=0, mode="clip"), 0))
+    def by_page(of_rows: Array) -> Array:
+        return jnp.take(of_rows, owners, axis=0, mode="clip")
 
-    def by_row(parts: Array) -> Array:
-        # A product with 0 and 1 adds in a fixed order, where a scatter would use a GPU's atomics.
-        parts = jnp.where(jnp.isfinite(parts := share * parts), parts, 0)
-        return jnp.einsum("rp,phd->rhd", owns.astype(jnp.float32), parts, precision=jax.lax.Precision.HIGHEST)
+    def by_row(of_pages: Array, elsewhere: float) -> Float[Array, "batch pages heads"]:
+        return jnp.where(owns[..., None], of_pages.reshape(len(owners), -1), elsewhere)
 
-    merged = row_top, jnp.maximum(by_row(total), 1), by_row(mixed)  # Only a row with no page has a total under 1.
-    top, total, mixed = (x.reshape(*rows.shape[:-1], -1) for x in merged)
-    return ungrouped(jnp.where(jnp.isposinf(top), jnp.nan, normalized(top, total, mixed, pattern)))
+    scores = scores_of(by_page(rows), by_page(positions), pages, pattern)
+    top = by_row(scores.max(axis=-1), jnp.finfo(jnp.float32).min).max(axis=1).reshape(*rows.shape[:-1], 1)
+    weights = jnp.exp(scores - by_page(top))
+    total = by_row(weights.sum(axis=-1), 0).sum(axis=1).reshape(top.shape)
+    # A NaN stays in its row's total. It must not enter the product below, where 0 * NaN would reach every other row.
+    parts = mix(jnp.where(weights <= 1, weights, 0), pages, pattern)
+    # A product with 0 and 1 adds in a fixed order, where a scatter would use a GPU's atomics.
+    mixed = jnp.einsum("rp,p...->r...", owns.astype(jnp.float32), parts, precision=jax.lax.Precision.HIGHEST)
+    return ungrouped(normalized(top, jnp.where(total == 0, 1, total), mixed, pattern))  # A row may have no page.

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.pytree import PyTree, static
+from jaxgen.models._kernels.int8_vectors import LEVELS, Int8Vectors, Vectors
 
 
 class Segment(PyTree):
@@ -15,8 +16,8 @@ class Segment(PyTree):
     The first axis has size 1 if the whole batch shares it, and the third if all of a prompt's hypotheses do.
     """
 
-    keys: Float[Array, "#batch heads #n slots key"]
-    values: Float[Array, "#batch heads #n slots value"]
+    keys: Vectors  # [#batch, heads, #n, slots, size], and so are the values.
+    values: Vectors
     positions: Int[Array, "#batch slots"]
     visible: Bool[Array, "#batch #n slots"]
     filled: Int[Array, " #batch"] | None = None  # No query needs the slots from here on, so they may be skipped.
@@ -26,7 +27,7 @@ class Segment(PyTree):
         return self.keys.shape[3]
 
     def first(self, slots: int) -> "Segment":
-        keys, values = self.keys[:, :, :, :slots], self.values[:, :, :, :slots]
+        keys, values = jax.tree.map(lambda x: x[:, :, :, :slots], (self.keys, self.values))
         return Segment(keys, values, self.positions[:, :slots], self.visible[..., :slots])
 
     def block(self, row: Int[Array, ""], start: Int[Array, ""], size: int) -> "Segment":
@@ -40,7 +41,8 @@ class Segment(PyTree):
         visible = cut(self.visible, 2)
         if self.slots % size:  # The last block is moved back to fit.
             visible &= cut(jnp.arange(self.slots)[None], 1) >= start
-        return Segment(cut(self.keys, 3), cut(self.values, 3), cut(self.positions, 1), visible)
+        keys, values = jax.tree.map(lambda x: cut(x, 3), (self.keys, self.values))
+        return Segment(keys, values, cut(self.positions, 1), visible)
 
 
 class Pattern(PyTree):
@@ -91,16 +93,11 @@ def ungrouped(mixed: Float[Array, "batch kv_heads n group new size"]) -> Float[A
 
 def weigh(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> tuple[Array, Array, Array]:
     """An unnormalised softmax: the top score, the sum of `exp(score - top)`, and the values weighted by those."""
-    scores = [_scores(queries, positions, segment, pattern) for segment in segments]
+    scores = [scores_of(queries, positions, segment, pattern) for segment in segments]
     top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [part.max(axis=-1, keepdims=True) for part in scores]))
     weights = [jnp.exp(part - top) for part in scores]
     totals = [part.sum(axis=-1, keepdims=True) for part in weights]
-    mixed = [
-        _product("bhnqs,bhnsd->bhnqd", part.astype(queries.dtype), segment.values)
-        for part, segment in zip(weights, segments, strict=True)
-    ]
-    if pattern.latent:
-        mixed = [jnp.pad(part, [(0, 0)] * 5 + [(0, segments[0].keys.shape[-1])]) for part in mixed]
+    mixed = [mix(part, segment, pattern) for part, segment in zip(weights, segments, strict=True)]
     return top, functools.reduce(jnp.add, totals), functools.reduce(jnp.add, mixed)
 
 
@@ -115,16 +112,37 @@ def weights_by_position(
     weights = jnp.zeros((*rows.shape[:-1], keys))
     for segment in segments:
         held = jnp.broadcast_to(segment.positions, (len(rows), segment.slots))
-        weights = add(weights, held, jnp.exp(_scores(rows, positions, segment, pattern) - top))
+        weights = add(weights, held, jnp.exp(scores_of(rows, positions, segment, pattern) - top))
     return ungrouped(normalized(top, total, weights, pattern))
 
 
-def _scores(queries: Array, positions: Array, segment: Segment, pattern: Pattern) -> Array:
-    product = functools.partial(_product, "bhnqd,bhnsd->bhnqs")
+def scores_of(queries: Array, positions: Array, segment: Segment, pattern: Pattern) -> Array:
+    """The score of each slot, or the lowest float32 where it is masked."""
+
+    def product(rows: Array, keys: Vectors) -> Array:
+        if not isinstance(keys, Int8Vectors):
+            return _product("bhnqd,bhnsd->bhnqs", rows, keys)
+        return product(rows, keys.codes.astype(keys.dtype)) * (_per_slot(keys) / LEVELS)
+
     if not pattern.latent:
         return _masked(product(queries, segment.keys), positions, segment, pattern)
     start, rest = jnp.split(queries, [segment.values.shape[-1]], axis=-1)
     return _masked(product(start, segment.values) + product(rest, segment.keys), positions, segment, pattern)
+
+
+def mix(weights: Float[Array, "batch kv_heads n group new slots"], segment: Segment, pattern: Pattern) -> Array:
+    """The sum of the values under these weights."""
+    product, values = functools.partial(_product, "bhnqs,bhnsd->bhnqd"), segment.values
+    if isinstance(values, Int8Vectors):
+        mixed = product((weights * _per_slot(values)).astype(values.dtype), values.codes.astype(values.dtype)) / LEVELS
+    else:
+        mixed = product(weights.astype(values.dtype), values)
+    return jnp.pad(mixed, [(0, 0)] * 5 + [(0, segment.keys.shape[-1])]) if pattern.latent else mixed
+
+
+def _per_slot(vectors: Int8Vectors) -> Float[Array, "#batch kv_heads #n 1 1 slots"]:
+    """The scales go on the scores and the weights, so that a product can convert the codes as it reads them."""
+    return vectors.scales[:, :, :, None, None, :, 0]
 
 
 def _product(equation: str, rows: Array, other: Array) -> Array:

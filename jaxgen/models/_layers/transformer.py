@@ -17,7 +17,7 @@ from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.visit import SiteShapes, Visit
 from jaxgen.models._caches import Caches, SourceCache
-from jaxgen.models._caches.attention import on_mesh
+from jaxgen.models._caches.attention import in_int8, on_mesh
 from jaxgen.models._caches.trees import LazyFork
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.attention import CrossAttention
@@ -53,7 +53,7 @@ class Transformer(nnx.Module, Model):
     """A decoder, or an encoder and a decoder. With no `head`, the embedding is the output projection too."""
 
     origin: Origin
-    prompt_count = None
+    prompt_count = cache_dtype = None
 
     @property
     def resizable_cache(self) -> bool:  # type: ignore[override]
@@ -114,7 +114,7 @@ class Transformer(nnx.Module, Model):
     def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Caches:
         pairs = zip(self.decoder.blocks, encoded or [None] * len(self.decoder.blocks), strict=True)
         caches = Caches(tuple(block.init_cache(batch, slots, source) for block, source in pairs))
-        return on_mesh(mesh_of(self.embedding), caches)
+        return on_mesh(mesh_of(self.embedding), in_int8(caches) if checked_cache_dtype(self.cache_dtype) else caches)
 
     def __call__(self, tokens: Array, positions: Array, mask: Array, cache: Caches) -> tuple[Array, Caches]:
         x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members)
@@ -177,6 +177,12 @@ class Transformer(nnx.Module, Model):
 
     def lens(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         return self.logits(self.decoder.leave(hidden))
+
+
+def checked_cache_dtype(dtype: object) -> str | None:
+    if dtype is not None and dtype not in ("int8", np.int8, jnp.int8):
+        raise ValueError(f"cache_dtype must be 'int8', or None for the model's dtype; got {dtype!r}")
+    return None if dtype is None else "int8"
 
 
 @Program

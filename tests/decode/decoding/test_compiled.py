@@ -1,5 +1,6 @@
 """What the compiler makes of the loop."""
 
+import copy
 import dataclasses
 import functools
 import re
@@ -14,6 +15,10 @@ from support.searches import STRATEGIES
 
 from jaxgen import decode
 from jaxgen import transforms as tx
+from jaxgen.decode._decoding.prediction import Feed
+from jaxgen.decode._engine.pages import split
+from jaxgen.decode._engine.passes import paged_pass
+from jaxgen.decode._request.outputs import Layers
 
 KEY = jax.random.key(0)
 IDS = np.ones((2, 5), np.int32)
@@ -121,3 +126,20 @@ def test_no_step_sorts_the_vocabulary():
     chain = tx.chain(tx.top_k(50), tx.top_p(0.9), tx.typical(0.9), tx.min_p(0.1, 2), tx.top_h(0.5))
     text = program(toys.transformer(vocab_size=5000), strategy=decode.Beam(2), transform=chain, top_logprobs=3)
     assert not Program(text).moves("f32", 4 * 5000, {"sort"})
+
+
+@pytest.mark.parametrize("cache_dtype", [None, "int8"])
+def test_the_passes_of_the_engine_lower_for_gpu_and_tpu(cache_dtype):
+    model = copy.copy(toys.transformer(dtype="bfloat16"))
+    model.cache_dtype = cache_dtype
+    leaves, structure = jax.tree.flatten(model)
+
+    def step(leaves, tokens, table):
+        model = structure.unflatten(leaves)
+        rest, layers = split(model.init_cache(2, 8))
+        feed, pool = Feed(tokens, tokens[:, 0, 0], tokens > 0), [layer.to_pages(4) for layer in layers]
+        return jax.tree.leaves(paged_pass(model, Layers(), feed, (rest, pool), table))
+
+    exported = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(leaves, IDS[:, :1, None], IDS[:, :4])
+    assert not re.findall(r"custom_call|stablehlo\.(?:while|if)\b", exported.mlir_module())
+    assert not callbacks(model, strategy=decode.Beam(2))

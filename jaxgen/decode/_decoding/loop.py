@@ -69,6 +69,11 @@ class _Status(NamedTuple):
     most_steps: int
     lags: bool  # Whether some running prompt has no position left to hand out.
 
+    @classmethod
+    def of(cls, status: Array) -> "_Status":
+        """Waits for the device."""
+        return cls(*np.asarray(status).tolist())
+
 
 class Run:
     """Drives a run from Python. Only the pass is large, so new rules compile only something small.
@@ -84,15 +89,19 @@ class Run:
             self.state = (start_traced if request.is_traced else start)(
                 self.snapshot.tree, plan, request, layout=layout
             )
-        self._stages = collections.deque(layout.stages)
+        self._stages, self._taken, self._most_steps = collections.deque(layout.stages), 0, request.steps
 
     def to_end(self) -> State:
-        # An accelerator is sent the next step before the last is known to have been the final one, so it never waits.
-        # A CPU would spend a whole pass on that, and a stage or a draft needs to know where the run is.
-        runs_ahead = _runs_ahead() and len(self._stages) == 1 and self.state._plan.draft is None
+        """Sends off each step before the last is known not to have been the final one, so the device never waits.
+
+        That costs one idle step if the run ends before its budget. With a draft, the host must know where the run is.
+        """
         feed, status = self._prepared()
         earlier = status
-        while _Status(*np.asarray(earlier if runs_ahead else status).tolist()).is_active:
+        while self._taken < self._most_steps:
+            runs_ahead = self.state._plan.draft is None and self._taken >= _steps_before_running_ahead()
+            if not _Status.of(earlier if runs_ahead else status).is_active:
+                break
             self._step(feed, status, _choose_in_place if self.state._progress.search.records else _choose)
             earlier, (feed, status) = status, self._prepared()
         progress = self.state._progress
@@ -101,7 +110,7 @@ class Run:
     def to_next_position(self) -> None:
         """Steps, unless a draft has already brought every prompt past the positions that were handed out."""
         feed, status = self._prepared()
-        if self.state._plan.draft is None or _Status(*np.asarray(status).tolist()).lags:
+        if self.state._plan.draft is None or _Status.of(status).lags:
             self._step(feed, status, _choose)
 
     def _prepared(self, guesses: Array | None = None) -> tuple[Feed, Array]:
@@ -110,7 +119,9 @@ class Run:
         return _prepare(search, progress.shown, guesses, self.state._memory.rows)
 
     def _step(self, feed: Feed, status: Array, choose: Program[tuple[Progress, Correction]]) -> None:
-        while len(self._stages) > 1 and _Status(*np.asarray(status).tolist()).most_steps >= self._stages[0].until:
+        reached = self._taken if self.state._plan.draft is None else _Status.of(status).most_steps
+        self._taken += 1
+        while len(self._stages) > 1 and reached >= self._stages[0].until:
             self.state = _next_stage(self.state, self._stages.popleft(), self._stages[0], self._vocab_size)
         plan, progress, memory, guesses = self.state._plan, self.state._progress, self.state._memory, None
         if plan.draft is not None:
@@ -125,8 +136,9 @@ class Run:
         self.state = self.state.replace(_progress=progress, _memory=memory.replace(cache=corrected(cache, correction)))
 
 
-def _runs_ahead() -> bool:
-    return jax.default_backend() != "cpu"
+def _steps_before_running_ahead() -> int:
+    """On a CPU, running ahead saves about a twentieth of each step, so a short answer would not repay the idle one."""
+    return 12 if jax.default_backend() == "cpu" else 0
 
 
 @Program

@@ -71,8 +71,20 @@ def test_a_checkpoints_huge_length_costs_nothing_until_it_is_used(tmp_path, monk
         decode.generate(model, [[5]], **options, max_length=131072)
 
 
-def test_an_accelerator_is_sent_one_step_ahead_with_the_same_result(monkeypatch):
-    run = functools.partial(decode.generate, MODEL, PROMPTS, max_new_tokens=20, strategy=decode.Beam(2))
-    expected = run()
-    monkeypatch.setattr(loop, "_runs_ahead", lambda: True)
-    toys.assert_same(run(), expected, atol=0)
+def test_running_ahead_costs_one_idle_step_and_changes_no_result(monkeypatch):
+    passes, original = [], loop.run_pass
+    monkeypatch.setattr(loop, "run_pass", lambda *arguments: passes.append(1) or original(*arguments))
+
+    def run(ahead_from, budget):
+        passes.clear()
+        monkeypatch.setattr(loop, "_steps_before_running_ahead", lambda: ahead_from)
+        options = {"strategy": decode.Beam(2), "eos_token_id": (), "stop_when": after_five}
+        return decode.generate(MODEL, PROMPTS, max_new_tokens=budget, **options), len(passes)
+
+    (expected, needed), (ahead, taken) = run(99, 20), run(0, 20)
+    toys.assert_same(ahead, expected, atol=0)
+    assert (needed, taken, run(0, 4)[1]) == (5, 6, 4)
+
+
+def after_five(context):
+    return context.num_generated >= 5

@@ -16,6 +16,7 @@ nav:
       - Command line: cli.md
       - The server: server.md
       - Moving from transformers: from-transformers.md
+      - Moving from vLLM: from-vllm.md
       - Generation configs: configs.md
       - Models: models.md
       - Constraints: constraints.md

@@ -19,6 +19,7 @@ FEATURES = {
     **dict.fromkeys(("pythia", "whisper", "experts", "recurrent"), "architectures"),
     **dict.fromkeys(("steering", "guidance"), "inside"),
     **dict.fromkeys(("gradient", "grpo"), "training"),
+    "narrow_cache": "resources",
     "patching": "patching",
     "server": "server",
     "recursive_schema": "schemas",

@@ -97,13 +97,16 @@ def compilation() -> list[Row]:
     ]
 
 
+def _reference_ids(name: str) -> np.ndarray:
+    """The first 2,048 tokens of the Python language reference that ships with the interpreter, in rows of 512."""
+    text = "\n".join(pydoc_data.topics.topics.values())[:20000]
+    return np.reshape(transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids[:2048], (4, 512))
+
+
 def perplexity() -> list[Row]:
-    """On the first 2,048 tokens of the Python language reference that ships with the interpreter, in rows of 512."""
-    text, rows = "\n".join(pydoc_data.topics.topics.values())[:20000], []
+    rows = []
     for label, name in (("GPT-2", GPT2), ("SmolLM2-135M", SMOLLM2)):
-        ids = np.reshape(
-            transformers.AutoTokenizer.from_pretrained(name)(text, verbose=False).input_ids[:2048], (4, 512)
-        )
+        ids = _reference_ids(name)
         exact, int8 = (decode.score(jaxgen.load_model(name, quantize=q), ids).perplexity for q in (None, "int8"))
         before, after = (float(np.exp(np.log(values).mean())) for values in (exact, int8))
         rows.append(
@@ -138,3 +141,14 @@ def many_sizes() -> list[Row]:
             marks.append((resident_bytes("VmRSS"), Path("/proc/self/maps").read_text().count("\n")))
     (memory, maps), name = np.divide(marks[1], marks[0]), "After 2,000 varied calls over after 1,000; tiny model"
     return [Row(f"{name}: resident memory", memory), Row(f"{name}: memory maps", maps)]
+
+
+def narrow_cache() -> list[Row]:
+    ids, models = _reference_ids(SMOLLM2), [jaxgen.load_model(SMOLLM2, cache_dtype=dtype) for dtype in (None, "int8")]
+    before, after = (float(np.exp(np.log(decode.score(model, ids).perplexity).mean())) for model in models)
+    runs = (functools.partial(decode.generate, model, ids[:1], max_new_tokens=32, eos_token_id=()) for model in models)
+    change = f"An 8-bit cache's change in perplexity ({before:.2f} to {after:.2f}); SmolLM2-135M"
+    return [
+        Row(change, 100 * (after / before - 1), "%"),
+        Row("An 8-bit cache against float32; SmolLM2-135M, 32 tokens after 512", speedup(*runs, 3)),
+    ]

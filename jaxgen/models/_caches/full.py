@@ -168,9 +168,10 @@ class PagedCache(KeysAndValues):
             at = held.at[page, jnp.arange(heads), 0, position % slots]
             return at.set(new[:, :, 0, 0], mode="drop", unique_indices=True, wrap_negative_indices=False)
 
-        held = on_mesh(mesh_of(queries), jax.tree.map(written, self._held, storable(keys, values, self._keys)))
-        segment = Segment(*held, starts[:, None] + jnp.arange(slots), jnp.ones((1, 1, slots), bool))
+        cache = self.with_table(None)._mapped(written, storable(keys, values, self._keys))
+        cache = on_mesh(mesh_of(queries), cache).with_table(self._table)
+        segment = Segment(*cache._held, starts[:, None] + jnp.arange(slots), jnp.ones((1, 1, slots), bool))
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
         pattern = Pattern(True, window, bias, soft_cap, sinks, latent)
         mixed = attend_to_pages(queries, positions, segment, owners, pattern)[..., : values.shape[-1]]
-        return mixed.astype(queries.dtype), self.replace(_keys=segment.keys, _values=segment.values)
+        return mixed.astype(queries.dtype), cache

@@ -25,7 +25,7 @@ def attend_to_pages(
         return jnp.where(owns[..., None], of_pages.reshape(len(owners), -1), elsewhere)
 
     scores = scores_of(by_page(rows), by_page(positions), pages, pattern)
-    top = by_row(scores.max(axis=-1), jnp.finfo(jnp.float32).min).max(axis=1).reshape(*rows.shape[:-1], 1)
+    top = by_row(scores.max(axis=-1), float(jnp.finfo(jnp.float32).min)).max(axis=1).reshape(*rows.shape[:-1], 1)
     weights = jnp.exp(scores - by_page(top))
     total = by_row(weights.sum(axis=-1), 0).sum(axis=1).reshape(top.shape)
     # A NaN stays in its row's total. It must not enter the product below, where 0 * NaN would reach every other row.

@@ -53,7 +53,8 @@ class Transformer(nnx.Module, Model):
     """A decoder, or an encoder and a decoder. With no `head`, the embedding is the output projection too."""
 
     origin: Origin
-    prompt_count = cache_dtype = None
+    prompt_count = None
+    cache_dtype: str | None = None
 
     @property
     def resizable_cache(self) -> bool:  # type: ignore[override]

@@ -8,7 +8,7 @@ from support.oracle import TINY, architectures, inputs, load_pair, random_refere
 import jaxgen
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen.decode._scoring import per_token as _per_token
+from jaxgen.decode._scoring import per_token
 
 PROMPTS, TARGETS = [[5, 6, 7, 8], [9]], [[10, 11, 4, 12, 13, 9], [14, 15, 6]]
 SCORED = [[1, 1, 0, 0, 1, 1], [1, 0, 1]]
@@ -37,7 +37,7 @@ def their_fields(theirs, reference, prompt, target):
 
 @architectures("llama", among=("llama", "t5", "qwen3_5"))
 def test_entropy_kl_and_their_gradients(name, tmp_path, monkeypatch):
-    monkeypatch.setattr(_per_token, "_LOGITS_PER_CHUNK", 200)  # Four positions at a time.
+    monkeypatch.setattr(per_token, "_LOGITS_PER_CHUNK", 200)  # Four positions at a time.
     random_reference(*TINY[name], seed=1).save_pretrained(tmp_path / "reference")
     pair, reference = load_pair(tiny(name).folder), load_pair(tmp_path / "reference")
 

@@ -75,13 +75,10 @@ def refuse_unsupported(
 ) -> None:
     """Raises for a feature that jaxgen lacks. `False` turns any of them off, since `None` only leaves a field unset."""
     for name, is_on in REFUSED.items():
-        if (value := fields.get(name, False)) is False or not is_on(value):
-            continue
-        remedy = f"to go on without it, set {name} to false in your config"
-        if name != "cache_implementation":
-            raise ValueError(f"{origin} sets {name}={value!r}, which jaxgen does not support; {remedy}")
-        if cache_dtype is None:
+        is_cache = name == "cache_implementation"
+        if (value := fields.get(name, False)) is not False and is_on(value) and not (is_cache and cache_dtype):
+            instead = " here: for a cache in 8 bits, load the model with cache_dtype='int8'" * is_cache
             raise ValueError(
-                f"{origin} sets {name}={value!r}. For a cache in 8 bits, load the model with cache_dtype='int8' "
-                f"(--cache-dtype int8); {remedy}"
+                f"{origin} sets {name}={value!r}, which jaxgen does not support{instead}; "
+                f"to go on without it, set {name} to false in your config"
             )

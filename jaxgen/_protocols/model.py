@@ -50,6 +50,8 @@ class Model:
         decoder_start_token_id: The token that an encoder-decoder's output starts from. `None` for a decoder.
         source_vocab_size: The encoder's vocabulary, if it is not the decoder's.
         generation_config: The checkpoint's own generation settings.
+        label_names: For a model that defines `label_logits`, the name of each output.
+        predicts_tokens: False for a model that has only such a head, and no `logits`.
         hidden_state_widths: For a model that defines `call_layers`, the width of each state that it returns.
         site_shapes: For a model that defines `call_sites`, a dict for each block, from each of its sites to the shape
             of one token's value. A pattern's is `(heads, None)`, with a number for `None` if its keys are fixed.
@@ -97,6 +99,8 @@ class Model:
     decoder_start_token_id: int | None = None
     source_vocab_size: int | None = None
     generation_config: Mapping[str, Any] = MappingProxyType({})
+    label_names: tuple[str, ...] | None = None
+    predicts_tokens: bool = True
     hidden_state_widths: tuple[int, ...] | None = None
     site_shapes: Sequence[SiteShapes] | None = None
     encoder_site_shapes: Sequence[SiteShapes] | None = None
@@ -142,6 +146,10 @@ class Model:
     def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
         """Projects hidden states onto the vocabulary."""
         raise NotImplementedError(f"{type(self).__name__} must define logits")
+
+    def label_logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows labels"]:
+        """Optional, for `classify`: projects hidden states onto the labels, as a reward or value head does."""
+        raise NotImplementedError(f"{type(self).__name__} has label_names, so it must define label_logits")
 
     def call_layers(
         self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit

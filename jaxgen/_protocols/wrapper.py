@@ -45,6 +45,8 @@ class ModelWrapper(PyTree, Model):
     decoder_start_token_id = _of_model("decoder_start_token_id")
     source_vocab_size = _of_model("source_vocab_size")
     generation_config = _of_model("generation_config")
+    label_names = _of_model("label_names")
+    predicts_tokens = _of_model("predicts_tokens")
     hidden_state_widths = _of_model("hidden_state_widths")
     site_shapes = _of_model("site_shapes")
     encoder_site_shapes = _of_model("encoder_site_shapes")
@@ -106,6 +108,9 @@ class ModelWrapper(PyTree, Model):
     def logits(self, hidden: Tree) -> Array:
         return self.model.logits(hidden)
 
+    def label_logits(self, hidden: Tree) -> Array:
+        return self.model.label_logits(hidden)
+
     def lens(self, hidden: Array) -> Array:
         return self.model.lens(hidden)
 
@@ -124,7 +129,7 @@ _BYPASSED_BY = {
     ),
     "call_layers": ("call_sites", "call_sites_compiled", "lazy_fork", "site_shapes"),
     "call_sites": ("call_layers", "call_sites_compiled", "lazy_fork"),
-    "logits": ("lens",),
+    "logits": ("lens", "predicts_tokens"),
     "encode": ("encode_compiled", "encode_sites", "encoder_site_shapes"),
     "init_cache": ("lazy_fork", "resizable_cache"),
 }

@@ -13,6 +13,7 @@ from jaxgen.decode._generate_many import generate_many
 from jaxgen.decode._prefilling.prefill import prefill
 from jaxgen.decode._request.drafts import Draft, DraftModel, PromptLookup
 from jaxgen.decode._request.prefix import Prefix
+from jaxgen.decode._scoring.classify import classify
 from jaxgen.decode._scoring.results import Scores
 from jaxgen.decode._scoring.score import score
 from jaxgen.decode._stream import Stream, stream
@@ -54,6 +55,7 @@ __all__ = [
     "Update",
     "Visit",
     "activations",
+    "classify",
     "finalize",
     "generate",
     "generate_many",

@@ -1,5 +1,6 @@
 """Checkpoints as models, and the pieces for bringing a model of your own."""
 
+from jaxgen.models._add_head import add_head
 from jaxgen.models._caches import Caches, FullCache, KVCache, RecurrentCache, SourceCache, WindowCache
 from jaxgen.models._combine import combine
 from jaxgen.models._from_function import from_function
@@ -16,6 +17,7 @@ __all__ = [
     "RecurrentCache",
     "SourceCache",
     "WindowCache",
+    "add_head",
     "add_lora",
     "combine",
     "from_function",

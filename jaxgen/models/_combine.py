@@ -71,6 +71,8 @@ class _Combined(ModelWrapper):
     def _least(self, name: str) -> int | None:
         return min((limit for member in self._members if (limit := getattr(member, name)) is not None), default=None)
 
+    label_names = None
+    predicts_tokens = property(lambda self: all(member.predicts_tokens for member in self._members))
     max_positions = property(lambda self: self._least("max_positions"))
     trained_positions = property(lambda self: self._least("trained_positions"))
     rope_switch_length = property(lambda self: self._least("rope_switch_length"))

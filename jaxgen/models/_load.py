@@ -14,6 +14,7 @@ from jaxgen._protocols.model import Model
 from jaxgen.models._checkpoints.blueprint import architecture_of, blueprint, text_model
 from jaxgen.models._checkpoints.checkpoint import Checkpoint
 from jaxgen.models._checkpoints.files import Files
+from jaxgen.models._checkpoints.heads import head_among, set_head
 from jaxgen.models._checkpoints.placement import read_weights
 from jaxgen.models._formats import QUANTIZERS
 from jaxgen.models._layers.transformer import checked_cache_dtype
@@ -36,6 +37,8 @@ def load_model(
     adapter: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Loads a transformers checkpoint as a Flax NNX module, which is a pytree of its weights.
+
+    A decoder's sequence or token classification head, or TRL's value head, is loaded too, for `decode.classify`.
 
     Args:
         name: A name on the Hugging Face Hub, or a folder. Only the configs and the weights are downloaded. It may be
@@ -77,6 +80,8 @@ def load_model(
     checkpoint = Checkpoint(files.weights(config.get("transformers_weights")), architecture, fields)
     if checkpoint.optional:
         model = blueprint(config, generation_config, checkpoint.optional)
+    if (head := head_among(model, checkpoint.shape_of, whole)) is not None:
+        set_head(model, head, predicts_tokens=checkpoint.predicts_tokens)
     model.origin = dataclasses.replace(model.origin, source=source_of(files), is_multimodal=config is not whole)
     if cache_dtype:
         model.cache_dtype = cache_dtype

@@ -14,6 +14,7 @@ from jaxgen._core.json import read_json
 from jaxgen._protocols.model import Model
 from jaxgen.models._architectures.architecture import Architecture
 from jaxgen.models._checkpoints.blueprint import architecture_of, blueprint
+from jaxgen.models._checkpoints.heads import config_fields, set_head
 from jaxgen.models._checkpoints.writing import on_host, saving, write_folder
 from jaxgen.models._formats import saved
 from jaxgen.models._formats.quantized import Fused, Quantized
@@ -56,6 +57,8 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
     if any(isinstance(weight, Quantized) for _, weight in layout):
         config["quantization_config"] = {saved.VERSION_KEY: saved.VERSION}
     config["dtype"] = model.embedding.weight.get_value().dtype.name
+    if labels := config_fields(model.classifier):
+        config = {name: value for name, value in config.items() if name != "num_labels"} | labels
     configs = {"config.json": config, "generation_config.json": model.generation_config}
 
     folder = Path(folder).expanduser()
@@ -63,7 +66,7 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
         whole = map(on_host, weights)
         try:
             if writes:
-                write_folder(folder, _WEIGHTS, _tensors(layout, whole, config), configs)
+                write_folder(folder, _WEIGHTS, _tensors(layout, whole, config, model.predicts_tokens), configs)
                 _remove_shards(folder)
         finally:
             # Every host must join in gathering every weight, even if it does not write or has failed half way.
@@ -72,7 +75,7 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
 
 def _layout(model: Transformer, config: dict[str, Any]) -> list[tuple[Stored, Any]]:
     """The model's weights, each of one format, and where they belong in the checkpoint."""
-    places = jax.tree.leaves(blueprint(config, optional=model.origin.optional_tensors))
+    places = jax.tree.leaves(_blueprint_of(model, config))
     if len(weights := jax.tree.leaves(model, lambda node: isinstance(node, Quantized))) != len(places):
         raise ValueError(f"the model has {len(weights)} weights, and its config describes {len(places)}")
     layout: list[tuple[Stored, Any]] = []
@@ -95,7 +98,7 @@ def _unfused(stored: Stored, weight: np.ndarray) -> Iterator[tuple[str, np.ndarr
 
 
 def _tensors(
-    layout: list[tuple[Stored, Any]], arrays: Iterator[np.ndarray], config: dict[str, Any]
+    layout: list[tuple[Stored, Any]], arrays: Iterator[np.ndarray], config: dict[str, Any], predicts_tokens: bool
 ) -> dict[str, np.ndarray]:
     tensors: dict[str, np.ndarray] = {}
     for stored, weight in layout:
@@ -110,7 +113,7 @@ def _tensors(
 
     architecture, complete = architecture_of(config)
     embedding, *copies = architecture.tied(complete)
-    if not complete["tie_word_embeddings"] and embedding in tensors:
+    if predicts_tokens and not complete["tie_word_embeddings"] and embedding in tensors:
         tensors = dict.fromkeys(copies, tensors[embedding]) | tensors
     return _stacked(tensors, architecture) if architecture.saves_stacked else tensors
 
@@ -125,6 +128,12 @@ def _stacked(tensors: dict[str, np.ndarray], architecture: Architecture) -> dict
             if experts:
                 tensors[name] = np.stack(experts)
     return tensors
+
+
+def _blueprint_of(model: Transformer, config: dict[str, Any]) -> Transformer:
+    head = None if model.classifier is None else model.classifier.blueprint()
+    body = blueprint(config, optional=model.origin.optional_tensors)
+    return set_head(body, head, predicts_tokens=model.predicts_tokens)
 
 
 def _remove_shards(folder: Path) -> None:

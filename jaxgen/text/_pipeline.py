@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
@@ -24,6 +25,7 @@ from jaxgen.text._prompts.episodes import Episode
 from jaxgen.text._prompts.forms import Prompt, each_prompt
 from jaxgen.text._prompts.intake import Intake
 from jaxgen.text._results import GeneratedText, PipelineOutput, ScoredText, TextChunk
+from jaxgen.text._scoring.labels import classify_texts
 from jaxgen.text._scoring.passages import passages, score_passages
 from jaxgen.text._tokens.languages import Languages
 from jaxgen.text._tokens.tokenizer import Tokenizer
@@ -220,9 +222,8 @@ class Pipeline:
         Raises:
             PromptError: A prompt or its continuation is malformed, empty or too long.
         """
-        batch_size, tokenizer = whole_number("batch_size", batch_size, 1), Tokenizer(self._tokenizer)
-        template, languages = template_arguments(tools, chat_template_kwargs), Languages(tokenizer, src_lang, tgt_lang)
-        intake = Intake(self.model, tokenizer, read_config(self.generation_config or {}), template, languages)
+        batch_size = whole_number("batch_size", batch_size, 1)
+        intake = self._intake(template_arguments(tools, chat_template_kwargs), src_lang, tgt_lang)
         texts = passages(intake, prompts, continuations, window, stride)
         return score_passages(intake, texts, self._store, batch_size, top_logprobs, progress)
 
@@ -239,6 +240,26 @@ class Pipeline:
         if not isinstance(text, str):
             raise TypeError(f"text must be one string, got {type(text).__name__}; for several, use score")
         return self.score(text, window=window, stride=stride, batch_size=batch_size, progress=progress)[0].perplexity
+
+    def classify(
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        *,
+        tools: Sequence[Tool] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        batch_size: int = BATCH_SIZE,
+        progress: bool = False,
+    ) -> np.ndarray:
+        """The outputs of a reward model's head at the last token of each text or chat, as `[prompts, labels]`.
+
+        A chat is taken as it is: its last turn is ended, and no other is begun. The arguments are those of `score`.
+
+        Raises:
+            PromptError: A prompt is malformed or too long.
+            ValueError: The model has no classification head.
+        """
+        intake = self._intake(template_arguments(tools, chat_template_kwargs))
+        return classify_texts(intake, prompts, whole_number("batch_size", batch_size, 1), progress)
 
     def episode(self, messages: Sequence[Message], **template_arguments: Any) -> Episode:
         """Starts an `Episode`, for training on a chat of several turns.
@@ -258,6 +279,10 @@ class Pipeline:
     def engine(self, batch_size: int = BATCH_SIZE, cache_tokens: int | None = None) -> Engine:
         """Starts an `Engine`, for prompts that arrive one at a time. The arguments are those of `decode.Engine`."""
         return Engine(self.model, Tokenizer(self._tokenizer), self.generation_config, batch_size, cache_tokens)
+
+    def _intake(self, template: Mapping[str, Any], src_lang: str | None = None, tgt_lang: str | None = None) -> Intake:
+        tokenizer, config = Tokenizer(self._tokenizer), read_config(self.generation_config or {})
+        return Intake(self.model, tokenizer, config, template, Languages(tokenizer, src_lang, tgt_lang))
 
     def _call(self, generation_config: Any, arguments: dict[str, Any]) -> Call:
         config = self.generation_config if generation_config is None else generation_config

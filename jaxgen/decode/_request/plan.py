@@ -152,6 +152,8 @@ def make_plan(
     """Takes the arguments of `generate` that do not belong to its prompts."""
     if unknown:
         raise TypeError(f"unexpected argument {', '.join(unknown)}; the arguments are those of decode.generate")
+    if not model.predicts_tokens:
+        raise ValueError("this model has a classification head in place of a language model's; use classify")
     each = _budget_per_prompt(max_new_tokens)
     settings = resolve(
         model,

@@ -43,6 +43,7 @@ class Architecture:
         aliases: Maps another name of a config field to ours. As in transformers, the alias wins.
         refused: Config fields that are not supported, and must be off.
         varies_by_layer: Whether `build` reads `per_layer_config`, which is otherwise refused.
+        token_head: The name that transformers gives a token classification head.
         opens_multimodal: Whether transformers' text-only class also opens the family's multimodal checkpoints.
     """
 
@@ -60,6 +61,7 @@ class Architecture:
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     refused: tuple[str, ...] = ()
     varies_by_layer: bool = False
+    token_head: str = "score"
     opens_multimodal: bool = False
 
     def descendant(

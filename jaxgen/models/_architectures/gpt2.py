@@ -63,4 +63,5 @@ ARCHITECTURE = Architecture(
         "num_hidden_layers": "n_layer",
     },
     refused=("add_cross_attention",),
+    token_head="classifier",
 )

@@ -63,4 +63,5 @@ ARCHITECTURE = Architecture(
     tied=lambda config: ("gpt_neox.embed_in.weight", "embed_out.weight"),
     ignored=r"\.attention\.((masked_)?bias|rotary_emb\.inv_freq)",
     renames={"lm_head": "embed_out"},
+    token_head="classifier",
 )

@@ -22,6 +22,7 @@ class Checkpoint:
 
     Attributes:
         optional: The optional tensors that are present. A usually tied tensor counts only if it differs.
+        predicts_tokens: Whether it has an output projection, of its own or tied.
     """
 
     def __init__(self, files: dict[Path, list[str] | None], architecture: Architecture, config: Config) -> None:
@@ -46,12 +47,17 @@ class Checkpoint:
         stand_ins = [name for name in self._tied if self._key(name) and (name != head or config["tie_word_embeddings"])]
         self._embedding = stand_ins[0] if stand_ins else embedding
         differing = [name for name in (*copies, head) if self._holds(name) and not self._equal(name, self._embedding)]
+        self.predicts_tokens = config["tie_word_embeddings"] or self._holds(head)
         self.optional = frozenset(differing + [name for name in architecture.optional if self._key(name)])
 
     @property
     def dtype(self) -> str:
         """The embedding's dtype, if it is not quantised. Call `verify` first."""
         return self._files[key].dtypes[key] if (key := self._key(self._embedding)) else "float32"
+
+    def shape_of(self, name: str) -> tuple[int, ...]:
+        """That of a tensor, or `()` if there is none."""
+        return self._shape(key) if (key := self._key(name)) else ()
 
     def verify(self, weights: Iterable[Stored]) -> None:
         """Raises unless the checkpoint holds these weights and no others, but for the heads of other tasks."""

@@ -136,6 +136,29 @@ class Embedding(nnx.Module):
         return project(x, self.weight.get_value())
 
 
+class Classifier(nnx.Module):
+    """A classification head, as of a reward or a value model. It is small, and float32 in a model of any dtype.
+
+    Args:
+        name: Its module in the checkpoint.
+        labels: The name of each output.
+        width: That of the hidden states.
+        bias: Whether it has one.
+    """
+
+    def __init__(self, name: str, labels: tuple[str, ...], width: int, *, bias: bool) -> None:
+        self.name, self.labels = name, labels
+        self.weight = parameter(Stored.tensor(f"{name}.weight", len(labels), width, is_precise=True))
+        self.bias = parameter(Stored.tensor(f"{name}.bias", len(labels), is_precise=True) if bias else None)
+
+    def __call__(self, x: Float[Array, "*rows width"]) -> Float[Array, "*rows labels"]:
+        y = project(x, self.weight.get_value())
+        return y if self.bias is None else y + self.bias.get_value()
+
+    def blueprint(self) -> "Classifier":
+        return Classifier(self.name, self.labels, self.weight.get_value().shape[1], bias=self.bias is not None)
+
+
 class Norm(nnx.Module):
     """Layer normalisation or, with `rms`, its variant with no mean and no bias. `from_one` scales by `1 + weight`."""
 

@@ -21,7 +21,7 @@ from jaxgen.models._caches.attention import in_int8, on_mesh
 from jaxgen.models._caches.trees import LazyFork
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.attention import CrossAttention
-from jaxgen.models._layers.basic import Embedding, parameter
+from jaxgen.models._layers.basic import Classifier, Embedding, parameter
 from jaxgen.models._layers.convolutions import SpectrogramEmbedding
 from jaxgen.models._layers.rotary import DynamicRotary, LongRotary
 from jaxgen.models._layers.stack import Stack
@@ -53,6 +53,7 @@ class Transformer(nnx.Module, Model):
     """A decoder, or an encoder and a decoder. With no `head`, the embedding is the output projection too."""
 
     origin: Origin
+    classifier: Classifier | None = None
     prompt_count = None
     cache_dtype: str | None = None
 
@@ -172,9 +173,20 @@ class Transformer(nnx.Module, Model):
         return self.encode(source, mask)
 
     def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
+        if not self.predicts_tokens:
+            raise ValueError("this model has a classification head in place of a language model's, and so no logits")
         logits = (self.embedding if self.head is None else self.head).attend(hidden * self.output_scale)
         logits = logits if self.output_bias is None else logits + self.output_bias.get_value()[0]
         return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits / self.soft_cap)
+
+    @property
+    def label_names(self) -> tuple[str, ...] | None:  # type: ignore[override]
+        return None if self.classifier is None else self.classifier.labels
+
+    def label_logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows labels"]:
+        if self.classifier is None:
+            raise ValueError("this model has no classification head")
+        return self.classifier(hidden)
 
     def lens(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         return self.logits(self.decoder.leave(hidden))

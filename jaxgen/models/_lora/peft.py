@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
+import jax
 import numpy as np
 
 from jaxgen._core.json import read_json
@@ -17,8 +18,11 @@ from jaxgen._protocols.model import Model
 from jaxgen.models._architectures.architecture import Architecture
 from jaxgen.models._checkpoints.blueprint import architecture_of, text_model
 from jaxgen.models._checkpoints.files import Files
+from jaxgen.models._checkpoints.heads import SCORE, VALUE_HEAD, head_among, set_head
 from jaxgen.models._checkpoints.tensor_files import SafetensorsFile, TorchFile, open_tensors
 from jaxgen.models._checkpoints.writing import on_host, saving, write_folder
+from jaxgen.models._formats.stored import Stored
+from jaxgen.models._layers.basic import Classifier
 from jaxgen.models._layers.transformer import Source, Transformer
 from jaxgen.models._lora.factors import Projection, checked_adapted, factors_of, is_named, projections, with_factors
 from jaxgen.models._lora.layer import Factors, last_word
@@ -28,6 +32,7 @@ T = TypeVar("T")
 _Path: TypeAlias = str | os.PathLike[str]
 
 CONFIG, _WEIGHTS, _TORCH_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
+_ROOT = "base_model.model."
 _TENSOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
 
 _VERSION_KEY, _VERSION = "jaxgen_adapter_version", 2
@@ -63,7 +68,10 @@ class Adapter:
         if (version := file.metadata.get(_VERSION_KEY)) not in (None, str(_VERSION)):
             raise ValueError(f"the adapter {files.name} is in version {version} of the format; upgrade jaxgen")
         modules, factors = projections(model), {}
-        for (name, theirs), pair in self._tensors(file, architecture, modules).items():
+        labels = {"id2label": {str(index): label for index, label in enumerate(model.label_names or ())}}
+        head = head_among(model, lambda name: file.shapes.get(_ROOT + name, ()), labels)
+        keys = [key for key in file.shapes if key not in _keys_of(head)]
+        for (name, theirs), pair in self._tensors(file, keys, architecture, modules).items():
             rank = self._config.rank(theirs)
             for factor, shape in (("A", (rank, modules[name].inputs)), ("B", (modules[name].outputs, rank))):
                 if factor not in pair or pair[factor].shape != shape:
@@ -74,20 +82,33 @@ class Adapter:
                     )
             factors[name] = Factors(pair["A"], pair["B"], self._config.alpha(theirs))
         adapted = with_factors(model, modules, factors)
+        head = jax.tree.map(lambda stored: self._whole(file, stored), head)
+        set_head(adapted, head, predicts_tokens=model.predicts_tokens)
         is_version_1 = version is None and "peft_version" not in self._config.fields
         if architecture.opens_multimodal and not is_version_1 and not any("language_model" in k for k in file.shapes):
             # It was trained on the text-only class, so it keeps that class's names.
             adapted.origin = dataclasses.replace(adapted.origin, adapts_multimodal=False)
         return adapted
 
+    def _whole(self, file: SafetensorsFile | TorchFile, stored: Stored) -> jax.Array:
+        if (found := file.shapes[key := _ROOT + stored.parts[0][0]]) != stored.shape:
+            raise ValueError(
+                f"in the adapter {self._files.name}, {key} has shape {found}; this model's is {stored.shape}"
+            )
+        return jax.device_put(np.array(file.read(key, (slice(None),)), np.float32))
+
     def _tensors(
-        self, file: SafetensorsFile | TorchFile, architecture: Architecture, modules: Mapping[str, Projection]
+        self,
+        file: SafetensorsFile | TorchFile,
+        keys: list[str],
+        architecture: Architecture,
+        modules: Mapping[str, Projection],
     ) -> dict[tuple[str, str], dict[str, Any]]:
         """The factors A and B of each targeted module, by our name for it and the adapter's."""
         files = self._files
         pairs: dict[tuple[str, str], dict[str, Any]] = collections.defaultdict(dict)
         untargeted = set()
-        for key in file.shapes:
+        for key in keys:
             theirs = match["module"] if (match := _TENSOR.fullmatch(key)) else key
             if architecture.ignores(theirs):
                 continue  # Such as an image encoder's, which is not loaded either.
@@ -116,6 +137,11 @@ class Adapter:
                 f"the config of the adapter {files.name} does not target them"
             )
         return pairs
+
+
+def _keys_of(head: Classifier | None) -> list[str]:
+    """An adapter's names for the weights of a classification head, which it holds whole."""
+    return [] if head is None else [_ROOT + stored.parts[0][0] for stored in jax.tree.leaves(head.blueprint())]
 
 
 def base_and_adapter(
@@ -150,7 +176,7 @@ def source_of(files: Files) -> Source | None:
 
 
 def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
-    """Writes a model's LoRA factors as an adapter that PEFT reads too.
+    """Writes a model's LoRA factors, and any classification head, as an adapter that PEFT reads too.
 
     The folder gets `adapter_model.safetensors` and `adapter_config.json`, which names the checkpoint that the model was
     loaded from. As with `save_model`, a failed write leaves an earlier adapter whole, and other files are kept.
@@ -171,10 +197,11 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
     factors = factors_of(model, modules := projections(model))
     start = _TEXT_MODEL if model.origin.adapts_multimodal else "model."
     arrays = {
-        f"base_model.model.{re.sub('^model[.]', start, name)}.lora_{factor}.weight": parameter.get_value()
+        f"{_ROOT}{re.sub('^model[.]', start, name)}.lora_{factor}.weight": parameter.get_value()
         for name, pair in factors.items()
         for factor, parameter in (("A", pair.a), ("B", pair.b))
     }
+    arrays |= zip(_keys_of(model.classifier), jax.tree.leaves(model.classifier), strict=True)
     configs, metadata = {CONFIG: _config(model, modules, factors)}, {_VERSION_KEY: str(_VERSION)}
     with saving(arrays.values()) as writes:
         tensors = {name: on_host(array) for name, array in arrays.items()}
@@ -193,9 +220,16 @@ def _config(model: Transformer, modules: Mapping[str, Projection], factors: Mapp
     words = sorted(set(map(last_word, factors)))
     words_suffice = all(name in factors for name in modules for word in words if is_named(name, word))
     task = "CAUSAL_LM" if not model.is_encoder_decoder else "SEQ_2_SEQ_LM" if model.source_vocab_size else None
+    saved = {}
+    if (head := model.classifier) is not None and head.name != VALUE_HEAD:  # PEFT has no model with a value head.
+        task, saved = (
+            "SEQ_CLS" if head.name == SCORE and head.bias is None else "TOKEN_CLS",
+            {"modules_to_save": [head.name]},
+        )
     return {
         "peft_type": "LORA",
         "task_type": task,
+        **saved,
         "base_model_name_or_path": model.origin.adapts and model.origin.adapts.name,
         "revision": model.origin.adapts and model.origin.adapts.revision,
         "target_modules": words if words_suffice else list(factors),

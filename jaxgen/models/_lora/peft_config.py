@@ -6,11 +6,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxgen._core.warn import warn
+from jaxgen.models._checkpoints.heads import HEADS
 from jaxgen.models._lora.factors import is_named
 
 READ = {
     *("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "base_model_name_or_path", "revision"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "modules_to_save"),
 }
 OF_NO_EFFECT = {
     *("task_type", "auto_mapping", "peft_version", "inference_mode", "runtime_config", "lora_dropout", "eva_config"),
@@ -22,13 +23,14 @@ RESTRICTED: dict[str, tuple[object, ...]] = {
     "bias": ("none",),
     # The other initialisations also change the base's weights.
     "init_lora_weights": (True, "gaussian", "eva", "mica", "nora", "orthogonal"),
-    **dict.fromkeys(("modules_to_save", "trainable_token_indices", "target_parameters", "layer_replication"), ()),
+    **dict.fromkeys(("trainable_token_indices", "target_parameters", "layer_replication"), ()),
     **dict.fromkeys(("use_dora", "use_qalora", "use_bdlora", "lora_bias", "alora_invocation_tokens"), ()),
     **dict.fromkeys(("arrow_config", "astra_config", "corda_config", "kasa_config", "loftq_config"), ()),
     **dict.fromkeys(("lora_ga_config", "megatron_config", "monteclora_config", "velora_config"), ()),
 }
 """Options that must be off, or have one of these values."""
 
+_HEAD_MODULES = {*HEADS, "pre_classifier"}  # PEFT lists the last for any classifier, though no decoder has it.
 _DEFAULT_RANK_AND_ALPHA = 8
 _INDEX_IN_STACK = r"(?:^|.*?\.){}\.(?P<i>\d+)\."
 _FIRST_INDEX = re.compile(r".*?\.[^.]*\.(?P<i>\d+)\.")
@@ -44,10 +46,9 @@ class PeftConfig:
         self._name, self.fields = name, fields
         for field, allowed in RESTRICTED.items():
             if (value := fields.get(field)) and value not in allowed:
-                raise ValueError(
-                    f"the adapter {name} sets {field}={value!r}, which is not supported; merge it into its base "
-                    "with PEFT's merge_and_unload, and load that checkpoint"
-                )
+                raise self._unsupported(field)
+        if set(self._list("modules_to_save", str, "a string")) - _HEAD_MODULES:
+            raise self._unsupported("modules_to_save")
         if unknown := [field for field in fields if fields[field] and field not in {*READ, *OF_NO_EFFECT, *RESTRICTED}]:
             warn(f"ignoring {', '.join(unknown)} in the adapter {name}: jaxgen knows no such option of LoRA")
 
@@ -107,6 +108,12 @@ class PeftConfig:
             return re.compile(within.format(pattern))
         except re.error as error:
             raise self._malformed(field, f"a regular expression ({error.msg})", pattern) from None
+
+    def _unsupported(self, field: str) -> ValueError:
+        return ValueError(
+            f"the adapter {self._name} sets {field}={self.fields[field]!r}, which is not supported; merge it into its "
+            "base with PEFT's merge_and_unload, and load that checkpoint"
+        )
 
     def _malformed(self, field: str, allowed: str, value: object) -> ValueError:
         return ValueError(f"{field} in the adapter {self._name} must be {allowed}, got {value!r}")

@@ -82,6 +82,11 @@ class Chat:
         """The prompt's ids. Encoding `text()` instead would turn a control token that a user typed into a real one."""
         return self._apply(self.arguments, tokenize=True, return_dict=False, tokenizer_kwargs={"verbose": False})
 
+    def closed_ids(self) -> list[int]:
+        """The ids of the chat as a whole, in which the last turn is ended and no other is begun."""
+        output = {"tokenize": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+        return self._apply(self.arguments, **output, add_generation_prompt=False, continue_final_message=False)
+
     def text(self) -> str:
         arguments = {name: value for name, value in self.arguments.items() if name != "sanitize_control_tokens"}
         return self._apply(arguments, tokenize=False)
@@ -114,10 +119,10 @@ class Chat:
         content = [{"type": "text", "text": text}] if _has_parts(last) else text
         return dataclasses.replace(self, messages=[*before, {**last, "content": content}])
 
-    def _apply(self, arguments: Mapping[str, Any], **output: object) -> Any:
+    def _apply(self, arguments: Mapping[str, Any], **output: Any) -> Any:
         ending = {"add_generation_prompt": not self.is_continued, "continue_final_message": self.is_continued}
         try:
-            return self.tokenizer.wrapped.apply_chat_template(self.messages, **ending, **output, **arguments)
+            return self.tokenizer.wrapped.apply_chat_template(self.messages, **(ending | output), **arguments)
         except Exception as error:  # A template is a program, and may fail in any way.
             raise ValueError(f"the chat template refuses it: {error}") from error
 

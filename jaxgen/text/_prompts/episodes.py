@@ -28,6 +28,8 @@ class RecordedChat(Chat):
     def ids(self) -> list[int]:
         return list(self.tokens)
 
+    closed_ids = ids
+
     def text(self) -> str:
         return self.tokenizer.decode(self.tokens)
 

@@ -18,7 +18,7 @@ from jaxgen.decode._prefilling.feed import completed
 CALL_OVERHEAD = 64
 """A call that scores a few short rows takes about as long as prefilling so many more tokens."""
 
-_TOKENS_PER_BATCH = 8192
+TOKENS_PER_BATCH = 8192
 _SHORT = 16  # Targets up to this long run together, whatever their lengths.
 
 
@@ -58,23 +58,33 @@ def score_pairs(
     A start that contexts share is prefilled once, and so is a context that several targets follow. A session's `store`
     keeps the start that all of them share.
     """
-    check_prompt_count(model, None)
     rows, longest = _rows(pairs, batch_size), max((len(pair.targets) for pair in pairs), default=0)
-    contexts, shelf = [row.context for row in rows], (store or Store()).shelf_for(model)
-    by_start: dict[tuple[tuple[int, ...], ...], list[_Row]] = {((), ()): rows}
-    if can_share(model, max(map(len, contexts), default=0) + longest):
-        by_start, kept = collections.defaultdict(list), () if store is None else (common_start(contexts),)
-        for row, lengths in zip(rows, shared_starts(contexts, CALL_OVERHEAD), strict=True):
-            by_start[tuple(row.context[: max((0, *kept, *lengths))]), (*kept, *lengths)].append(row)
-    # In this order, a start is still kept when those that go on from it are prefilled.
-    for start, lengths in sorted(by_start):
-        prefix = completed(shelf.prefill(model, list(start), lengths))[0]
-        rests = [_Row(row.context[len(start) :], row.targets) for row in by_start[start, lengths]]
+    for prefix, start, indices in after_shared_starts(model, [row.context for row in rows], longest, store):
+        rests = [_Row(rows[index].context[start:], rows[index].targets) for index in indices]
         for batch in _batches(rests, batch_size):
             width = max(len(row.targets) for row in batch)
             targets = [[*row.targets.values(), *[[]] * (width - len(row.targets))] for row in batch]
             scores = decode.score(model, [row.context for row in batch], targets, prefix=prefix, **arguments)
             yield from _by_pair(batch, jax.device_get(scores))
+
+
+def after_shared_starts(
+    model: Model, contexts: Sequence[list[int]], more: int = 0, store: Store | None = None
+) -> Iterator[tuple[decode.Prefix | None, int, list[int]]]:
+    """Prefills each start that contexts share. Yields its prefix, its length, and the indices of those contexts.
+
+    `more` is the most tokens that will follow a context.
+    """
+    check_prompt_count(model, None)
+    shelf = (store or Store()).shelf_for(model)
+    by_start: dict[tuple[tuple[int, ...], ...], list[int]] = {((), ()): list(range(len(contexts)))}
+    if can_share(model, max(map(len, contexts), default=0) + more):
+        by_start, kept = collections.defaultdict(list), () if store is None else (common_start(contexts),)
+        for index, lengths in enumerate(shared_starts(contexts, CALL_OVERHEAD)):
+            by_start[tuple(contexts[index][: max((0, *kept, *lengths))]), (*kept, *lengths)].append(index)
+    # In this order, a start is still kept when those that go on from it are prefilled.
+    for start, lengths in sorted(by_start):
+        yield completed(shelf.prefill(model, list(start), lengths))[0], len(start), by_start[start, lengths]
 
 
 def _rows(pairs: Sequence[Pair], most: int) -> list[_Row]:
@@ -94,7 +104,7 @@ def _batches(rows: Sequence[_Row], batch_size: int) -> Iterator[list[_Row]]:
     order = sorted(rows, key=lambda row: (row.shape, len(row.context)), reverse=True)
     for (length, width), group in itertools.groupby(order, lambda row: row.shape):
         for first in group:
-            size = min(batch_size // width, _TOKENS_PER_BATCH // (power_of_two(len(first.context)) + width * length))
+            size = min(batch_size // width, TOKENS_PER_BATCH // (power_of_two(len(first.context)) + width * length))
             yield [first, *itertools.islice(group, max(size - 1, 0))]  # noqa: B031
 
 

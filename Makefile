@@ -5,7 +5,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 WORKERS ?= 2
 
-.PHONY: demo test lint test-slow test-strict test-wheel benchmark check-gpu check-tpu docs
+.PHONY: demo test lint test-slow test-strict test-tunix test-wheel benchmark check-gpu check-tpu docs
 
 DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -38,6 +38,17 @@ lint: $(VENV)/.test
 test-slow: $(VENV)/.test
 	$(BIN)/pytest -m slow -n $(WORKERS)
 	$(MAKE) test-wheel ON_WHEEL="tests/{config,decode,models,strategies,transforms}"
+	$(MAKE) test-tunix
+
+# Tunix asks for an older safetensors than jaxgen does, so it is installed first, in an environment of its own.
+test-tunix: .venv-tunix/.tunix
+	.venv-tunix/bin/pytest tests/examples/tunix_checks.py
+
+.venv-tunix/.tunix: pyproject.toml
+	$(PYTHON) -m venv .venv-tunix
+	.venv-tunix/bin/python -m pip install --quiet --no-compile google-tunix==0.1.7 hypothesis pytest
+	.venv-tunix/bin/python -m pip install --quiet --no-compile --editable .
+	touch $@
 
 test-strict: $(VENV)/.test
 	JAXGEN_TEST_SHAPES=1 JAXGEN_TEST_OPTIMIZED=1 $(BIN)/pytest -n $(WORKERS) --dist loadfile $(STRICT)

@@ -80,3 +80,27 @@ def test_a_chat_model_learns_to_use_the_calculator(capsys):
     steps = re.findall(r"reward (\S+), turns \[(.*?)\]", capsys.readouterr().out)
     assert float(steps[0][0]) + 0.4 < min(float(reward) for reward, _ in steps[-2:])
     assert {"1", "2"} <= set(steps[0][1].split(", "))
+
+
+def test_the_tree_search_takes_the_best_node_and_its_caches_hold_the_whole_text():
+    policy, prompt = toys.transformer(), [5, 6, 7]
+    judge = jaxgen.models.add_head(toys.transformer(seed=1))
+    judge.classifier.weight[...] = np.random.default_rng(0).standard_normal((1, 32), np.float32)
+    keys, nodes, waiting = jax.random.split(jax.random.key(0), 5), [], []
+    for node, children in recipe("tree_search")["search"](
+        policy, judge, prompt, keys, depth=3, width=3, max_new_tokens=4
+    ):
+        assert all(node.reward >= other.reward for other in waiting)
+        waiting = [other for other in waiting + children if other is not node and len(other.steps) < 3]
+        nodes += children
+    texts = [prompt + [token for step in node.steps for token in step] for node in nodes]
+    assert {len(node.steps) for node in nodes} == {1, 2, 3}
+    assert [node.of_policy.tokens[0, : node.of_policy.lengths[0]].tolist() for node in nodes] == texts
+    np.testing.assert_allclose([node.reward for node in nodes], jaxgen.decode.classify(judge, texts)[:, 0], atol=1e-4)
+
+
+@pytest.mark.slow
+def test_the_tree_search_ends_above_where_it_began(capsys):
+    recipe("tree_search")["main"]([])
+    rewards = re.findall(r"^(?:expanded|best) (\S+)", capsys.readouterr().out, re.MULTILINE)
+    assert len(rewards) == 7 and float(rewards[-1]) > 0

@@ -44,6 +44,8 @@ class Intake:
             own = prompt._chat.arguments
             if other := [name for name, value in self.template_arguments.items() if value != own.get(name)]:
                 raise ValueError(f"it is an episode, which keeps the {', '.join(other)} that it was made with")
+            if not self.tokenizer.reads_alike(prompt._chat.tokenizer, prompt._chat.tokens):
+                raise ValueError("it is an episode of another tokenizer, so pass its messages")
             return prompt._chat
         is_ids = isinstance(prompt, list | tuple) and bool(prompt) and all(map(is_id, prompt))
         if not (is_ids or isinstance(prompt, str)):

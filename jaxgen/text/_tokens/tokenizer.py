@@ -71,3 +71,9 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         """The text of the ids, with nothing skipped or tidied."""
         return self.wrapped.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    def reads_alike(self, other: "Tokenizer", ids: Sequence[int]) -> bool:
+        """Whether these ids are the same text to both."""
+        if self.wrapped is other.wrapped:
+            return True
+        return self.wrapped.vocab_size == other.wrapped.vocab_size and self.decode(ids) == other.decode(ids)

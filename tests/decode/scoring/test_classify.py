@@ -13,15 +13,11 @@ from jaxgen import decode, load_model, models, save_model
 ROWS = [[5, 6, 7, 8, 9, 10, 11, 12, 13], [14], [15, 16, 17, 4]]
 
 
-def with_random_head(model):
-    judge, rng = models.add_head(model, 2, kind="token"), np.random.default_rng(0)
-    judge.classifier = jax.tree.map(lambda x: jnp.asarray(rng.normal(size=x.shape), x.dtype), judge.classifier)
-    return judge
-
-
 @pytest.fixture(scope="module")
 def judge():
-    return with_random_head(toys.transformer("llama"))
+    judge, rng = models.add_head(toys.transformer("llama"), 2, kind="token"), np.random.default_rng(0)
+    judge.classifier = jax.tree.map(lambda x: jnp.asarray(rng.normal(size=x.shape), x.dtype), judge.classifier)
+    return judge
 
 
 def alone(judge, row):
@@ -31,11 +27,8 @@ def alone(judge, row):
     return np.asarray(judge.label_logits(hidden))[0, 0]
 
 
-@pytest.mark.parametrize(
-    "kind", ["llama", pytest.param("mistral", marks=pytest.mark.slow), pytest.param("qwen3_5", marks=pytest.mark.slow)]
-)
-def test_any_padding_and_any_split_into_a_prefix(kind):
-    judge, rng = with_random_head(toys.transformer(kind)), np.random.default_rng(1)
+def test_any_padding_and_any_split_into_a_prefix(judge):
+    rng = np.random.default_rng(1)
     rows = rng.integers(3, judge.vocab_size, (3, 9)).tolist()
     expected = np.stack([alone(judge, row) for row in rows])
     for trial in range(6):

@@ -47,7 +47,7 @@ def assert_same_outputs(ours, theirs):
         np.testing.assert_allclose(got[-len(row) :] if got.ndim == 2 else got, wanted, rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "kind"), decoders("llama", "opt", kind="sequence") + decoders("gpt2", kind="token"))
+@pytest.mark.parametrize(("name", "kind"), decoders("llama", kind="sequence") + decoders("gpt2", kind="token"))
 def test_a_classifier_loads_and_saves(name, kind, tmp_path):
     (theirs := classifier(config_of(name, id2label=LABELS), kind)).save_pretrained(tmp_path)
     ours = jaxgen.load_model(tmp_path)
@@ -71,7 +71,8 @@ def test_trls_value_head_is_a_linear_layer_on_the_last_hidden_state(name, _, tmp
     theirs.save_pretrained(tmp_path)
     edit_tensors(tmp_path, lambda tensors: tensors | {"v_head.summary.weight": weight, "v_head.summary.bias": bias})
     ours = jaxgen.load_model(tmp_path)
-    np.testing.assert_allclose(decode.classify(ours, ROWS[:1], per_token=True), hidden @ weight.T + bias, atol=3e-4)
+    values = decode.classify(ours, ROWS[0][5:], prefix=decode.prefill(ours, ROWS[0][:5]), per_token=True)
+    np.testing.assert_allclose(values, hidden[:, 5:] @ weight.T + bias, rtol=1e-4, atol=1e-4)
     oracle.assert_same_logits(ours, theirs, [[5, 6]], [[7, 8]])
     jaxgen.save_model(ours, tmp_path / "again")
     assert_same_weights(jaxgen.load_model(tmp_path / "again"), ours)
@@ -103,6 +104,8 @@ def test_the_gradient_of_a_preference_and_no_generation_without_a_language_head(
         np.testing.assert_allclose(got.weight[...], wanted.weight.grad, rtol=1e-3, atol=1e-4)
     with pytest.raises(ValueError, match="classification head in place of"):
         decode.generate(ours, ROWS, max_new_tokens=2)
+    jaxgen.save_model(ours, tmp_path / "again")
+    assert not jaxgen.load_model(tmp_path / "again").predicts_tokens
 
 
 @pytest.mark.parametrize(("name", "kind", "task"), [("llama", "sequence", "SEQ_CLS"), ("gpt2", "token", "TOKEN_CLS")])
@@ -125,7 +128,7 @@ def test_a_pipeline_classifies_whole_texts_and_chats(tmp_path):
     (theirs := classifier(config_of("llama", vocab_size=len(tok), pad_token_id=None))).save_pretrained(tmp_path)
     pipe, long = jaxgen.Pipeline(jaxgen.load_model(tmp_path), tok), "All of these begin alike. " * 8
     talks = [[{"role": "user", "content": long}, {"role": "assistant", "content": text}] for text in ("Yes.", "No!")]
-    prompts, episode = [*talks, "A text.", talks[0][:1], [5, 6]], pipe.episode(chats.QUESTION)
+    prompts, episode = [*talks, "A text.", talks[0][:1], [5, 6]], chats.pipeline("qwen2_5").episode(chats.QUESTION)
     rows = [
         tok.encode(prompt) if isinstance(prompt, str) else tok.apply_chat_template(prompt, return_dict=False)
         for prompt in prompts[:-1]

@@ -90,6 +90,8 @@ def test_misuse_is_named():
         episode.extend(answer(other, [5]))
     with pytest.raises(ValueError, match="keeps the tools"):
         pipe(episode, tools=TOOLS)
+    with pytest.raises(ValueError, match="episode of another tokenizer"):
+        chats.pipeline("llama3_1")(episode)
     with pytest.raises(ValueError, match="length must be at least"):
         Episode.pad([episode], 3)
     with pytest.raises(TypeError, match="list of chat messages"):

@@ -181,6 +181,14 @@ def test_what_is_not_asked_for_costs_nothing():
     assert (plain.count("_run_visited_block"), edited.count("name=_run_visited_block")) == (0, 1)
 
 
+def test_the_same_intervention_in_another_block_compiles_nothing(compilations):
+    prefix = decode.prefill(MODEL, PROMPTS)
+    for layer in range(2):
+        compilations.clear()
+        decode.activations(models.intervene(MODEL, same, "heads", layers=[layer]), PROMPTS, prefix=prefix)
+    assert not compilations
+
+
 def test_call_layers_runs_on_sites():
     ids = np.array([[PROMPTS[0]]], np.int32)
     given = ids, np.arange(5, dtype=np.int32)[None, None], ids > 0, MODEL.init_cache(1, 16)

@@ -21,6 +21,7 @@ from jaxgen._core.snapshot import one_weight
 from jaxgen._core.types import Tensor, Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
+from jaxgen._protocols.wrapper import ModelWrapper
 from jaxgen.decode._request.inputs import Inputs
 from jaxgen.decode._request.shapes import FEW_ROWS, Shapes
 from jaxgen.strategies._prompts import Prompts
@@ -69,11 +70,19 @@ def new_cache(
     model: Model, inputs: Inputs, shapes: Shapes, prompts: Prompts, expected: Array, encoded: Tree = None
 ) -> Cache:
     """A cache with the prefix or the source in it, and room for the rest. The source may be `encoded` already."""
+    maker = _cache_maker(model)
     if inputs.prefix is not None:
-        return _copy_of_prefix(model, inputs.prefix._cache, expected, shape=inputs.prefix.tokens.shape, shapes=shapes)
+        return _copy_of_prefix(maker, inputs.prefix._cache, expected, shape=inputs.prefix.tokens.shape, shapes=shapes)
     if model.is_encoder_decoder and encoded is None:
         encoded = model.encode_compiled(*source_of(inputs, prompts))
-    return _empty(model, encoded, expected, slots=0 if shapes.slots == 1 and shapes.forks else shapes.slots)
+    return _empty(maker, encoded, expected, slots=0 if shapes.slots == 1 and shapes.forks else shapes.slots)
+
+
+def _cache_maker(model: Model) -> Model:
+    """The model without the wrappers that only hand `init_cache` on. Its interventions then share these programs."""
+    while isinstance(model, ModelWrapper) and type(model).init_cache is ModelWrapper.init_cache:
+        model = model.model
+    return model
 
 
 def source_of(inputs: Inputs, prompts: Prompts) -> tuple[Tree, Array | None]:

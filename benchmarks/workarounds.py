@@ -17,8 +17,9 @@ from benchmarks.report import Row
 from jaxgen.models._formats import packed, quantized
 from jaxgen.models._formats.int4 import to_int4
 from jaxgen.models._formats.int8 import to_int8
-from jaxgen.models._kernels import matmul
+from jaxgen.models._kernels import attention, matmul
 from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
+from jaxgen.models._kernels.segments import Pattern, Segment, plain
 
 
 def workarounds() -> Iterator[Row]:
@@ -53,6 +54,16 @@ def workarounds() -> Iterator[Row]:
 
     state, token = random((8, 16, 128, 128)), HeadInputs(*(random((8, 16, 1, n)) for n in (128, 128, 128, 1, 1)))
     yield Row("A step of the delta rule against its definition", _gain(delta_rule, _by_definition, state, token))
+
+    def skipping(filled: list[int], slots: int) -> float:
+        rows, lengths = len(filled), np.array(filled)
+        keys, values = random((2, rows, 12, 1, slots, 64))
+        held = Segment(keys, values, np.arange(slots)[None], np.ones((1, 1, slots), bool), lengths)
+        arguments = random((rows, 1, 1, 12, 64)), lengths[:, None, None] - 1, [held], Pattern(causal=True)
+        return _gain(attention.attend, plain, *arguments)
+
+    yield Row("Attention to 100 tokens in 1,024 slots, over a span against all", skipping([100], 1024))
+    yield Row("5 rows of 160 tokens in 8 x 512 slots, by blocks against all", skipping([160] * 5 + [0] * 3, 512))
 
 
 def _gain(ours: Callable[..., Any], plain: Callable[..., Any], *arguments: Any) -> float:

@@ -73,8 +73,7 @@ def _in_spans(least_bytes: int, queries: Array, positions: Array, segments: list
 def _by_rows(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
     """Reads each row of the last segment a block at a time, as far as it is filled.
 
-    A block's copy stays in the CPU's caches, and padding and short rows cost nothing: a step takes 57 ms against 64,
-    for 5 rows of 160 tokens in GPT-2's 8 x 512 slots.
+    A block's copy stays in the CPU's caches, and padding and short rows cost nothing: see `benchmarks/workarounds.py`.
     """
     *others, last = segments
     assert last.filled is not None

@@ -18,8 +18,10 @@ from jaxgen._core.logits import largest, sums
 from jaxgen.models._checkpoints.blueprint import blueprint
 from jaxgen.models._formats.int8 import Int8
 from jaxgen.models._formats.quantized import look_up, project
+from jaxgen.models._kernels.attention import attend
 from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
 from jaxgen.models._kernels.rematerialised import rematerialised
+from jaxgen.models._kernels.segments import Pattern, Segment
 
 
 def floats(*shape, dtype="float32"):
@@ -116,6 +118,28 @@ def test_a_rematerialised_block_spends_no_product_on_frozen_weights():
         return jax.jvp(lambda x: rematerialised(jnp.matmul, x, weight), (x,), (x,))
 
     assert lowered_for("cpu", tangent, floats(4, 8), floats(8, 8)).count("dot_general") == 2
+
+
+def attended(queries, keys, filled=None):
+    slots = jnp.arange(keys.shape[3])[None]
+    segment = Segment(keys, keys, slots, slots[:, None] >= 0, filled)
+    return attend(queries, jnp.arange(queries.shape[2])[None, None], [segment], Pattern(causal=True))
+
+
+def test_attention_in_chunks_holds_neither_all_scores_nor_each_layers_result():
+    def temporary(layers):
+        stack = functools.partial(functools.reduce, lambda x, keys: jnp.sin(attended(x, keys)))
+        return temporary_bytes(stack, [floats(1, 1, 4096, 4, 64), *[floats(1, 4, 1, 4096, 64)] * layers])
+
+    one_result, all_scores = 4 * 4096 * 4 * 64, 4 * 4096 * 4 * 4096
+    assert (deep := temporary(8)) < all_scores / 2
+    assert deep - temporary(2) < 3 * one_result
+
+
+def test_a_gpu_reads_empty_slots_and_takes_no_branch():
+    arguments = floats(1, 1, 1, 8, 128), floats(1, 8, 1, 2**15, 128), ShapeDtypeStruct((1,), "int32")
+    cuts = {name: "x2048x128x" in lowered_for(name, attended, *arguments) for name in ("cpu", "tpu", "cuda")}
+    assert cuts == {"cpu": True, "tpu": True, "cuda": False}
 
 
 def test_the_delta_rule_calls_no_blas():

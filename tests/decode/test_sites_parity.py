@@ -57,6 +57,19 @@ def test_each_site_equals_a_hook(name):
                 assert_same_value(ours[padding:, 0], theirs[site][layer], site)
 
 
+@pytest.mark.parametrize("name", ["nemotron_h", "deepseek_v3", "gpt_oss"])
+def test_a_site_that_a_block_lacks_is_an_error(name):
+    model = oracle.tiny(name).ours
+    having = hooks.sites_of(model)
+    for site in ("attention", "feed_forward", "heads", "neurons", "pattern", "cross_heads"):
+        for layer in set(range(len(model.site_shapes))) - set(having.get(site, ())):
+            reason = f"block {layer} has no such site" if site in having else "this model's are"
+            with pytest.raises(ValueError, match=f"'{site}'.*{reason}"):
+                decode.activations(model, PROMPTS, site, layers=[layer])
+            with pytest.raises(ValueError, match=f"'{site}'.*{reason}"):
+                models.intervene(model, change, site, layers=[layer])
+
+
 def changed(xp, strength, value, layer, positions):
     """A change that differs by feature, layer and position. `value` is `[..., tokens, features]`."""
     wave = xp.cos(xp.arange(value.shape[-1]) + layer)

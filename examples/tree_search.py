@@ -5,6 +5,7 @@ import dataclasses
 from collections.abc import Sequence
 
 import jax
+import optax
 from flax import nnx
 from transformers import AutoTokenizer
 
@@ -12,8 +13,14 @@ import jaxgen
 from jaxgen import decode
 from jaxgen import transforms as tx
 
-PREFERRED = [" We were all so happy.", " It was a wonderful day.", " I loved it.", " Everyone smiled and laughed."]
-REJECTED = [" We were all so afraid.", " It was a terrible day.", " I hated it.", " Everyone screamed and died."]
+PAIRS = [
+    (" We were all so happy.", " She was afraid of him."),
+    (" It was a wonderful day for the whole family.", " It was terrible."),
+    (" I loved it.", " I hated every minute of the trip."),
+    (" Everyone smiled and laughed.", " My brother was dead."),
+    (" My wife gave me a warm hug.", " We were angry and tired."),
+    (" The food was great.", " The police said that a man had been shot."),
+]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,26 +57,33 @@ def search(policy, judge, prompt, keys, *, depth, max_new_tokens, **settings):
 
 
 def cheerful_judge(model, tokenizer, prompt):
-    """A stand-in for a reward model: a new head, after one gradient step on a few preferences."""
+    """A stand-in for a reward model: a new head, trained to prefer the first sentence of each pair."""
     graph, head, body = nnx.split(jaxgen.models.add_head(model), nnx.PathContains("classifier"), ...)
-    texts = [prompt + tokenizer.encode(text, add_special_tokens=False) for text in PREFERRED + REJECTED]
+    texts = [prompt + tokenizer.encode(text, add_special_tokens=False) for pair in PAIRS for text in pair]
 
-    def likelihood(head, body):
-        preferred, rejected = decode.classify(nnx.merge(graph, head, body), texts).reshape(2, -1)
-        return jax.nn.log_sigmoid(preferred - rejected).mean()
+    @jax.jit
+    @jax.grad
+    def gradient(head, body):
+        preferred, rejected = decode.classify(nnx.merge(graph, head, body), texts).reshape(-1, 2).T
+        return -jax.nn.log_sigmoid(preferred - rejected).mean()
 
-    return nnx.merge(graph, jax.jit(jax.grad(likelihood))(head, body), body)
+    optimizer = optax.adam(0.002)
+    state = optimizer.init(head)
+    for _ in range(20):
+        changes, state = optimizer.update(gradient(head, body), state)
+        head = optax.apply_updates(head, changes)
+    return nnx.merge(graph, head, body)
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--reward-model", help="a classifier with the same tokenizer, whose last label is the reward")
     parser.add_argument("--prompt", default="We came home late that night.")
     parser.add_argument("--width", type=int, default=4, help="children of a node")
     parser.add_argument("--depth", type=int, default=3)
     parser.add_argument("--expansions", type=int, default=6)
-    parser.add_argument("--max-new-tokens", type=int, default=20, help="per step")
+    parser.add_argument("--max-new-tokens", type=int, default=28, help="per step")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args(argv)
 
@@ -77,7 +91,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     prompt, stop = tokenizer.encode(args.prompt), tokenizer.convert_tokens_to_ids(".")
     judge = jaxgen.load_model(args.reward_model) if args.reward_model else cheerful_judge(policy, tokenizer, prompt)
     keys, nodes = jax.random.split(jax.random.key(args.seed), args.expansions), []
-    settings = {"max_new_tokens": args.max_new_tokens, "eos_token_id": stop, "transform": tx.top_k(20)}
+    rules = tx.chain(tx.repetition_penalty(1.2), tx.force_last([stop]), tx.top_k(20))
+    settings = {"max_new_tokens": args.max_new_tokens, "eos_token_id": stop, "transform": rules}
 
     def shown(node):
         return f"{node.reward:.2f} {''.join(map(tokenizer.decode, node.steps))!r}"

@@ -100,7 +100,17 @@ def test_the_tree_search_takes_the_best_node_and_its_caches_hold_the_whole_text(
 
 
 @pytest.mark.slow
-def test_the_tree_search_ends_above_where_it_began(capsys):
-    recipe("tree_search")["main"]([])
-    rewards = re.findall(r"^(?:expanded|best) (\S+)", capsys.readouterr().out, re.MULTILINE)
-    assert len(rewards) == 7 and float(rewards[-1]) > 0
+def test_the_stand_in_judge_learns_its_pairs_and_serves_as_a_saved_reward_model(capsys, tmp_path):
+    names, pipe = recipe("tree_search"), jaxgen.Pipeline.from_pretrained("distilbert/distilgpt2")
+    judge = names["cheerful_judge"](pipe.model, pipe.tokenizer, pipe.tokenizer.encode("So."))
+    rewards = jaxgen.Pipeline(judge, pipe.tokenizer).classify(
+        [f"So.{text}" for pair in names["PAIRS"] for text in pair]
+    )
+    assert (rewards[::2] > rewards[1::2]).all()
+    jaxgen.save_model(judge, tmp_path)
+    flags, shown = ["--model", "distilbert/distilgpt2", "--prompt", "So.", "--expansions", "2"], []
+    for more in ([], ["--reward-model", str(tmp_path)]):
+        names["main"](flags + more)
+        shown.append(capsys.readouterr().out)
+    assert shown[0] == shown[1]
+    assert [line.split()[0] for line in shown[0].splitlines()] == ["expanded", "expanded", "best"]

@@ -138,6 +138,21 @@ def test_a_call_as_the_chat_template_writes_it_is_allowed(name):
     assert joined(chunk.delta for chunk in chunks) == message
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
+def test_a_budget_and_a_required_call_under_beams_and_drafts(name):
+    pipe = chats.pipeline(name)
+    arguments = {"tools": TOOLS, "tool_choice": "required", "thinking_budget": 4, "max_new_tokens": 100}
+    plain, drafted, beams = (
+        pipe(QUESTION, transform=Script.of(pipe.tokenizer, "<think>ABCDEF"), **arguments, **search).generations[0]
+        for search in ({}, {"draft": decode.PromptLookup(2)}, {"num_beams": 2, "num_return_sequences": 2})
+    )
+    assert drafted[0].tokens == plain[0].tokens
+    for result in (*plain, *beams):
+        assert result.message["reasoning_content"] and result.message["tool_calls"]
+        assert_valid(result.message["tool_calls"])
+
+
 def lookup(word: str, limit: int | None = None):
     """Looks a word up.
 

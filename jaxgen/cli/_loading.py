@@ -21,9 +21,8 @@ _DEFAULTS = {
 
 def load_pipeline(args: argparse.Namespace) -> "Pipeline":
     _set_up_environment()
-    return jaxgen.Pipeline.from_pretrained(
-        args.model, **given(args, "dtype", "quantize", "cache_dtype", "revision", "subfolder", "cache_dir", "adapter")
-    )
+    options = ("dtype", "quantize", "cache_dtype", "revision", "subfolder", "cache_dir", "adapter", "bridge")
+    return jaxgen.Pipeline.from_pretrained(args.model, **given(args, *options))
 
 
 def load_draft(args: argparse.Namespace) -> "DraftModel":

@@ -5,7 +5,7 @@ from jaxgen.models._caches import Caches, FullCache, KVCache, RecurrentCache, So
 from jaxgen.models._combine import combine
 from jaxgen.models._from_function import from_function
 from jaxgen.models._intervene import intervene
-from jaxgen.models._load import load_model
+from jaxgen.models._load import from_transformers, load_model
 from jaxgen.models._lora.factors import add_lora, merge_lora
 from jaxgen.models._lora.peft import save_adapter
 from jaxgen.models._save import save_model
@@ -21,6 +21,7 @@ __all__ = [
     "add_lora",
     "combine",
     "from_function",
+    "from_transformers",
     "intervene",
     "load_model",
     "merge_lora",

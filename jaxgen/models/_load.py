@@ -2,6 +2,8 @@
 
 import dataclasses
 import os
+from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -35,6 +37,7 @@ def load_model(
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    bridge: bool = False,
 ) -> Model:
     """Loads a transformers checkpoint as a Flax NNX module, which is a pytree of its weights.
 
@@ -57,11 +60,13 @@ def load_model(
         token: A Hub token, for a gated or private model. By default the one you logged in with; `False` for none.
         cache_dir: Where downloads are kept, in place of the cache that transformers uses.
         adapter: The Hub name or the folder of LoRA factors to add, in PEFT's format.
+        bridge: Whether to load it with transformers and PyTorch, and return `from_transformers` of that. This serves
+            architectures that are not built in. It takes no `quantize`, `cache_dtype`, `mesh` or `adapter`.
 
     Raises:
         ValueError: The checkpoint cannot be found, its architecture is unknown, or a tensor is missing, has the wrong
             shape or is left over.
-        ImportError: The checkpoint has only `pytorch_model.bin`, and PyTorch is not installed.
+        ImportError: The checkpoint has only `pytorch_model.bin`, or `bridge` is set, and PyTorch is not installed.
 
     Example:
         ```python
@@ -69,6 +74,17 @@ def load_model(
         ```
     """
     dtype_name, cache_dtype = _checked_dtype(dtype), checked_cache_dtype(cache_dtype)
+    if not isinstance(bridge, bool):
+        raise TypeError(f"bridge must be True or False, got {bridge!r}")
+    if bridge:
+        lacking = {"quantize": quantize, "cache_dtype": cache_dtype, "mesh": mesh, "adapter": adapter}
+        for argument, value in lacking.items():
+            if value is not None:
+                raise ValueError(f"{argument}= does not work with bridge=True")
+        files = Files(name, revision, subfolder, token, cache_dir)
+        files.require("config.json")  # A wrong name should fail before PyTorch is imported.
+        location = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
+        return _imported_bridge().load(files.folder or name, dtype_name, **location)
     if quantize not in (None, *QUANTIZERS):
         raise ValueError(f"quantize must be 'int8', 'int4' or None, got {quantize!r}")
     mesh = None if mesh is None else _checked_mesh(mesh)
@@ -94,6 +110,40 @@ def load_model(
         structure, read_weights(checkpoint, weights, jnp.dtype(dtype_name), QUANTIZERS.get(quantize or ""), mesh)
     )
     return model if factors is None else factors.added_to(model)
+
+
+def from_transformers(torch_model: Any) -> Model:
+    """Records a causal language model of transformers, and returns it as a model in JAX, with a copy of its weights.
+
+    It first compares a padded, cached generation with PyTorch's logits. The result does not need `torch_model`, which
+    is left as it was. Its `weights` is a dict of its leaves, under PyTorch's names.
+
+    Args:
+        torch_model: What `transformers.AutoModelForCausalLM` makes, in float32, bfloat16 or float16.
+
+    Raises:
+        ValueError: The model does something that the bridge cannot, which is named, or its logits differ.
+        ImportError: The extra `jaxgen[bridge]` is not installed.
+
+    Example:
+        ```python
+        import transformers
+
+        config = transformers.GraniteConfig(
+            vocab_size=99, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
+        )
+        granite = models.from_transformers(transformers.AutoModelForCausalLM.from_config(config))
+        ```
+    """
+    return _imported_bridge().convert(torch_model)
+
+
+def _imported_bridge() -> ModuleType:
+    try:
+        from jaxgen.models import _bridge
+    except ModuleNotFoundError as error:
+        raise ImportError(f"the bridge needs {error.name}: pip install 'jaxgen[bridge]'") from error
+    return _bridge
 
 
 def _checked_mesh(mesh: object) -> Mesh:

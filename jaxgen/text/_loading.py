@@ -44,6 +44,8 @@ def load(
     # Import this first: it has circular imports, so two threads that import it at once can see half-made modules.
     importlib.import_module("huggingface_hub.hf_api")
     location = {key: value for key, value in location.items() if value is not None}
+    if options.get("bridge"):  # Both import transformers, which two threads cannot do at once.
+        return load_model(name, **location, **options), load_tokenizer(name, **location)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         tokenizer = pool.submit(load_tokenizer, name, **location)
         # The weights load in the caller's thread, because JAX's default device and mesh are thread-local.

@@ -80,6 +80,7 @@ class Pipeline:
         token: str | bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         adapter: str | os.PathLike[str] | None = None,
+        bridge: bool = False,
     ) -> Self:
         """Loads a checkpoint and its tokenizer.
 
@@ -95,10 +96,11 @@ class Pipeline:
             token: As for `jaxgen.load_model`.
             cache_dir: As for `jaxgen.load_model`.
             adapter: As for `jaxgen.load_model`. The tokenizer is still that of `name`.
+            bridge: As for `jaxgen.load_model`.
         """
         location = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
         options = {"dtype": dtype, "quantize": quantize, "cache_dtype": cache_dtype, "mesh": mesh, "adapter": adapter}
-        return cls(*load(name, location, **options), generation_config)
+        return cls(*load(name, location, **options, bridge=bridge), generation_config)
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":

@@ -40,6 +40,7 @@ def architecture_of(config: Config) -> tuple[Architecture, Config]:
     if not isinstance(kind := config.get("model_type"), str) or kind not in ARCHITECTURES:
         raise ValueError(
             f"the architecture {kind!r} is not supported; these are: {', '.join(sorted({*ARCHITECTURES, *MULTIMODAL}))}"
+            ". Other causal models of transformers may load with bridge=True, or --bridge on the command line"
         )
     reader_of(config)  # Raises for a format that cannot be read.
     return ARCHITECTURES[kind], _complete(config, ARCHITECTURES[kind])

@@ -95,7 +95,7 @@ class DenseAndRouted(nnx.Module):
 
 def _weighted(experts: FeedForward, rows: Array, weights: Array, choices: Array) -> Float[Array, "rows width"]:
     """A choice of -1 is an expert that is held elsewhere."""
-    results = jax.lax.platform_dependent(experts, rows, choices, cuda=_on_gpu, default=_in_tiles)
+    results = by_expert(experts, rows, choices)
     return (jnp.where(choices[..., None] >= 0, results, 0) * weights[..., None]).sum(axis=1)
 
 
@@ -104,6 +104,13 @@ def _of_own_experts(
 ) -> Float[Array, "1 rows width"]:
     is_own = (choices >= numbers[0]) & (choices <= numbers[-1])
     return _weighted(experts, rows, weights, jnp.where(is_own, choices - numbers[0], -1))[None]
+
+
+def by_expert(
+    experts: Any, rows: Float[Array, "rows width"], choices: Int[Array, "rows chosen"]
+) -> Float[Array, "rows chosen width"]:
+    """Each row's result from each of its experts. `experts` is a callable pytree, with a first axis on each weight."""
+    return jax.lax.platform_dependent(experts, rows, choices, cuda=_on_gpu, default=_in_tiles)
 
 
 def _in_tiles(

@@ -1,0 +1,1 @@
+"""Tries `models.from_transformers` on every causal model of the installed transformers."""

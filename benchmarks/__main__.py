@@ -16,7 +16,7 @@ FEATURES = {
     **dict.fromkeys(("loop", "speculation", "samples", "constrained"), "features"),
     **dict.fromkeys(("rollouts", "own_settings", "cache_memory", "host_time"), "rollouts"),
     **dict.fromkeys(("growth", "memory", "compilation", "perplexity", "narrow_weights", "many_sizes"), "resources"),
-    **dict.fromkeys(("pythia", "whisper", "experts", "recurrent"), "architectures"),
+    **dict.fromkeys(("pythia", "whisper", "experts", "recurrent", "bridge"), "architectures"),
     **dict.fromkeys(("steering", "guidance"), "inside"),
     **dict.fromkeys(("gradient", "grpo"), "training"),
     "narrow_cache": "resources",

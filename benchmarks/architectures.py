@@ -10,7 +10,7 @@ import transformers
 
 import jaxgen
 from benchmarks.engines import CORES
-from benchmarks.features import speedup
+from benchmarks.features import CHAT, speedup
 from benchmarks.report import Row
 from benchmarks.workloads import NEW_TOKENS, random_ids
 from jaxgen import decode
@@ -103,3 +103,13 @@ def experts() -> list[Row]:
 def recurrent() -> list[Row]:
     lead = _random_greedy_lead(_HYBRID, 1024, 1)
     return [Row("Reading 1,024 tokens through Gated DeltaNet against transformers; random weights", lead)]
+
+
+def bridge() -> list[Row]:
+    own, bridged = jaxgen.load_model(CHAT), jaxgen.load_model(CHAT, bridge=True)
+    return [
+        Row(
+            f"Bridged SmolLM2-135M against the built-in one; {what}", _lead(*(_greedy(x, *job) for x in (own, bridged)))
+        )
+        for what, job in (("greedy, 1 prompt", [random_ids(1, 32)]), ("a 512-token prompt", [random_ids(1, 512), 1]))
+    ]

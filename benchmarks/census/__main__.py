@@ -10,7 +10,7 @@ import argparse
 import collections
 import multiprocessing
 import os
-import resource
+import signal
 import sys
 import warnings
 from pathlib import Path
@@ -26,7 +26,7 @@ from jaxgen import decode, models
 from jaxgen.models._bridge.recording import record
 
 PROMPTS, NEW_TOKENS = ([11, 35, 8, 60, 21, 47, 9, 52, 33], [70, 14, 26]), 10
-_SECONDS = 60
+_SECONDS, _PER_PROCESS = 40, 30
 
 
 def outcome(kind: str) -> str:
@@ -52,9 +52,12 @@ def outcome(kind: str) -> str:
     return "equal"
 
 
-def _try(kind: str, path: Path) -> None:
-    resource.setrlimit(resource.RLIMIT_CPU, (_SECONDS, _SECONDS))
-    path.write_text(" ".join(outcome(kind).split())[:300])
+def _try(paths: list[Path]) -> None:
+    """Models in one process share the programs of like layers, which halves the time."""
+    for path in paths:
+        path.write_text("untried: it crashed, or ran out of time")
+        signal.setitimer(signal.ITIMER_PROF, _SECONDS)  # This ends the process.
+        path.write_text(" ".join(outcome(path.name).split())[:300])
 
 
 def main() -> None:
@@ -79,18 +82,17 @@ def main() -> None:
     torch.set_grad_enabled(False)
     record(tiny_model("llama"), 5)  # The forks share all that this imports. It starts no thread of JAX's.
 
-    counts = collections.Counter()
-    for kind in args.kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        path = args.results / kind
-        if args.kinds or not path.exists() or (args.again and path.read_text() != "equal"):
-            path.unlink(missing_ok=True)
-            process = multiprocessing.get_context("fork").Process(target=_try, args=(kind, path))
-            process.start()
-            process.join()
-            if process.exitcode:
-                path.write_text(f"untried: its process ended with {process.exitcode}")
-        print(f"{kind:28} {path.read_text()}", flush=True)
-        counts[path.read_text().partition(":")[0]] += 1
+    paths = [args.results / kind for kind in args.kinds or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES]
+    for path in filter(Path.exists, paths):
+        if args.kinds or (args.again and path.read_text() != "equal"):
+            path.unlink()
+    while waiting := [path for path in paths if not path.exists()]:
+        process = multiprocessing.get_context("fork").Process(target=_try, args=(waiting[:_PER_PROCESS],))
+        process.start()
+        process.join()
+        for path in filter(Path.exists, waiting):
+            print(f"{path.name:28} {path.read_text()}", flush=True)
+    counts = collections.Counter(path.read_text().partition(":")[0] for path in paths)
     print(f"transformers {transformers.__version__}, {counts.total()} models: {dict(counts)}")
     sys.exit(counts["wrong"] > 0)
 

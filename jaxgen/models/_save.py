@@ -45,7 +45,7 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
         ```
     """
     if not isinstance(model, Transformer):
-        raise TypeError(f"save_model needs a model from load_model, got {type(model).__name__}")
+        raise TypeError(f"save_model needs a model from load_model without bridge=True, got {type(model).__name__}")
     if has_factors(model):
         raise ValueError(
             "this model has LoRA factors: call models.save_adapter to write them, or save models.merge_lora(model)"

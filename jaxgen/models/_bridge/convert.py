@@ -1,6 +1,7 @@
 """Makes a bridged model from a PyTorch model, or from a checkpoint."""
 
 import collections
+import hashlib
 import os
 from typing import Any
 
@@ -43,10 +44,9 @@ def convert(model: Any) -> BridgedModel:
         )
     try:
         _require_plain_decoder(model)
-        bridged = _recorded(model)
+        return _recorded(model)
     except Exception as error:  # The model's code is not ours, and may raise anything.
         raise ValueError(f"{type(model).__name__} cannot be bridged: {_first_line(error)}") from error
-    return bridged
 
 
 def _first_line(error: Exception) -> str:
@@ -85,9 +85,10 @@ def _recorded(model: Any) -> BridgedModel:
     trained = getattr(config, "max_position_embeddings", None)
     limit = min([*recording.limits, *_table_sizes(graph, {**weights, **buffers}, token)], default=None)
     eos, pad = special("eos_token_id"), special("pad_token_id")
+    digest = hashlib.sha256(b"".join(buffer.tobytes() for buffer in buffers.values())).digest()
     bridged = BridgedModel(
         weights,
-        Definition(body, head, hidden.result.shape, buffers, settings.to_json_string()),
+        Definition(body, head, hidden.result.shape, settings.to_json_string(), buffers, digest),
         dtype=sizes.most_common(1)[0][0],
         vocab_size=graph.logits.result.shape[-1],
         eos_token_id=token_ids("its eos_token_id", () if eos is None else eos),

@@ -31,13 +31,13 @@ class Notes:
     """What the model has asked for. The first pass has real tensors, so only it can see what a mask hides.
 
     Attributes:
-        windows: That of each mask in turn, or `None`.
+        windows: That of each mask in turn, or `None`; or why attention cannot use the mask.
         limits: Lengths past which the record would be wrong.
         masks: Those that this pass has made, with which attention finds its window.
         unread: Whether keys have gone into the cache since attention was last called.
     """
 
-    windows: list[int | None] = dataclasses.field(default_factory=list)
+    windows: list[int | str | None] = dataclasses.field(default_factory=list)
     limits: list[int] = dataclasses.field(default_factory=list)
     masks: list[Tensor] = dataclasses.field(default_factory=list)
     unread: bool = False
@@ -95,7 +95,7 @@ def _mask(*, mask_function: Callable[..., Tensor], device: Any, local_size: int 
     return notes.masks[-1]
 
 
-def _window_of(sees: Callable[..., Tensor], size: int | None, device: Any) -> int | None:
+def _window_of(sees: Callable[..., Tensor], size: int | None, device: Any) -> int | str | None:
     """Compares some rows of the mask with those of the patterns that jaxgen's caches have."""
     keys = torch.arange(2 * (size or _FAR) + 3, device=device)
     queries, zero = keys[[0, 1, len(keys) // 2, -3, -2], None], keys[0]
@@ -108,8 +108,8 @@ def _window_of(sees: Callable[..., Tensor], size: int | None, device: Any) -> in
         NOTES.get().limits.append(size)  # Attention in chunks is plain within the first one.
         return None
     if (seen & ~causal).any():
-        raise NotImplementedError("it is not causal: a token sees later ones (BERT and its kin need is_decoder=True)")
-    raise NotImplementedError("its attention mask is neither causal nor a sliding window")
+        return "it is not causal: a token sees later ones (BERT and its kin need is_decoder=True)"
+    return "its attention mask is neither causal nor a sliding window"
 
 
 def _attention(
@@ -133,9 +133,11 @@ def _attention(
     windows = [window for mask, window in zip(notes.masks, notes.windows, strict=False) if mask is attention_mask]
     if attention_mask is not None and not windows:
         raise NotImplementedError("it makes or changes an attention mask itself")
+    if isinstance(window := windows[0] if windows else None, str):
+        raise NotImplementedError(window)
     scale = query.shape[-1] ** -0.5 if scaling is None else scaling
     heads = (x.reshape(x.shape[1], -1) for x in (query, key, value))
-    return _attend(*heads, s_aux, scale, windows[0] if windows else None, softcap)[None, None], None
+    return _attend(*heads, s_aux, scale, window, softcap)[None, None], None
 
 
 transformers.AttentionInterface.register(NAME, _attention)

@@ -14,15 +14,17 @@ from jaxgen.models._bridge.stages import Call
 from jaxgen.models._caches import Caches
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Definition:
-    """All of a model but its weights."""
+    """All of a model but its weights. Models with equal ones share their compiled programs."""
 
     body: tuple[Call, ...]
     head: Call
     hidden_shape: tuple[int, ...]
-    buffers: dict[str, Array]  # They are no leaves, so that training leaves them alone.
     generation_config: str
+    # They are not leaves, so that an optimiser does not change them.
+    buffers: dict[str, Array] = dataclasses.field(compare=False)
+    buffers_digest: bytes
 
 
 class BridgedModel(PyTree, Model):

@@ -166,7 +166,7 @@ def is_named(module: str, target: str) -> bool:
 
 def _from_load_model(caller: str, model: Model) -> Transformer:
     if not isinstance(model, Transformer):
-        raise TypeError(f"{caller} needs a model from load_model, got {type(model).__name__}")
+        raise TypeError(f"{caller} needs a model from load_model without bridge=True, got {type(model).__name__}")
     return model
 
 

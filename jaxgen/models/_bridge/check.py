@@ -50,7 +50,7 @@ def check(bridged: BridgedModel, model: Any, windows: list[int]) -> None:
         raise NotImplementedError(f"its logits differ from PyTorch's by {error:.3g}, and {allowed:.3g} is allowed")
 
 
-def _cached(model: BridgedModel, texts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+def _cached(model: Any, texts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """The logits of each prompt's last token and of the steps."""
     rows, positions = np.arange(2), np.tile(np.arange(lengths.max(), dtype=np.int32), (2, 1, 1))
     cache, mask = _empty(model, slots=texts.shape[1]), positions < lengths[:, None, None]
@@ -58,7 +58,7 @@ def _cached(model: BridgedModel, texts: np.ndarray, lengths: np.ndarray) -> np.n
     states = [np.asarray(hidden)[rows, 0, lengths - 1]]
     for at in lengths + np.arange(_STEPS, dtype=np.int32)[:, None]:
         step = (x[:, None, None] for x in (texts[rows, at], at, np.ones(2, bool)))
-        hidden, cache = model.call_compiled(*step, cache, hidden=True)  # type: ignore[call-arg]
+        hidden, cache = model.call_compiled(*step, cache, hidden=True)
         states.append(np.asarray(hidden)[:, 0, 0])
     return np.asarray(_logits(model, np.stack(states, axis=1)))
 

@@ -6,7 +6,7 @@ all the tokens at once. A stage with a recurrent state is scanned over them, and
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
@@ -18,7 +18,7 @@ from jaxgen._core.pytree import where_rows
 from jaxgen._core.types import Tree
 from jaxgen.models._bridge.operations import OPERATIONS
 from jaxgen.models._caches import FullCache, RecurrentCache, WindowCache
-from jaxgen.models._kernels.matmul import look_up, project
+from jaxgen.models._formats.quantized import look_up, project
 from jaxgen.models._layers.experts import by_expert
 
 Memory: TypeAlias = tuple[RecurrentCache, tuple[Any, ...]]
@@ -114,6 +114,7 @@ class _Run:
         self.caches: list[Any] = []
 
     def results(self, stage: Stage, wanted: Sequence[Value]) -> list[Tree]:
+        own: dict[str, Callable[..., Array]]
         own = {"attend": self._attend, "embedding": self._embed, "project": self._project, "route": self._route}
         for operation in stage.operations:
             parts = operation.arguments, operation.keywords

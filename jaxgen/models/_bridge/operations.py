@@ -65,7 +65,7 @@ def _variance(x: Array, dim: Axes = None, *, correction: int = 1, keepdim: bool 
     return jnp.var(x, dim, ddof=correction, keepdims=keepdim)
 
 
-def _norm(x: Array, order: float = 2, dim: Any = None, keepdim: bool = False) -> Array:
+def _norm(x: Array, order: Any = 2, dim: Any = None, keepdim: bool = False) -> Array:
     return jnp.linalg.vector_norm(x, axis=dim, keepdims=keepdim, ord=order)
 
 

@@ -50,8 +50,8 @@ def twin(model: Any, attention: str, experts: str) -> Any:
     """A copy in evaluation mode that shares the weights. Whatever running it changes, the caller's model stays."""
     model = copy.deepcopy(model, {id(weight): weight for weight in model.parameters()}).eval()
     for module in model.modules():
-        if hasattr(config := getattr(module, "config", None), "_attn_implementation"):
-            config._attn_implementation, config._experts_implementation = attention, experts
+        if hasattr(getattr(module, "config", None), "_attn_implementation"):
+            module.config._attn_implementation, module.config._experts_implementation = attention, experts
     return model
 
 

@@ -101,8 +101,8 @@ def _call(graph: Graph, group: list[Node], results: Sequence[Node], numbers: dic
     local = {node: Value(at) for at, node in enumerate([*shared, *reads, *states, *nodes])}
 
     def operation(node: Node) -> Operation:
-        parts = jax.tree.map(lambda x: local[x] if isinstance(x, Node) else x, (node.arguments, node.keywords))
-        return Operation(node.name, *parts, node.result)
+        arguments, keywords = jax.tree.map(lambda x: local.get(x, x), (node.arguments, node.keywords))
+        return Operation(node.name, arguments, keywords, node.result)
 
     def numbered(values: Sequence[Node]) -> tuple[int, ...]:
         return tuple(numbers.setdefault(node, len(numbers)) for node in values)

@@ -26,9 +26,9 @@ _SIZES = {
     **_each(8, "qk_nope_head_dim index_head_dim query_pre_attn_scalar hidden_size_per_layer_input laurel_rank"),
     **_each(16, "q_lora_rank kv_lora_rank o_lora_rank qk_head_dim"),
     **_each(4, "num_experts num_local_experts n_routed_experts moe_num_experts rotary_dim"),
-    **_each(2, "num_experts_per_tok moe_topk moe_k moe_top_k top_k_experts zero_expert_num"),
+    **_each(2, "num_experts_per_tok num_experts_per_token moe_topk moe_k moe_top_k top_k_experts zero_expert_num"),
     **_each(1, "n_group topk_group n_groups mamba_n_groups mamba_ngroups encoder_layers first_k_dense_replace"),
-    **_each(1, "num_dense_layers depth"),
+    **_each(1, "num_dense_layers num_expert_group depth"),
     **_each(4, "sliding_window sliding_window_size window_size attention_window_size"),
     **_each(8, "linear_key_head_dim linear_value_head_dim linear_head_dim state_size ssm_state_size mamba_d_state"),
     **_each(2, "linear_num_key_heads"),
@@ -41,7 +41,36 @@ _SIZES = {
 _LAYERS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers")
 _MOST_LAYERS = 4
 
-_OWN: dict[str, dict] = {}
+_HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+_CONVOLUTIONS = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
+_ZAMBA = {"num_hidden_layers": 3, "layers_block_type": ["hybrid", "linear_attention", "hybrid"], "n_mamba_heads": 2}
+_ROUTED = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
+_OWN: dict[str, dict] = {
+    **_each({"head_dim": 8}, "hunyuan_v1_dense hunyuan_v1_moe ministral"),
+    **_each(_CONVOLUTIONS, "lfm2 lfm2_moe"),
+    **_each(_ROUTED, "deepseek_v2 dots1"),
+    "bamba": {"attn_layer_indices": [1]},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [1, 1, 2]}}
+    },
+    "dbrx": {"attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 8.0}},
+    "gemma4_text": {
+        "num_hidden_layers": 4,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+        "num_kv_shared_layers": 2,
+        **{"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16},
+    },
+    "granitemoehybrid": _HYBRID,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 1},
+    "mamba2": {"head_dim": 16},
+    "moshi": {"sliding_window": 32},
+    "nemotron": {"num_key_value_heads": 2},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {**_ZAMBA, "attention_hidden_size": 64, "attention_head_dim": 16},
+    "zamba2": {**_ZAMBA, "num_key_value_heads": 4, "attention_hidden_size": 64, "kv_channels": 8},
+    "zaya": {"num_experts_per_tok": 1},
+}
 """What a model needs beside the sizes above, to be valid or to have its special layers at this depth."""
 
 

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import math
-import operator
 from collections.abc import Iterable
 from typing import Any
 
@@ -83,8 +82,9 @@ def graph_of(recording: Recording) -> Graph:
         result = _described(each.meta.get("val"))
         if each.op == "call_function":
             arguments, keywords = _translated((each.args, tuple(each.kwargs.items())), nodes)
-            name = "getitem" if each.target is operator.getitem else each.target.__name__.partition(".")[0]
-            nodes[each] = _node(name, arguments, result, tuple(x for x in keywords if x[0] not in _ABOUT_STORAGE))
+            nodes[each] = _node(
+                _name(each), arguments, result, tuple(x for x in keywords if x[0] not in _ABOUT_STORAGE)
+            )
             continue
         if each.op == "get_attr":
             kind, label, tensor = "buffer", each.target, getattr(recording.module, each.target)
@@ -101,6 +101,13 @@ def graph_of(recording: Recording) -> Graph:
         raise NotImplementedError(f"it uses {', '.join(f'aten.{name}' for name in missing)}, which the bridge lacks")
     used = {node: tensor for node, tensor in tensors.items() if node in needed and tensor is not None}
     return Graph(ordered, token, position, dict(zip(states, new_states, strict=True)), logits, used)
+
+
+def _name(call: torch.fx.Node) -> str:
+    name = call.target.__name__.partition(".")[0]
+    # PyTorch's own `rms_norm` adds in place to a value that nothing else sees, after such changes have been removed.
+    is_unseen = name == "add_" and len(call.args[0].users) == 1 and not getattr(call.args[0].target, "is_view", True)
+    return "add" if is_unseen else name
 
 
 def _described(value: Any) -> Any:

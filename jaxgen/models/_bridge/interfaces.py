@@ -73,7 +73,10 @@ class TokenCache(transformers.DynamicCache):
         return self.position
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return 1, 0
+        return (
+            2 * _FAR + 3,
+            0,
+        )  # A mask that reads a value for each token, such as its image, then has all that it needs.
 
     def states(self) -> list[tuple[dict[int, Tensor], int]]:
         """Where each recurrent state is: a layer's dict, and the key."""

@@ -26,7 +26,7 @@ from jaxgen.testing import check_model
 PROMPTS = [[11, 35, 8, 60, 21, 47, 9, 52, 33], [70, 14, 26]]
 ENDLESS = {"max_new_tokens": 6, "eos_token_id": ()}
 UNLIKE = {
-    "granite": "RoPE and multipliers",
+    "granite": "RoPE",
     "gpt2": "a position table, and weights with the inputs first",
     "opt": "must be given its positions",
     "roberta": "positions from an offset",

@@ -37,7 +37,7 @@ def add_head(model: Model, labels: int | Sequence[str] = 1, *, kind: str = "sequ
         ```
     """
     if not isinstance(model, Transformer):
-        raise TypeError(f"add_head needs a model from load_model, got {type(model).__name__}")
+        raise TypeError(f"add_head needs a model from load_model without bridge=True, got {type(model).__name__}")
     if model.is_encoder_decoder:
         raise ValueError("add_head is for decoders, and this model is an encoder-decoder")
     architecture = architecture_of(json.loads(model.origin.config))[0]

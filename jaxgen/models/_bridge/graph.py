@@ -97,6 +97,8 @@ def graph_of(recording: Recording) -> Graph:
     token, position, *states = (node for node, tensor in tensors.items() if tensor is None)
     needed = ancestors([logits, *new_states])
     ordered = [node for node in dict.fromkeys(nodes.values()) if node in needed and node not in tensors]
+    if any(node.name == "_local_scalar_dense" for node in ordered):
+        raise NotImplementedError("its Python code reads a tensor's values")
     if missing := sorted({node.name for node in ordered} - KNOWN - {"project", "route"}):
         raise NotImplementedError(f"it uses {', '.join(f'aten.{name}' for name in missing)}, which the bridge lacks")
     used = {node: tensor for node, tensor in tensors.items() if node in needed and tensor is not None}

@@ -54,6 +54,7 @@ class TokenCache(transformers.DynamicCache):
     """Holds recurrent states as usual, and no keys. It gives the token's position as the length of the past."""
 
     position: Tensor | int = 0
+    gave_position = False
 
     def __init__(self, config: Any) -> None:
         super().__init__(config=config)
@@ -70,6 +71,10 @@ class TokenCache(transformers.DynamicCache):
         raise NotImplementedError("its attention is sparse or compressed")
 
     def get_seq_length(self, layer_idx: int = 0) -> Tensor | int:
+        self.gave_position = True
+        return self.position
+
+    def get_query_offset(self, layer_idx: int = 0) -> Tensor | int:
         return self.position
 
     def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:

@@ -81,6 +81,8 @@ def _record(model: Any, token: int, *, with_positions: bool) -> Recording:
     with InFloat32():
         model(**arguments(*first))
     notes.require_keys_read()
+    # Bamba starts from position 0 in each call, unless it is told otherwise.
+    with_positions |= not cache.gave_position and "position_ids" in inspect.signature(model.forward).parameters
     # Where only the cache has a window, transformers' own results depend on how the text is fed.
     notes.limits += cache.windows.difference(notes.windows)
     weights, buffers, places = dict(model.named_parameters()), dict(model.named_buffers()), cache.states()

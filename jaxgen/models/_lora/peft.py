@@ -222,10 +222,8 @@ def _config(model: Transformer, modules: Mapping[str, Projection], factors: Mapp
     task = "CAUSAL_LM" if not model.is_encoder_decoder else "SEQ_2_SEQ_LM" if model.source_vocab_size else None
     saved = {}
     if (head := model.classifier) is not None and head.name != VALUE_HEAD:  # PEFT has no model with a value head.
-        task, saved = (
-            "SEQ_CLS" if head.name == SCORE and head.bias is None else "TOKEN_CLS",
-            {"modules_to_save": [head.name]},
-        )
+        task = "SEQ_CLS" if head.name == SCORE and head.bias is None else "TOKEN_CLS"
+        saved = {"modules_to_save": [head.name]}
     return {
         "peft_type": "LORA",
         "task_type": task,

@@ -50,7 +50,7 @@ def test_a_budget_closes_the_thought_and_changes_nothing_else():
 
 
 @pytest.mark.parametrize(
-    "search", [SAMPLES, {"num_beams": 2, "num_return_sequences": 2}, *slow({"draft": decode.PromptLookup(2)})]
+    "search", [SAMPLES, *slow({"num_beams": 2, "num_return_sequences": 2}, {"draft": decode.PromptLookup(2)})]
 )
 def test_a_schema_follows_a_thought_that_the_template_has_opened(search):
     for result in chats.pipeline("qwen3_5_think")(
@@ -61,6 +61,7 @@ def test_a_schema_follows_a_thought_that_the_template_has_opened(search):
         jsonschema.validate(json.loads(result.message["content"]), SCHEMA)
 
 
+@pytest.mark.slow
 def test_a_text_may_end_inside_a_thought_too():
     pipe = chats.pipeline("qwen3")
     prompts = ["Go.<think>\nSo", "Go.<think>a</think>", "Say <think>.<|im_end|>"]
@@ -69,7 +70,7 @@ def test_a_text_may_end_inside_a_thought_too():
     assert {result.text for results in others for result in results} == {"yes"}
 
 
-@pytest.mark.parametrize("name", ["gptoss", *slow("qwen3", "gemma4_v10", "mistral_medium_3_5")])
+@pytest.mark.parametrize("name", slow("gptoss", "qwen3", "gemma4_v10", "mistral_medium_3_5"))
 def test_with_a_budget_the_model_may_open_a_thought_or_answer_at_once(name):
     pipe = chats.pipeline(name)
     opening = pipe._call(None, THINK).task(0, QUESTION).reading.template.tags[0]
@@ -124,7 +125,7 @@ def test_every_call_that_is_begun_is_valid_and_finished(name, source, template):
         )
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_think", "gptoss", *slow(*OTHERS)])
+@pytest.mark.parametrize("name", ["qwen3_5_think", *slow("gptoss", *OTHERS)])
 def test_a_call_as_the_chat_template_writes_it_is_allowed(name):
     pipe, calls = chats.pipeline(name), [call("add", a=3, unit="km"), call("add2", s='a "b"\nc')]
     thought = {"reasoning_content": "Hm."} if name in ("qwen3", "qwen3_5_think", "gemma4_v10", "gptoss") else {}

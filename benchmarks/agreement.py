@@ -15,7 +15,7 @@ from jaxgen import decode
 from jaxgen import transforms as tx
 from jaxgen.models._checkpoints.blueprint import blueprint
 from jaxgen.models._checkpoints.random import random_model
-from jaxgen.models._formats.int8 import to_int8
+from jaxgen.models._formats import QUANTIZERS
 from jaxgen.models._formats.stored import Stored
 
 VOCAB, NEW_TOKENS = 96, 8
@@ -57,9 +57,9 @@ def _model(name: str, dtype: str = "float32") -> decode.Model:
     return random_model(_config(name), scale=0.25, dtype=dtype)
 
 
-def _int8(name: str) -> decode.Model:
+def _quantized(quantize: str, name: str) -> decode.Model:
     def weight(stored: Stored, values: jax.Array) -> object:
-        return to_int8(np.asarray(values)).replace(dtype=values.dtype) if stored.is_projection else values
+        return QUANTIZERS[quantize](np.asarray(values)).replace(dtype=values.dtype) if stored.is_projection else values
 
     return jax.tree.map(weight, blueprint(_config(name)), _model(name))
 
@@ -141,8 +141,9 @@ def checks() -> dict[str, Callable[[], Finding]]:
     cases = {name: functools.partial(_generating, name, name, 1) for name in TINY}
     for label, options in SEARCHES.items():
         cases[label] = functools.partial(_generating, label, "llama", 3, **options)
-    for label, rows in (("int8, one prompt", 1), ("int8, three prompts", 3)):
-        cases[label] = functools.partial(_generating, label, "llama", rows, _int8)
+    for quantize in QUANTIZERS:
+        for label, rows in ((f"{quantize}, one prompt", 1), (f"{quantize}, three prompts", 3)):
+            cases[label] = functools.partial(_generating, label, "llama", rows, functools.partial(_quantized, quantize))
     for name, dtype in (("llama", "bfloat16"), ("llama", "float16"), ("mistral", "bfloat16")):
         cases[f"{name} in {dtype}"] = functools.partial(_in_half_precision, name, dtype)
     return cases | {"Engine": _through_the_engine}

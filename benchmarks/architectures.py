@@ -29,6 +29,26 @@ _SMALL = {
 }
 _EXPERTS = {**_SMALL, "model_type": "qwen3_moe", "moe_intermediate_size": 256, "num_experts_per_tok": 2}
 _HYBRID = {**_SMALL, "model_type": "qwen3_5_text", "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+_LATENT = {
+    **_SMALL,
+    "model_type": "deepseek_v3",
+    "first_k_dense_replace": 8,
+    "kv_lora_rank": 128,
+    "num_key_value_heads": 8,
+    "q_lora_rank": 256,
+    "qk_nope_head_dim": 64,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 64,
+}
+_MAMBA = {
+    **_SMALL,
+    "model_type": "nemotron_h",
+    "hybrid_override_pattern": "M-M-M-M-M-M-M*M-",
+    "mamba_num_heads": 16,
+    "n_groups": 2,
+    "num_hidden_layers": 16,
+}
+_GPT_OSS = {**_SMALL, "model_type": "gpt_oss", "intermediate_size": 512, "num_local_experts": 16}
 
 
 def _theirs(checkpoint: str, loader: Any = transformers.AutoModelForCausalLM) -> Any:
@@ -112,4 +132,12 @@ def bridge() -> list[Row]:
             f"Bridged SmolLM2-135M against the built-in one; {what}", _lead(*(_greedy(x, *job) for x in (own, bridged)))
         )
         for what, job in (("greedy, 1 prompt", [random_ids(1, 32)]), ("a 512-token prompt", [random_ids(1, 512), 1]))
+    ]
+
+
+def families() -> list[Row]:
+    shapes = {"Latent attention": _LATENT, "Mamba-2": _MAMBA, "gpt-oss with 4 of 16 experts": _GPT_OSS}
+    return [
+        Row(f"{name} against transformers; greedy, 1 prompt, random weights", _random_greedy_lead(config, 32))
+        for name, config in shapes.items()
     ]

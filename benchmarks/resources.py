@@ -13,7 +13,7 @@ import numpy as np
 import transformers
 
 import jaxgen
-from benchmarks.features import DISTILGPT2, compiled, speedup
+from benchmarks.features import DISTILGPT2, ENDLESS, compiled, speedup
 from benchmarks.processes import isolated, resident_bytes, timed
 from benchmarks.report import Row
 from benchmarks.workloads import CONFIGS, GPT2, LLAMA_8B, SMOLLM2, T5, random_ids
@@ -107,12 +107,28 @@ def perplexity() -> list[Row]:
     rows = []
     for label, name in (("GPT-2", GPT2), ("SmolLM2-135M", SMOLLM2)):
         ids = _reference_ids(name)
-        exact, int8 = (decode.score(jaxgen.load_model(name, quantize=q), ids).perplexity for q in (None, "int8"))
-        before, after = (float(np.exp(np.log(values).mean())) for values in (exact, int8))
-        rows.append(
-            Row(f"int8's change in perplexity ({before:.2f} to {after:.2f}); {label}", 100 * (after / before - 1), "%")
-        )
+        before, size = _perplexity_and_bytes(jaxgen.load_model(name), ids)
+        for quantize in ("int8", "int4"):
+            after, smaller = _perplexity_and_bytes(jaxgen.load_model(name, quantize=quantize), ids)
+            change = f"{quantize}'s change in perplexity ({before:.2f} to {after:.2f}); {label}"
+            rows.append(Row(change, 100 * (after / before - 1), "%"))
+            rows.append(Row(f"{quantize}'s memory over float32's; {label}", 100 * smaller / size, "%"))
     return rows
+
+
+def _perplexity_and_bytes(model: decode.Model, ids: np.ndarray) -> tuple[float, int]:
+    each = decode.score(model, ids).perplexity
+    return float(np.exp(np.log(each).mean())), sum(weight.nbytes for weight in jax.tree.leaves(model))
+
+
+def int4() -> list[Row]:
+    exact, narrow = (jaxgen.load_model(SMOLLM2, quantize=quantize) for quantize in (None, "int4"))
+
+    def speed(batch: int) -> float:
+        run = functools.partial(decode.generate, input_ids=random_ids(batch, 32), **ENDLESS)
+        return speedup(lambda: run(exact), lambda: run(narrow))
+
+    return [Row(f"int4 against float32; SmolLM2-135M, greedy, a batch of {batch}", speed(batch)) for batch in (1, 16)]
 
 
 def narrow_weights() -> list[Row]:

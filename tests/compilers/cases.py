@@ -8,6 +8,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+from support.abstract import abstract_weight
 from support.hlo import Program
 
 from benchmarks.report import line, table
@@ -20,18 +21,46 @@ from jaxgen.decode._engine.passes import paged_pass
 from jaxgen.decode._engine.scheduler import PageTable
 from jaxgen.decode._request.outputs import Layers
 from jaxgen.models._checkpoints.blueprint import blueprint
+from jaxgen.models._formats.fp8 import Fp8
+from jaxgen.models._formats.int4 import Int4
 from jaxgen.models._formats.int8 import Int8
+from jaxgen.models._formats.mxfp4 import Mxfp4
+from jaxgen.models._formats.packed import Packed
 
 LLAMA = CONFIGS[LLAMA_8B]
-EXPERTS, CHOSEN = 32, 4
 MIXTURE = {
     **LLAMA,
     "model_type": "mixtral",
     "intermediate_size": 768,
-    "num_local_experts": EXPERTS,
-    "num_experts_per_tok": CHOSEN,
+    "num_local_experts": 32,
+    "num_experts_per_tok": 4,
 }
-HEAD_SIZE = LLAMA["hidden_size"] // LLAMA["num_attention_heads"]
+GPT_OSS_20B = {
+    "model_type": "gpt_oss",
+    "hidden_size": 2880,
+    "intermediate_size": 2880,
+    "num_attention_heads": 64,
+    "num_experts_per_tok": 4,
+    "num_hidden_layers": 24,
+    "num_local_experts": 32,
+    "vocab_size": 201088,
+}
+MOONLIGHT_16B = {
+    "model_type": "deepseek_v3",
+    "first_k_dense_replace": 1,
+    "hidden_size": 2048,
+    "intermediate_size": 11264,
+    "moe_intermediate_size": 1408,
+    "n_group": 1,
+    "n_shared_experts": 2,
+    "num_attention_heads": 16,
+    "num_experts_per_tok": 6,
+    "num_hidden_layers": 27,
+    "num_local_experts": 64,
+    "q_lora_rank": None,
+    "topk_group": 1,
+    "vocab_size": 163840,
+}
 PROMPT, NEW, SHARED, PREFILL_SLOTS = 512, 512, 2048, 8192
 MOST_TRAFFIC = 1.15
 """Times the least possible. It catches a copy that is not known by its shape."""
@@ -47,7 +76,7 @@ class Case:
     strategy: decode.Strategy | None = dataclasses.field(default_factory=decode.Greedy)  # Prefill has none.
     transform: tx.Transform | None = None
     config: dict = dataclasses.field(default_factory=lambda: LLAMA)
-    int8: bool = False
+    format: type | None = None
     cache_dtype: str | None = None
     shared: int = 0
     mean_tokens: int = 0  # For the engine's step, whose rows have log-normal lengths.
@@ -69,8 +98,8 @@ CASES = [
     Case("greedy", 1),
     Case("top-p", 16, decode.Sample(), tx.top_p(0.9)),
     Case("beam 4", 4, decode.Beam(4)),
-    Case("int8", 1, int8=True),
-    Case("int8", 16, int8=True),
+    Case("int8", 1, format=Int8),
+    Case("int8", 16, format=Int8),
     Case("shared prefix", 16, shared=SHARED),
     Case("engine", 64, mean_tokens=2000),
     Case("engine", 256, mean_tokens=1000),
@@ -79,20 +108,21 @@ CASES = [
     Case("experts", 1, config=MIXTURE),
     Case("experts", 16, config=MIXTURE),
 ]
+GPU_CASES = [
+    Case("int4", 1, format=Int4),
+    Case("int4", 16, format=Int4),
+    Case("gpt-oss in MXFP4", 1, config=GPT_OSS_20B, format=Mxfp4),
+    Case("gpt-oss in MXFP4", 16, config=GPT_OSS_20B, format=Mxfp4),
+    Case("latent attention", 1, config=MOONLIGHT_16B),
+    Case("latent attention", 16, config=MOONLIGHT_16B),
+    Case("latent attention in FP8", 1, config=MOONLIGHT_16B, format=Fp8),
+]
 
 
 def abstract_model(case, layers, sharding_of):
-    def weight(stored):
-        def array(dtype, shape=stored.shape):
-            return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding_of(stored, len(shape)))
-
-        if case.int8 and stored.is_projection:
-            return Int8(array("int8"), array("float32", stored.shape[:-1]), jnp.dtype("bfloat16"))
-        return array("bfloat16")
-
-    model = blueprint({**case.config, "num_hidden_layers": layers})
-    model.cache_dtype = case.cache_dtype
-    return jax.tree.map(weight, model)
+    weights = blueprint({**case.config, "num_hidden_layers": layers})
+    weights.cache_dtype = case.cache_dtype
+    return jax.tree.map(lambda stored: abstract_weight(stored, case.format, sharding_of), weights)
 
 
 def abstract_result(make, model):
@@ -144,62 +174,72 @@ def shard_shape(leaf):
     return leaf.sharding.shard_shape(leaf.shape)
 
 
-def least_bytes(case, model, rows, heads):
+def cache_shares(model, slots, model_axis):
+    """One device's share of each array of keys or values, for one row, as `[heads, slots, size]`."""
+    cache = jax.eval_shape(lambda model: model.init_cache(1, slots), model)
+    arrays = [x for x in jax.tree.leaves(cache) if x.ndim == 5]
+    return [x.update(shape=(x.shape[1] // math.gcd(x.shape[1], model_axis), *x.shape[3:])) for x in arrays]
+
+
+def least_bytes(case, model, rows, model_axis):
     """One device's share of the weights that are used, and of a full cache, read once."""
 
     def size(leaf):
-        used = min(1, case.batch * CHOSEN / EXPERTS) if leaf.ndim == 3 else 1
+        used = min(1, case.batch * case.config["num_experts_per_tok"] / leaf.shape[0]) if leaf.ndim == 3 else 1
         return used * leaf.dtype.itemsize * math.prod(shard_shape(leaf))
 
     slots = PREFILL_SLOTS if case.strategy is None else case.shared / rows + PROMPT + case.strategy.width * NEW
     slots = np.mean(case.lengths) if case.mean_tokens else slots
-    cache = (
-        len(model.decoder.blocks) * 2 * rows * heads * slots * (HEAD_SIZE + 4 if case.cache_dtype else 2 * HEAD_SIZE)
-    )
+    cache = rows * sum(math.prod(x.shape) * x.dtype.itemsize for x in cache_shares(model, round(slots), model_axis))
     return cache + sum(map(size, jax.tree.leaves((model.decoder, model.head))))
 
 
-def copies(case, model, program, rows, heads):
+def copies(case, model, program, rows, model_axis):
     """What writes a matrix of a weight's shape, in any dtype, or many slots of keys or values."""
-    weights = [leaf for leaf in jax.tree.leaves((model.decoder, model.head)) if math.prod(leaf.shape[-2:]) > 2**20]
+    used = model.decoder, model.head
+    weights = [leaf for leaf in jax.tree.leaves(used) if math.prod(leaf.shape[-2:]) > 2**20]
     shapes = {tuple(sorted(shape[-2:])) for leaf in weights for shape in (leaf.shape, shard_shape(leaf))}
-    many = rows * heads * HEAD_SIZE * (PREFILL_SLOTS if case.strategy is None else 128)
-    many = max(many, case.pages * heads * HEAD_SIZE * PAGE // 4) if case.mean_tokens else many
+    packed = [x for x in jax.tree.leaves(used, lambda x: isinstance(x, Packed)) if isinstance(x, Packed)]
+    decoded = {math.prod(weight.shape[-2:]) for weight in packed}  # Such a matrix may have a word's codes on an axis.
+    heads, _, head_size = max(x.shape for x in cache_shares(model, PAGE, model_axis))
+    many = rows * heads * head_size * (PREFILL_SLOTS if case.strategy is None else 128)
+    many = max(many, case.pages * heads * head_size * PAGE // 4) if case.mean_tokens else many
 
     def is_large(dtype, shape):
-        is_cache = dtype in ("bf16", "s8") and HEAD_SIZE in shape[-2:] and math.prod(shape) >= many
-        return is_cache or tuple(sorted(shape[-2:])) in shapes
+        is_cache = dtype in ("bf16", "s8") and head_size in shape[-2:] and math.prod(shape) >= many
+        return is_cache or tuple(sorted(shape[-2:])) in shapes or any(math.prod(shape[-n:]) in decoded for n in (2, 3))
 
     return program.writes(is_large)
 
 
-def check(title, sharding_of, *, device_bytes, data=1, model_axis=1, counts_kernels=False):
+def check(title, cases, sharding_of, *, device_bytes, data=1, model_axis=1, counts_kernels=False):
     """Prints a row for each case, and exits with the faults."""
     parser = argparse.ArgumentParser(description=title)
-    parser.add_argument("--layers", type=int, default=LLAMA["num_hidden_layers"], help="fewer compile sooner")
+    parser.add_argument("--layers", type=int, default=sys.maxsize, help="at most so many, which compile sooner")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the cases whose name holds this")
     arguments = parser.parse_args()
-    if arguments.layers < 2 or not (cases := [case for case in CASES if arguments.only in case.name]):
+    if arguments.layers < 2 or not (cases := [case for case in cases if arguments.only in case.name]):
         parser.error("nothing to check: --layers must be at least 2, and --only part of a case's name")
 
-    header = ["Case", "Prompts", "Memory", "Moved per step", "Least possible", "Ratio"]
-    print(f"{title}, with jax {jax.__version__} and {arguments.layers} layers.\n")
+    header = ["Case", "Prompts", "Layers", "Memory", "Moved per step", "Least possible", "Ratio"]
+    print(f"{title}, with jax {jax.__version__}.\n")
     print(table(header + ["Kernels per layer", "Conditionals per layer"] * counts_kernels, []), end="")
     faults = []
     for case in cases:
-        model, loops = abstract_model(case, arguments.layers, sharding_of), bool(case.strategy and not case.mean_tokens)
+        layers = min(arguments.layers, case.config["num_hidden_layers"])
+        model, loops = abstract_model(case, layers, sharding_of), bool(case.strategy and not case.mean_tokens)
         result = compiled(case, model)
         memory, program = result.memory_analysis(), Program(result.as_text(), loops)
         used = memory.argument_size_in_bytes + memory.temp_size_in_bytes
         used += memory.output_size_in_bytes - memory.alias_size_in_bytes
-        shares = -(-case.batch // data), LLAMA["num_key_value_heads"] // model_axis
+        shares = -(-case.batch // data), model_axis
         traffic, least = program.bytes_per_step(), least_bytes(case, model, *shares)
-        cells = [case.name, str(case.batch), *(f"{n / 1e9:.2f} GB" for n in (used, traffic, least))]
+        cells = [case.name, str(case.batch), str(layers), *(f"{n / 1e9:.2f} GB" for n in (used, traffic, least))]
         cells.append(f"{traffic / least:.2f}")
         if counts_kernels:
             one = Program(compiled(case, abstract_model(case, 1, sharding_of)).as_text(), loops)
             added = len(program.kernels) - len(one.kernels), len(program.conditionals) - len(one.conditionals)
-            cells += [f"{count / (arguments.layers - 1):.1f}" for count in added]
+            cells += [f"{count / (layers - 1):.1f}" for count in added]
             if case.mean_tokens and added[1]:
                 faults.append(f"the engine's step for {case.batch} has a conditional in a layer")
         print(line(cells), end="", flush=True)

@@ -3,7 +3,7 @@
 import jax
 from jax.experimental import topologies
 
-from compilers.cases import check
+from compilers.cases import CASES, GPU_CASES, check
 
 # What XLA would learn from the card, as the text of its `GpuTargetConfigProto`.
 DEVICE = {
@@ -44,5 +44,5 @@ if __name__ == "__main__":
     (device,) = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1").devices
     print("cuDNN's attention cannot be compiled without a device, so this checks what runs under JAXGEN_CUDNN=0.")
     only = jax.sharding.SingleDeviceSharding(device)
-    # JAX claims three quarters of a GPU's memory.
-    check(device.device_kind, lambda *_: only, device_bytes=0.75 * DEVICE["device_memory_size"], counts_kernels=True)
+    claimed = 0.75 * DEVICE["device_memory_size"]  # By JAX.
+    check(device.device_kind, CASES + GPU_CASES, lambda *_: only, device_bytes=claimed, counts_kernels=True)

@@ -30,7 +30,7 @@ import jax
 from jaxgen import load_model
 jax.device_put(0.0).block_until_ready()
 before = memory("VmRSS")
-model = load_model(sys.argv[1], dtype=sys.argv[2])
+model = load_model(sys.argv[1], **json.loads(sys.argv[2]))
 growth = (memory("VmHWM") - before) / sum(weight.nbytes for weight in jax.tree.leaves(model))
 print(json.dumps({"decode": imported_by_decode, "load": heavy_modules(), "growth": growth}))
 """
@@ -46,14 +46,24 @@ def folder(tmp_path_factory):
     return folder
 
 
+def measure(folder, **options):
+    command = [sys.executable, "-c", MEASURE, folder, json.dumps(options)]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+
+
 @pytest.fixture(scope="module", params=["float32", "bfloat16"])
 def measured(request, folder):
-    command = [sys.executable, "-c", MEASURE, folder, request.param]
-    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
+    return measure(folder, dtype=request.param)
 
 
 def test_loading_peaks_under_one_and_a_half_times_the_weights(measured):
     assert 0.9 < measured["growth"] < 1.5
+
+
+@pytest.mark.slow
+def test_quantising_never_holds_the_floats(folder):
+    """They take six times as much as int4, and their largest tensor over four times."""
+    assert measure(folder, quantize="int4")["growth"] < 4
 
 
 def test_decoding_needs_no_flax_and_loading_needs_no_torch(measured):

@@ -18,6 +18,9 @@ from jaxgen.models._layers.transformer import Transformer
 _KINDS = {"M": LINEAR, "mamba": LINEAR, "*": FULL, "attention": FULL, "E": "moe", "-": "mlp"}
 """The letters of `hybrid_override_pattern`, and older names."""
 
+_ENDLESS = math.inf, 1e308, {"__float__": "Infinity"}
+"""How published configs write infinity, which JSON lacks."""
+
 
 class NemotronH(llama.Llama):
     def __init__(self, config: Config) -> None:
@@ -29,7 +32,7 @@ class NemotronH(llama.Llama):
                 f"{self.kinds}; each must be one of {', '.join(sorted(set(_KINDS.values())))}"
             )
         # transformers applies a limit to a prompt, but not to the tokens that it generates.
-        if config["time_step_limit"] not in ([0, math.inf], [0, {"__float__": "Infinity"}]):
+        if config["time_step_limit"] not in ([0, endless] for endless in _ENDLESS):
             raise ValueError(f"time_step_limit={config['time_step_limit']} in config.json is not supported")
 
     @classmethod

@@ -10,15 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import toys
+from support.abstract import abstract_weight
 from support.hlo import Program
 from support.searches import STRATEGIES
 
+from benchmarks.tiny import TINY
 from jaxgen import decode
 from jaxgen import transforms as tx
 from jaxgen.decode._decoding.prediction import Feed
 from jaxgen.decode._engine.pages import split
 from jaxgen.decode._engine.passes import paged_pass
 from jaxgen.decode._request.outputs import Layers
+from jaxgen.models._checkpoints.blueprint import blueprint
+from jaxgen.models._formats.saved import NAMES
 
 KEY = jax.random.key(0)
 IDS = np.ones((2, 5), np.int32)
@@ -76,6 +80,15 @@ def test_every_transform_lowers_for_gpu_and_tpu_with_no_callback():
     chain = tx.chain(*(getattr(tx, name)(*arguments) for name, arguments in TRANSFORMS.items()))
     model = toys.transformer("t5", vocab_size=5000)
     assert not callbacks(model, strategy=decode.Sample(), transform=chain, draft=decode.PromptLookup())
+
+
+@pytest.mark.parametrize(
+    ("name", "quantized"), [("gpt_oss", "mxfp4"), ("deepseek_v3", "fp8"), ("nemotron_h", "nf4"), ("gemma4", "int4")]
+)
+def test_each_kind_of_layer_and_format_lowers_for_gpu_and_tpu_with_no_callback(name, quantized):
+    (kind,), (model_type, settings) = (kind for kind in NAMES if NAMES[kind] == quantized), TINY[name]
+    weights = blueprint({"model_type": model_type, "vocab_size": toys.VOCAB, **settings})
+    assert not callbacks(jax.tree.map(lambda stored: abstract_weight(stored, kind), weights))
 
 
 def test_a_callback_would_be_noticed():

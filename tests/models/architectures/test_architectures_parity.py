@@ -6,7 +6,7 @@ import json
 import jax
 import numpy as np
 import pytest
-from support.checkpoints import assert_same_weights, edit_tensors
+from support.checkpoints import assert_same_weights, edit_json, edit_tensors
 from support.oracle import (
     BASIC,
     TINY,
@@ -126,7 +126,7 @@ def test_tokens_and_scores_in_padded_batches(name, beams):
     assert len(np.unique(lengths[lengths < STEPS])) >= 2
 
 
-@pytest.mark.parametrize("name", ["gemma2", "qwen3_moe", "qwen3_5"])
+@pytest.mark.parametrize("name", ["gemma2", "qwen3_moe", "qwen3_5", "gemma4", "nemotron_h"])
 def test_beams_through_layers_that_the_basic_ones_lack(name):
     search = {"num_beams": 3, "num_return_sequences": 3}
     out = decode.generate(tiny(name).ours, PROMPTS, strategy=decode.Beam(**search), max_new_tokens=STEPS)
@@ -144,6 +144,13 @@ def test_the_spare_tensors_of_published_checkpoints_are_left_out_and_no_others(n
     edit_tensors(tmp_path, lambda tensors: tensors | {tensor.format(4): np.ones(2)})
     with pytest.raises(ValueError, match="leaves no place"):
         load_model(tmp_path)
+
+
+@pytest.mark.parametrize("endless", [float("inf"), 1e308])
+def test_mamba_takes_no_limit_on_its_time_step_as_published_configs_write_that(endless, tmp_path):
+    tiny("nemotron_h").theirs.save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", time_step_limit=[0.0, endless])
+    assert_same_weights(load_model(tmp_path), tiny("nemotron_h").ours)
 
 
 def test_mamba_carries_its_state_from_chunk_to_chunk():

@@ -51,14 +51,14 @@ def test_whole_sequences_and_candidates_are_scored_as_in_pytorch(name):
     )
 
 
-@architectures()
+@architectures("gpt_oss")
 def test_generate_many_gives_the_results_of_one_batch(name):
     ours, rows = tiny(name).ours, given(name)
     results = dict(decode.generate_many(ours, rows.get("input_ids"), source=rows.get("source"), batch_size=2, **ENDING))
     assert [results[index].tolist()[0] for index in range(3)] == decode.generate(ours, **rows, **ENDING).tolist()
 
 
-@architectures("gpt_oss", "deepseek_v3", "gemma4", "nemotron_h")
+@architectures("deepseek_v3")
 def test_the_cache_works_in_every_way_that_decoding_uses_it(name):
     check_model(tiny(name).ours)
 

@@ -32,7 +32,9 @@ def gpu_forms():
     assert any(taken)
 
 
-@pytest.mark.parametrize(("rows", "quantize"), [(1, None), (1, "int8"), (3, "int8")])
+@pytest.mark.parametrize(
+    ("rows", "quantize"), [(1, None), (1, "int8"), (3, "int8"), pytest.param(3, "int4", marks=pytest.mark.slow)]
+)
 def test_generating(rows, quantize, tmp_path):
     jaxgen.save_model(toys.transformer(**MIXTURE), tmp_path)
     model, ids = jaxgen.load_model(tmp_path, quantize=quantize), np.arange(4, 4 + 5 * rows).reshape(rows, 5)

@@ -56,4 +56,6 @@ def test_the_gradient_of_experts_that_are_split_between_devices(layer):
         lambda w: jax.device_put(w, jax.NamedSharding(mesh, jax.P(*["expert"] * (w.ndim == 3)))), layer
     )
     toys.assert_same(gradient(split, x), gradient(layer, x), atol=1e-3)
-    assert "all-gather" not in jax.jit(lambda layer, x: layer(x)).lower(split, x).compile().as_text()
+    traced = jax.jit(lambda layer, x: layer(x)).trace(split, x)
+    assert "all-gather" not in traced.lower().compile().as_text()
+    assert "manual_computation" in traced.lower(lowering_platforms=("tpu",)).as_text()

@@ -64,6 +64,8 @@ MOONLIGHT_16B = {
 PROMPT, NEW, SHARED, PREFILL_SLOTS = 512, 512, 2048, 8192
 MOST_TRAFFIC = 1.15
 """Times the least possible. It catches a copy that is not known by its shape."""
+MOST_GPU_CASE_TRAFFIC = 1.2
+"""Their weights are smaller, so what else a step moves counts for more."""
 MOST_PAGED_TRAFFIC = 1.4
 """The pool has free pages and half-empty ones, and each page's partial result is written and read."""
 PAGE = 128
@@ -249,6 +251,7 @@ def check(title, cases, sharding_of, *, device_bytes, data=1, model_axis=1, coun
             faults.append(f"{name} needs {used / 1e9:.1f} GB")
         if found := copies(case, model, program, *shares):
             faults.append(f"{name} copies or widens the cache or a weight {len(found)} times, as in {found[:3]}")
-        if case.strategy and traffic > (MOST_PAGED_TRAFFIC if case.mean_tokens else MOST_TRAFFIC) * least:
+        most = MOST_PAGED_TRAFFIC if case.mean_tokens else MOST_GPU_CASE_TRAFFIC if case in GPU_CASES else MOST_TRAFFIC
+        if case.strategy and traffic > most * least:
             faults.append(f"{name} moves {traffic / least:.2f} times the least possible")
     sys.exit("\n".join(faults) or None)

@@ -51,7 +51,7 @@ def as_words(rows: np.ndarray) -> np.ndarray:
 @jax.custom_jvp
 def _product(x: Array, weight: Packed) -> Array:
     on_cpu = _by_planes if len(x) <= _FEW_ROWS_ON_CPU else _widened
-    on_gpu = _summed if len(x) <= _FEW_ROWS_ON_GPU else _decoded_product
+    on_gpu = _summed if len(x) <= _FEW_ROWS_ON_GPU else tied(_decoded_product)
     return jax.lax.platform_dependent(x, weight, cpu=tied(on_cpu), cuda=on_gpu, default=tied(_decoded_product))
 
 
@@ -87,19 +87,32 @@ def _widened(x: Array, weight: Packed) -> Array:
     return widened_on_cpu(reordered, weight, lambda part: _by_words(part, axis=1))
 
 
-def _by_planes(x: Array, weight: Packed) -> Array:
-    """Multiplies each word's codes as it decodes them, so that only one float is stored for each word."""
-    planes = jax.lax.optimization_barrier(x.reshape(len(x), 1, -1, 32 // weight.bits).transpose(3, 0, 1, 2))
-    parts = sum(_values(weight, weight.words, place) * plane for place, plane in enumerate(planes))
+def _planes(x: Array, weight: Packed) -> Float[Array, "places rows words"]:
+    """The inputs that meet the first code of each word, those that meet the second, and so on."""
+    return jax.lax.optimization_barrier(x.reshape(len(x), -1, 32 // weight.bits).transpose(2, 0, 1))
+
+
+def _word_products(weight: Packed, words: Array, planes: Array, totals: Array, row_axis: int) -> Array:
+    """Multiplies each word's codes as it decodes them, which leaves one float for each word and row."""
+    parts = sum(_values(weight, words, place) * plane for place, plane in enumerate(planes))
     if (zeros := weight.zeros()) is not None:
-        parts -= _for_each_word(weight, zeros) * planes.sum(axis=0)
+        parts -= jnp.expand_dims(_for_each_word(weight, zeros), row_axis) * totals
+    return parts * jnp.expand_dims(_for_each_word(weight, weight.steps()), row_axis)
+
+
+def _by_planes(x: Array, weight: Packed) -> Array:
+    planes = _planes(x, weight)[:, :, None]
     # A product with ones. For a sum, XLA's CPU compiler would store every step of the decoding: ten times slower.
     ones = jax.lax.optimization_barrier(jnp.ones(planes.shape[-1]))
-    return (parts * _for_each_word(weight, weight.steps())) @ ones
+    return _word_products(weight, weight.words, planes, planes.sum(axis=0), row_axis=0) @ ones
 
 
 def _summed(x: Array, weight: Packed) -> Array:
-    """A GPU's matrix kernels cannot decode, but several sums become one kernel that reads the words once."""
-    matrix, zeros = weight.decoded(), (np.float32(0),) * len(x)
-    terms = tuple(matrix * row for row in x)
-    return jnp.stack(jax.lax.reduce(terms, zeros, lambda a, b: tuple(map(jax.lax.add, a, b)), (1,)))
+    """A GPU's matrix kernels cannot decode, but a sum is one kernel that can. `make check-gpu` holds it to that."""
+    barrier, planes, words = jax.lax.optimization_barrier, _planes(x, weight), weight.words[:, None]
+    if len(x) > 1:
+        # Each row seems to have words of its own. Otherwise XLA decodes them once for all rows, into memory.
+        words |= barrier(jnp.zeros((len(x), 1), jnp.uint32))
+    products = _word_products(weight, words, planes, barrier(planes.sum(axis=0)), row_axis=1).sum(axis=-1)
+    # Flat, so that the rows stay the inner axis in memory: those that read the same words then run together.
+    return barrier(products.ravel()).reshape(products.shape).T

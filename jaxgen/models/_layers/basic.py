@@ -13,7 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
-from jaxgen.models._formats.quantized import as_floats, look_up, project
+from jaxgen.models._formats.quantized import Quantized, as_floats, look_up, project
 from jaxgen.models._formats.stored import Stored
 
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
@@ -93,6 +93,10 @@ class Linear(nnx.Module):
     def dtype(self) -> Any:
         """The weight's float dtype, in which a cache stores this layer's outputs."""
         return self.weight.get_value().dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        return isinstance(self.weight.get_value(), Quantized)
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
         y = project(x, self.weight.get_value())

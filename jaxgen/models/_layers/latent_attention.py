@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
@@ -77,20 +78,21 @@ class LatentAttention(nnx.Module):
         latents, key_ends = jnp.split(compressed[..., None, :], [self.latent_norm.width], axis=-1)
 
         # Both products take the whole matrix, of keys and values: on a CPU, a slice of it would be copied first.
-        up = self.up.matrix().reshape(self.heads, -1, self.latent_norm.width)
-        queries = _per_head("...hd,hdl->...hl", jnp.pad(queries, [(0, 0)] * 4 + [(0, self.value_size)]), up)
+        queries = self._per_head("...hd,hdl->...hl", jnp.pad(queries, [(0, 0)] * 4 + [(0, self.value_size)]))
         queries = jnp.concatenate([queries, self._rotated(query_ends, positions)], axis=-1)
         key_ends, latents = self._rotated(key_ends, positions), self.latent_norm(latents)
         mixed, cache = cache.attend(
             queries, key_ends, latents, positions, mask, scale=self.scale, latent=True, visit=visit
         )
-        mixed = _per_head("...hl,hdl->...hd", mixed, up)[..., -self.value_size :]
+        mixed = self._per_head("...hl,hdl->...hd", mixed)[..., -self.value_size :]
         return self.out(visit("heads", mixed).reshape(*mask.shape, -1)), cache
 
     def _rotated(self, x: Float[Array, "*rows heads size"], positions: Array) -> Float[Array, "*rows heads size"]:
         # Queries and keys are reordered alike, which changes no score.
         return self.rotary(x.reshape(*x.shape[:-1], -1, 2).mT.reshape(x.shape) if self.interleaved else x, positions)
 
-
-def _per_head(equation: str, x: Array, matrices: Array) -> Array:
-    return jnp.einsum(equation, x.astype(matrices.dtype), matrices, preferred_element_type=jnp.float32)
+    def _per_head(self, equation: str, x: Array) -> Array:
+        # Tied to x, or XLA would decode a quantised matrix once for both products, into memory.
+        x, up = jax.lax.optimization_barrier((x, self.up)) if self.up.is_quantized else (x, self.up)
+        matrices = up.matrix().reshape(self.heads, -1, self.latent_norm.width)
+        return jnp.einsum(equation, x.astype(matrices.dtype), matrices, preferred_element_type=jnp.float32)

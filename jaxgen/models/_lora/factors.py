@@ -16,7 +16,6 @@ from jaxgen._core.arguments import whole_number
 from jaxgen._core.programs import Program
 from jaxgen._protocols.model import Model
 from jaxgen.models._checkpoints.blueprint import blueprint
-from jaxgen.models._formats.quantized import Quantized
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.basic import Linear
 from jaxgen.models._layers.transformer import Transformer
@@ -98,7 +97,7 @@ def merge_lora(model: Model) -> Model:
     """
     model = checked_adapted("merge_lora", model)
     adapted = (layer for layer in _layers(model).values() if isinstance(layer, Adapted))
-    if any(isinstance(layer.base.weight.get_value(), Quantized) for layer in adapted):
+    if any(layer.is_quantized for layer in adapted):
         raise TypeError(
             "factors cannot be merged into int8 or other quantised weights, whose rounding would lose them; call "
             "save_adapter, and merge the float model from load_model(name, adapter=folder)"

@@ -48,6 +48,10 @@ class Adapted(Linear):
         a, b = self._fused()
         return self.base(x) + x @ a.T @ b.T
 
+    @property
+    def is_quantized(self) -> bool:
+        return self.base.is_quantized
+
     def matrix(self) -> Float[Array, "outputs inputs"]:
         a, b = self._fused()
         return self.base.matrix() + jnp.matmul(b, a, precision="highest")

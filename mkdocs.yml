@@ -19,6 +19,7 @@ nav:
       - Moving from vLLM: from-vllm.md
       - Generation configs: configs.md
       - Models: models.md
+      - Weights in fewer bits: quantisation.md
       - Other models of transformers: bridge.md
       - Constraints: constraints.md
   - Work with tokens:

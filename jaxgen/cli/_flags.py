@@ -134,7 +134,7 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
     add("--subfolder", metavar="NAME", help="where in the repository or folder the model is")
     add("--cache-dir", metavar="FOLDER", help="where downloads are kept")
     add("--adapter", metavar="NAME", help="LoRA factors to add: a PEFT folder, or a name on the Hub")
-    add("--bridge", action="store_true", help="run transformers' own definition, for an architecture not built in")
+    add("--bridge", action="store_true", default=None, help="run transformers' own definition of the model")
 
     add = command.add_argument_group("chat template").add_argument
     add("--tools", metavar="JSON", help="a list of the tools' JSON schemas: a file, or JSON itself")

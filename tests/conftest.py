@@ -4,7 +4,7 @@ import jax
 import jaxtyping
 import pytest
 from hypothesis import HealthCheck, settings
-from support import shapes
+from support.compiled import shapes
 
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

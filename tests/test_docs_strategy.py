@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import toys
-from support.searches import next_logprobs
+from support.oracles.searches import next_logprobs
 
 from jaxgen import decode
 

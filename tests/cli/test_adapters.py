@@ -1,7 +1,7 @@
 import jax
 from flax import nnx
-from support import families
 from support.checkpoints import tuned
+from support.text import families
 
 import jaxgen
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from support.spelling import checkpoint, pipeline
+from support.text.spelling import checkpoint, pipeline
 
 import jaxgen
 from jaxgen import transforms as tx

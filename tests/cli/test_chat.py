@@ -11,7 +11,7 @@ import time
 
 import pytest
 from support import toys
-from support.spelling import checkpoint, tokenizer
+from support.text.spelling import checkpoint, tokenizer
 
 import jaxgen
 from jaxgen.cli import _chat

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import jax
 import pytest
-from support.spelling import checkpoint, pipeline, reciting
+from support.text.spelling import checkpoint, pipeline, reciting
 
 import jaxgen
 

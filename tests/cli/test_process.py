@@ -9,7 +9,7 @@ import sys
 import time
 
 import pytest
-from support.spelling import checkpoint, pipeline
+from support.text.spelling import checkpoint, pipeline
 
 from jaxgen.cli._program_cache import after_repair
 

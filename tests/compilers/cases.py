@@ -8,8 +8,8 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
-from support.abstract import abstract_weight
-from support.hlo import Program
+from support.compiled.abstract import abstract_weight
+from support.compiled.hlo import Program
 
 from benchmarks.report import line, table
 from benchmarks.workloads import CONFIGS, LLAMA_8B

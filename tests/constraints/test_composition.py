@@ -5,7 +5,7 @@ import json
 import jax
 import numpy as np
 from support import toys
-from support.constrained import text_of, tokenizer
+from support.text.constrained import text_of, tokenizer
 
 from jaxgen import constraints, decode, models
 

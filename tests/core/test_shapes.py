@@ -4,7 +4,7 @@ import jaxtyping
 import numpy as np
 import pytest
 from jaxtyping import Array, Float
-from support.shapes import checked
+from support.compiled.shapes import checked
 
 
 @jaxtyping.jaxtyped(typechecker=checked)

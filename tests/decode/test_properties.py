@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import toys
-from support.searches import STRATEGIES
+from support.oracles.searches import STRATEGIES
 
 from jaxgen import decode
 from jaxgen import transforms as tx

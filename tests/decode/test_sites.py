@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.tree_util import Partial
-from support import families
 from support.own_models import HEADS, WIDTH, Mixer, mixer
 from support.requests import assert_as_alone, run
+from support.text import families
 from support.toys import VOCAB, assert_same, config, padded, row, transformer, trigram, trigram_table
 
 import jaxgen

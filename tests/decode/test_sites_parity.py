@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from support import hooks, oracle
+from support import oracle
+from support.oracles import hooks
 
 from benchmarks.tiny import TINY
 from jaxgen import decode, models

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 from support import toys
-from support.searches import STRATEGIES, logprobs_along
+from support.oracles.searches import STRATEGIES, logprobs_along
 
 from jaxgen import decode
 from jaxgen import transforms as tx

@@ -10,7 +10,8 @@ import pytest
 import torch
 from sacrebleu.metrics import CHRF
 from scipy.spatial.distance import jensenshannon
-from support import hooks, oracle
+from support import oracle
+from support.oracles import hooks
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.patching import hooked_margins

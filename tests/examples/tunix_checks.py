@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
-from support import families
+from support.text import families
 from tunix.rl import common
 from tunix.rl.rollout import base_rollout
 

@@ -13,9 +13,9 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import CachingLM
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
-from support.counted import counted, fed
 from support.oracle import TINY, random_reference
-from support.serving import NAME, serving
+from support.text.counted import counted, fed
+from support.text.serving import NAME, serving
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 
 import jaxgen

@@ -1,6 +1,6 @@
 import pytest
-from support.serving import serving
-from support.spelling import pipeline
+from support.text.serving import serving
+from support.text.spelling import pipeline
 
 
 @pytest.fixture(scope="session")

@@ -8,8 +8,8 @@ import jax
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
-from support.serving import NAME, serving
-from support.spelling import pipeline, reciting
+from support.text.serving import NAME, serving
+from support.text.spelling import pipeline, reciting
 
 import jaxgen
 from jaxgen import constraints, decode

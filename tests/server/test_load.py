@@ -11,7 +11,7 @@ import numpy as np
 import openai
 import psutil
 import pytest
-from support.serving import serving, wait_until
+from support.text.serving import serving, wait_until
 
 from jaxgen import constraints
 from jaxgen.decode._engine.runner import Runner

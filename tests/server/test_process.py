@@ -9,8 +9,8 @@ import subprocess
 import sys
 
 import pytest
-from support.serving import NAME, Served, wait_until
-from support.spelling import checkpoint
+from support.text.serving import NAME, Served, wait_until
+from support.text.spelling import checkpoint
 
 
 @pytest.mark.parametrize("stop", [signal.SIGTERM, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])

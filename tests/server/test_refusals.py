@@ -4,8 +4,8 @@ import socket
 
 import openai
 import pytest
-from support.serving import serving
-from support.spelling import pipeline
+from support.text.serving import serving
+from support.text.spelling import pipeline
 
 from jaxgen.server import create_app
 

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import pytest
-from support import chats
-from support.serving import NAME, serving
+from support.text import chats
+from support.text.serving import NAME, serving
 
 from jaxgen import transforms as tx
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import toys
-from support.searches import assert_distributed, every_sequence, logprobs_along, next_logprobs, ordered_draws
+from support.oracles.searches import assert_distributed, every_sequence, logprobs_along, next_logprobs, ordered_draws
 
 from jaxgen import decode
 from jaxgen import transforms as tx

@@ -3,7 +3,7 @@ import collections
 import numpy as np
 import pytest
 from support import toys
-from support.searches import next_logprobs
+from support.oracles.searches import next_logprobs
 
 from jaxgen import decode
 from jaxgen import transforms as tx

@@ -1,7 +1,7 @@
 import jax
 import numpy as np
 from support import toys
-from support.searches import logprobs_along, next_logprobs
+from support.oracles.searches import logprobs_along, next_logprobs
 
 from jaxgen import decode
 from jaxgen import transforms as tx

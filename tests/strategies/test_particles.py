@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support.searches import every_sequence, logprobs_along
+from support.oracles.searches import every_sequence, logprobs_along
 from support.toys import assert_same, row, transformer, trigram, trigram_table
 
 from jaxgen import decode

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 from support import toys
-from support.searches import assert_distributed, every_sequence
+from support.oracles.searches import assert_distributed, every_sequence
 
 from jaxgen import decode
 from jaxgen import transforms as tx

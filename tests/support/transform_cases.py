@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxgen import transforms as tx
-from support.formulas import History
+from support.oracles.formulas import History
 
 ENDS = (3, 5)
 PROMPTS, HYPOTHESES = 4, 6

@@ -6,7 +6,7 @@ import threading
 import pytest
 from support import toys
 from support.checkpoints import tuned
-from support.spelling import as_joined, joined, pipeline, reciting
+from support.text.spelling import as_joined, joined, pipeline, reciting
 
 import jaxgen
 from jaxgen import transforms as tx

@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support.spelling import as_joined, reciting
+from support.text.spelling import as_joined, reciting
 
 import jaxgen
 from jaxgen import decode

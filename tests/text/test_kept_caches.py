@@ -8,10 +8,11 @@ import pytest
 from flax import nnx
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import families, toys
+from support import toys
 from support.checkpoints import tuned
 from support.own_models import Counting, mixer
-from support.spelling import tokenizer
+from support.text import families
+from support.text.spelling import tokenizer
 
 import jaxgen
 from jaxgen import decode, models

@@ -7,9 +7,9 @@ import sys
 
 import pytest
 import transformers
-from support import families
 from support.checkpoints import edit_json
-from support.spelling import HUB, checkpoint, tokenizer
+from support.text import families
+from support.text.spelling import HUB, checkpoint, tokenizer
 
 import jaxgen
 from jaxgen.text._loading import PLAIN_CASES, load_tokenizer, tokenizer_class

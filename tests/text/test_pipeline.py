@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import transformers
 from support import toys
-from support.spelling import as_joined, checkpoint, ids, joined, pipeline, reciting, tokenizer
+from support.text.spelling import as_joined, checkpoint, ids, joined, pipeline, reciting, tokenizer
 
 import jaxgen
 from jaxgen import decode

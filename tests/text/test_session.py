@@ -3,11 +3,12 @@
 import jax
 import pytest
 from flax import nnx
-from support import families, toys
+from support import toys
 from support.checkpoints import tuned
-from support.counted import counted, fed
 from support.own_models import mixer
-from support.spelling import as_joined, ids, joined, reciting, tokenizer
+from support.text import families
+from support.text.counted import counted, fed
+from support.text.spelling import as_joined, ids, joined, reciting, tokenizer
 
 import jaxgen
 from jaxgen.text import PromptError

@@ -4,9 +4,9 @@ import itertools
 
 import numpy as np
 import pytest
-from support import families
-from support.counted import counted, fed
-from support.spelling import as_joined, joined
+from support.text import families
+from support.text.counted import counted, fed
+from support.text.spelling import as_joined, joined
 
 from jaxgen import decode
 

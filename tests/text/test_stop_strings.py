@@ -3,8 +3,8 @@
 import jax
 import numpy as np
 import pytest
-from support import families
-from support.spelling import as_joined, ids, reciting, tokenizer
+from support.text import families
+from support.text.spelling import as_joined, ids, reciting, tokenizer
 
 from jaxgen import decode
 from jaxgen import transforms as tx

@@ -7,7 +7,7 @@ from itertools import chain
 
 import jax
 import pytest
-from support.spelling import as_joined, ids, joined, pipeline, reciting, tokenizer
+from support.text.spelling import as_joined, ids, joined, pipeline, reciting, tokenizer
 
 from jaxgen.decode._engine.passes import Weights
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from support import oracle
-from support.spelling import as_joined, checkpoint, ids, joined, pipeline, reciting, tokenizer
+from support.text.spelling import as_joined, checkpoint, ids, joined, pipeline, reciting, tokenizer
 
 import jaxgen
 from jaxgen.text import PromptError

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from scipy.special import log_softmax
-from support import formulas, toys
+from support import toys
+from support.oracles import formulas
 
 from jaxgen import decode
 from jaxgen import transforms as tx

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import formulas
+from support.oracles import formulas
 from support.transform_cases import (
     HYPOTHESES,
     PROMPTS,

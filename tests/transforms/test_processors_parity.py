@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 from support import oracle, toys
-from support.formulas import History
+from support.oracles.formulas import History
 from support.transform_cases import (
     HYPOTHESES,
     PROMPTS,

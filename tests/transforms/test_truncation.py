@@ -2,7 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from support import formulas
+from support.oracles import formulas
 from support.transform_cases import call
 
 from jaxgen import transforms as tx

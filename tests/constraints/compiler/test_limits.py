@@ -12,7 +12,7 @@ import weakref
 import numpy as np
 import pydantic
 import pytest
-from support.constrained import INTEGER, STRING, accepted, closed, tokenizer, toy_tokenizer
+from support.text.constrained import INTEGER, STRING, accepted, closed, tokenizer, toy_tokenizer
 
 from jaxgen.constraints import choice, json_schema, regex
 from jaxgen.constraints._compiler import limits

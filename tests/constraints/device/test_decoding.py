@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import toys
-from support.constrained import least_budget, text_of, toy_tokenizer
+from support.text.constrained import least_budget, text_of, toy_tokenizer
 
 from jaxgen import constraints, decode
 from jaxgen import transforms as tx

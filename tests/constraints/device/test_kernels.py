@@ -5,8 +5,8 @@ import functools
 import jax
 import numpy as np
 from support import toys
-from support.constrained import tokenizer
-from support.hlo import Program
+from support.compiled.hlo import Program
+from support.text.constrained import tokenizer
 
 from jaxgen import constraints, decode
 from jaxgen.constraints._device import matcher

@@ -6,7 +6,7 @@ import re
 
 import jsonschema
 import pytest
-from support.constrained import accepted, samples, tokenizer
+from support.text.constrained import accepted, samples, tokenizer
 
 from jaxgen import constraints
 

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import toys
-from support.abstract import abstract_weight
-from support.hlo import Program
-from support.searches import STRATEGIES
+from support.compiled.abstract import abstract_weight
+from support.compiled.hlo import Program
+from support.oracles.searches import STRATEGIES
 
 from benchmarks.tiny import TINY
 from jaxgen import decode

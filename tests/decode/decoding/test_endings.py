@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import toys
-from support.searches import STRATEGIES
+from support.oracles.searches import STRATEGIES
 
 from jaxgen import decode
 from jaxgen import transforms as tx

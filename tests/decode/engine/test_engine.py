@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import toys
 from support.checkpoints import tuned
+from support.oracles.searches import STRATEGIES
 from support.own_models import mixer
 from support.requests import assert_as_alone, result_of, run
-from support.searches import STRATEGIES
 
 from jaxgen import decode, models
 from jaxgen import transforms as tx

@@ -8,8 +8,9 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-from support import requests, spelling, toys
+from support import requests, toys
 from support.hosts import run_on_two_hosts
+from support.text import spelling
 
 import jaxgen
 from jaxgen import decode

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import toys
+from support.oracles.searches import STRATEGIES
 from support.own_models import Counting, count_fed, mixer
-from support.searches import STRATEGIES
 
 from jaxgen import decode
 from jaxgen import transforms as tx

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import special
 from support import toys
-from support.searches import STRATEGIES, logprobs_along, next_logprobs
+from support.oracles.searches import STRATEGIES, logprobs_along, next_logprobs
 
 from jaxgen import decode
 from jaxgen import transforms as tx

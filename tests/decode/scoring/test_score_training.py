@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import special, stats
 from support import toys
-from support.searches import logprobs_along, next_logprobs
+from support.oracles.searches import logprobs_along, next_logprobs
 
 from jaxgen import decode
 from jaxgen import transforms as tx

@@ -8,7 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 from support.oracle import LEARNED_BUFFERS, TINY, architectures, inputs, load_pair, their_inputs, tiny
-from support.searches import STRATEGIES
+from support.oracles.searches import STRATEGIES
 from support.toys import assert_same
 
 from jaxgen import decode, load_model, save_model

@@ -14,8 +14,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import oracle, spelling
+from support import oracle
 from support.checkpoints import edit_json, edit_tensors
+from support.text import spelling
 
 import jaxgen
 from benchmarks.census.tiny import VOCAB, tiny_model

@@ -7,8 +7,9 @@ import pytest
 import torch
 import transformers
 from flax import nnx
-from support import chats, families, oracle, toys
+from support import oracle, toys
 from support.checkpoints import assert_same_weights, edit_tensors, tuned
+from support.text import chats, families
 
 import jaxgen
 from benchmarks.tiny import TINY

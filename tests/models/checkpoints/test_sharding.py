@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from jax.sharding import NamedSharding
 from support import toys
-from support.searches import STRATEGIES
+from support.oracles.searches import STRATEGIES
 
 import jaxgen
 from jaxgen import decode

@@ -9,8 +9,9 @@ import pytest
 import safetensors.torch
 import transformers
 from flax import nnx
-from support import oracle, quantised, toys
+from support import oracle, toys
 from support.checkpoints import WEIGHTS, assert_same_weights, edit_json, tuned
+from support.oracles import quantised
 
 import jaxgen
 from jaxgen import decode, models

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from jax import ShapeDtypeStruct
 from support import toys
-from support.hlo import Program
+from support.compiled.hlo import Program
 
 from jaxgen._core.logits import largest, sums
 from jaxgen.models._checkpoints.blueprint import blueprint

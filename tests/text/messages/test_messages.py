@@ -4,8 +4,8 @@ import pytest
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support import chats
-from support.chats import QUESTION, Script, call, joined, tool, written
+from support.text import chats
+from support.text.chats import QUESTION, Script, call, joined, tool, written
 
 from jaxgen.text._messages.reader import Reader
 

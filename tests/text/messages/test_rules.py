@@ -4,8 +4,8 @@ import json
 
 import jsonschema
 import pytest
-from support import chats
-from support.chats import QUESTION, Script, call, joined, tool
+from support.text import chats
+from support.text.chats import QUESTION, Script, call, joined, tool
 
 from jaxgen import decode
 from jaxgen import transforms as tx

@@ -3,8 +3,8 @@
 import copy
 
 import pytest
-from support import families
-from support.spelling import as_joined, ids, joined, reciting, tokenizer
+from support.text import families
+from support.text.spelling import as_joined, ids, joined, reciting, tokenizer
 
 import jaxgen
 from jaxgen.text import PromptError

@@ -4,8 +4,8 @@ import json
 
 import numpy as np
 import pytest
-from support import chats
-from support.chats import QUESTION, Script, call, tool
+from support.text import chats
+from support.text.chats import QUESTION, Script, call, tool
 
 from jaxgen import decode
 from jaxgen.text import Episode, GeneratedText

@@ -5,7 +5,7 @@ import functools
 
 import numpy as np
 import pytest
-from support.spelling import ids, tokenizer
+from support.text.spelling import ids, tokenizer
 
 from jaxgen.text._tokens.detokenize import Detokenizer
 from jaxgen.text._tokens.tokenizer import Tokenizer

@@ -10,9 +10,10 @@ import mistral_common
 import numpy as np
 import pytest
 import transformers
-from support import families, toys
-from support.families import DECODERS, ENCODER_DECODERS, TRANSLATORS, VOCAB
-from support.spelling import as_joined, joined
+from support import toys
+from support.text import families
+from support.text.families import DECODERS, ENCODER_DECODERS, TRANSLATORS, VOCAB
+from support.text.spelling import as_joined, joined
 
 import jaxgen
 from jaxgen import decode

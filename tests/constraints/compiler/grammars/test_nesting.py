@@ -7,7 +7,7 @@ import jax
 import numpy as np
 import pytest
 from support import toys
-from support.constrained import (
+from support.text.constrained import (
     INTEGER,
     NULL,
     STRING,

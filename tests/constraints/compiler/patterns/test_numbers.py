@@ -8,8 +8,8 @@ from decimal import Decimal
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.constrained import accepted, validator_of
-from support.constrained import schema_constraint as build
+from support.text.constrained import accepted, validator_of
+from support.text.constrained import schema_constraint as build
 
 from jaxgen.constraints._compiler.patterns.numbers import numbers
 from jaxgen.constraints._compiler.patterns.ranges import plain_pattern

@@ -6,7 +6,7 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.constrained import accepted, tokenizer, toy_tokenizer
+from support.text.constrained import accepted, tokenizer, toy_tokenizer
 
 from jaxgen import constraints
 from jaxgen.constraints._compiler import limits

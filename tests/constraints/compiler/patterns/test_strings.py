@@ -13,8 +13,8 @@ import uuid
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.constrained import accepted, closed, samples, validator_of
-from support.constrained import schema_constraint as build
+from support.text.constrained import accepted, closed, samples, validator_of
+from support.text.constrained import schema_constraint as build
 
 from jaxgen.constraints._compiler.patterns.ecma import SchemaPattern
 from jaxgen.constraints._compiler.patterns.formats import ANNOTATION_FORMATS, INTEGER_FORMATS, STRING_FORMATS

@@ -5,8 +5,8 @@ import json
 import re
 
 import pytest
-from support.constrained import INTEGER, NULL, STRING, accepted, closed, samples, validator_of
-from support.constrained import schema_constraint as build
+from support.text.constrained import INTEGER, NULL, STRING, accepted, closed, samples, validator_of
+from support.text.constrained import schema_constraint as build
 
 SCALARS = [
     None,

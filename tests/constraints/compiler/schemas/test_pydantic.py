@@ -16,8 +16,8 @@ import annotated_types
 import pydantic
 import pytest
 from pydantic import Field
-from support.constrained import INTEGER, accepted, samples
-from support.constrained import schema_constraint as build
+from support.text.constrained import INTEGER, accepted, samples
+from support.text.constrained import schema_constraint as build
 from typing_extensions import TypeAliasType
 
 

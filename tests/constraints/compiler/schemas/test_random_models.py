@@ -16,7 +16,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import pydantic
 import pytest
 from pydantic import Field
-from support.constrained import least_budget, samples, schema_constraint
+from support.text.constrained import least_budget, samples, schema_constraint
 from typing_extensions import TypeAliasType, TypedDict
 
 Level = enum.IntEnum("Level", {"LOW": 1, "MIDDLE": 4, "HIGH": 9})

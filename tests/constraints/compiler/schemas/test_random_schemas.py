@@ -4,7 +4,7 @@ import json
 import random
 
 import pytest
-from support.constrained import accepted, least_budget, samples, schema_constraint, validator_of
+from support.text.constrained import accepted, least_budget, samples, schema_constraint, validator_of
 
 TYPES = ["null", "boolean", "integer", "number", "string", "array", "object"]
 NAMES = ["a", "b", "ab"]

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from support.constrained import INTEGER, STRING, accepted, closed
-from support.constrained import schema_constraint as build
+from support.text.constrained import INTEGER, STRING, accepted, closed
+from support.text.constrained import schema_constraint as build
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 

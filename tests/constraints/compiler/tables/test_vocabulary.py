@@ -8,8 +8,8 @@ import mistral_common
 import pytest
 import tokenizers
 import transformers
-from support import families
-from support.constrained import accepted, babbler, tokenizer, toy_tokenizer, wrap
+from support.text import families
+from support.text.constrained import accepted, babbler, tokenizer, toy_tokenizer, wrap
 from tokenizers import decoders
 
 from jaxgen import constraints, decode

@@ -9,7 +9,7 @@ import numpy as np
 
 import jaxgen
 from jaxgen import transforms as tx
-from support import families
+from support.text import families
 
 ENDS = {
     "qwen": ["<|im_end|>"],

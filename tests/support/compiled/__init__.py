@@ -1,0 +1,1 @@
+"""Looks at programs that are traced, lowered or compiled."""

@@ -1,0 +1,1 @@
+"""What the results must be, from formulas, brute force, hooks and other libraries."""

@@ -1,0 +1,1 @@
+"""Tokenizers, and the models, pipelines and servers that go with them."""

@@ -4,7 +4,7 @@ import collections
 import contextlib
 import os
 import threading
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -95,11 +95,10 @@ class Program(Generic[T]):
             return jitted.eval_shape(*leaves)
 
     def _form(self, arguments: tuple[object, ...], static: dict[str, Any]) -> tuple[Any, tuple[list[Any], ...]]:
-        leaves, signatures = zip(*map(flattened, arguments), strict=True)
+        leaves, structures, signatures = zip(*map(flattened, arguments), strict=True)
         key = self, signatures, tuple(static.items())
         if (jitted := _COMPILED.get(key)) is not None:
             return jitted, leaves
-        structures = tuple(signature.structure for signature in signatures)
         if not is_tracing():
             jitted = self._jit(structures, static)
             _COMPILED.add(key, jitted, _LEAST_COST + _operations(jitted.trace(*leaves).jaxpr.jaxpr, {}))
@@ -126,11 +125,8 @@ def _operations(jaxpr: Jaxpr, counted: dict[int, int]) -> int:
     return counted[id(jaxpr)]
 
 
-@contextlib.contextmanager
-def _automatic_axes() -> Iterator[None]:
+def _automatic_axes() -> contextlib.AbstractContextManager[object]:
     """Takes the axes of the caller's current mesh, if there is one, as automatic."""
     if not (mesh := jax.sharding.get_abstract_mesh()).explicit_axes:
-        yield
-        return
-    with jax.sharding.use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto))):
-        yield
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(mesh.explicit_axes, AxisType.Auto)))

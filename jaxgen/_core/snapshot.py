@@ -3,8 +3,8 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Iterator
-from typing import Any, Generic, TypeVar
+from collections.abc import Hashable, Iterator
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import jax
 
@@ -13,19 +13,21 @@ from jaxgen._core.types import Tree
 T = TypeVar("T")
 
 
-class Signature:
-    """The structure of a pytree, and its leaves' shapes and dtypes. It is hashed once, since a model's is long."""
+Flat: TypeAlias = tuple[list[Any], Any, Hashable]
+"""A pytree's leaves, its structure, and its signature: that structure with the leaves' shapes and dtypes."""
 
-    def __init__(self, leaves: list[Any], structure: Any) -> None:
-        self.structure = structure
-        self._parts = structure, tuple((getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves)
-        self._hash = hash(self._parts)
+
+class _Signature:
+    """It is hashed once, since a model's is long."""
+
+    def __init__(self, parts: Hashable) -> None:
+        self._parts, self._hash = parts, hash(parts)
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Signature) and self._parts == other._parts
+        return isinstance(other, _Signature) and self._parts == other._parts
 
 
 class Snapshot(Generic[T]):
@@ -39,7 +41,7 @@ class Snapshot(Generic[T]):
         self.leaves, structure = jax.tree.flatten(tree)
         self.tree: T = jax.tree.unflatten(structure, self.leaves)
         self._parts: dict[int, Any] = {}  # They are held, so that no other object can take one's id.
-        self._flat: dict[int, tuple[list[Any], Signature]] = {}
+        self._flat: dict[int, Flat] = {}
         jax.tree.leaves(self.tree, is_leaf=lambda part: self._parts.setdefault(id(part), part) is None)
 
     @contextlib.contextmanager
@@ -55,15 +57,17 @@ class Snapshot(Generic[T]):
 _IN_USE: contextvars.ContextVar[Snapshot[Any] | None] = contextvars.ContextVar("snapshot", default=None)
 
 
-def flattened(tree: Tree) -> tuple[list[Any], Signature]:
+def flattened(tree: Tree) -> Flat:
     snapshot, part = _IN_USE.get(), id(tree)
     if snapshot is not None and part in snapshot._flat:
         return snapshot._flat[part]
-    leaves, structure = jax.tree.flatten(tree)
-    signature = Signature(leaves, structure)
+    leaves, structure = jax.tree_util.tree_flatten(tree)
+    signature: Hashable = structure, *[(getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves]
+    if structure.num_nodes > 1:  # For a lone array, Python hashes and compares the plain tuple sooner.
+        signature = _Signature(signature)
     if snapshot is not None and part in snapshot._parts:
-        snapshot._flat[part] = leaves, (signature := _first_seen(signature))
-    return leaves, signature
+        snapshot._flat[part] = leaves, structure, (signature := _first_seen(signature))
+    return leaves, structure, signature
 
 
 def one_weight(model: Tree) -> list[Any]:
@@ -72,6 +76,6 @@ def one_weight(model: Tree) -> list[Any]:
 
 
 @functools.lru_cache(maxsize=256)
-def _first_seen(signature: Signature) -> Signature:
+def _first_seen(signature: Hashable) -> Hashable:
     """One object for equal signatures, which are then compared by identity."""
     return signature

@@ -102,9 +102,9 @@ def _word_products(weight: Packed, words: Array, planes: Array, totals: Array, r
 
 def _by_planes(x: Array, weight: Packed) -> Array:
     planes = _planes(x, weight)[:, :, None]
-    # A product with ones. For a sum, XLA's CPU compiler would store every step of the decoding: ten times slower.
-    ones = jax.lax.optimization_barrier(jnp.ones(planes.shape[-1]))
-    return _word_products(weight, weight.words, planes, planes.sum(axis=0), row_axis=0) @ ones
+    # Products with ones. Near a sum, XLA's CPU compiler would store every step of the decoding: ten times slower.
+    places, words = jax.lax.optimization_barrier((jnp.ones(len(planes)), jnp.ones(planes.shape[-1])))
+    return _word_products(weight, weight.words, planes, jnp.tensordot(places, planes, 1), row_axis=0) @ words
 
 
 def _summed(x: Array, weight: Packed) -> Array:

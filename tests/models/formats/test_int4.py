@@ -47,6 +47,13 @@ def test_each_form_of_the_product(form):
     np.testing.assert_allclose(jax.jit(form)(x, weight), x @ by_definition(weight).T, atol=1e-4)
 
 
+@pytest.mark.parametrize("rows", [1, 4])
+def test_a_few_long_rows_store_one_float_for_each_word(rows):
+    weight, x = to_int4(np.ones((256, 4096))).replace(dtype=np.float32), np.ones((rows, 4096), np.float32)
+    stored = jax.jit(packed._by_planes).lower(x, weight).compile().memory_analysis().temp_size_in_bytes
+    assert stored < 1.2 * rows * weight.words.nbytes
+
+
 def test_a_large_weight_is_decoded_in_blocks_that_cover_it():
     rng = np.random.default_rng(0)
     weight, x = to_int4(rng.normal(size=(70_001, 64))).replace(dtype=np.float32), rng.standard_normal((5, 64), "f4")

@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxgen._core.json import read_json
 from jaxgen._core.mesh import DATA, EXPERT, MODEL, automatic
 from jaxgen._protocols.model import Model
+from jaxgen.models._architectures.architecture import Config
 from jaxgen.models._checkpoints.blueprint import architecture_of, blueprint, text_model
 from jaxgen.models._checkpoints.checkpoint import Checkpoint
 from jaxgen.models._checkpoints.files import Files
@@ -92,6 +93,7 @@ def load_model(
     config = text_model(whole := read_json(files.require("config.json")))
     generation_config = files.json("generation_config.json")
     model = blueprint(config, generation_config)  # A config that cannot be served should fail before the download.
+    _refuse_modelopt(files, config)
     architecture, fields = architecture_of(config)
     checkpoint = Checkpoint(files.weights(config.get("transformers_weights")), architecture, fields)
     if checkpoint.optional:
@@ -136,6 +138,15 @@ def from_transformers(torch_model: Any) -> Model:
         ```
     """
     return _imported_bridge().convert(torch_model)
+
+
+def _refuse_modelopt(files: Files, config: Config) -> None:
+    """NVIDIA's quantised checkpoints may declare their format only in a file of their own."""
+    if config.get("quantization_config") or (path := files.find("hf_quant_config.json")) is None:
+        return
+    settings = read_json(path).get("quantization")
+    if isinstance(settings, dict) and (algorithm := settings.get("quant_algo")):
+        raise ValueError(f"ModelOpt's format {algorithm!r}, which hf_quant_config.json declares, is not supported")
 
 
 def _imported_bridge() -> ModuleType:

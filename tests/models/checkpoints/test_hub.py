@@ -96,6 +96,19 @@ def test_an_unknown_architecture_fails_before_the_weights_are_downloaded(hub):
     assert WEIGHTS not in downloads(hub)
 
 
+def test_a_format_that_only_another_file_declares_is_named_before_the_weights_are_downloaded(hub):
+    (hub.root / FIRST / "hf_quant_config.json").write_text('{"quantization": {"quant_algo": "NVFP4"}}')
+    with pytest.raises(ValueError, match="ModelOpt's format 'NVFP4'"):
+        load_model(NAME)
+    assert WEIGHTS not in downloads(hub)
+
+
+@pytest.mark.parametrize("settings", ["{}", '{"quantization": {"quant_algo": null}}', '{"quantization": 1}'])
+def test_such_a_file_that_names_no_format_does_no_harm(hub, settings):
+    (hub.root / FIRST / "hf_quant_config.json").write_text(settings)
+    assert_same_weights(load_model(NAME), toys.transformer())
+
+
 @pytest.mark.filterwarnings("error")
 def test_a_second_load_asks_once_and_an_offline_one_never(hub, monkeypatch):
     (hub.root / FIRST / "generation_config.json").unlink()

@@ -52,7 +52,7 @@ def split(graph: Graph) -> tuple[tuple[Call, ...], Call]:
     for group in reversed(groups):
         call = _call(graph, group, [node for node in group if node in wanted], numbers)
         read = {each for node in group for each in node.inputs}
-        frees = tuple(numbers[node] for node in read - wanted if numbers.get(node) in call.reads)
+        frees = tuple(sorted(numbers[node] for node in read - wanted if numbers.get(node) in call.reads))
         calls.append(dataclasses.replace(call, frees=frees))
         wanted |= read
     return tuple(reversed(calls)), _call(graph, head, [graph.logits], numbers)

@@ -53,7 +53,7 @@ class Engine:
                 "calls to a decode.Engine, or to the pipeline, on each"
             )
         self._runner = Runner(model, batch_size, cache_tokens, lasting_store(batch_size))
-        self._tokenizer, self._config = tokenizer, config
+        self._model, self._tokenizer, self._config = self._runner.model, tokenizer, config
         # Only the engine's thread changes the runner and the orders. The others send it functions to call.
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._orders: dict[Job, _Order] = {}
@@ -88,7 +88,9 @@ class Engine:
 
     def update_weights(self, model: Model) -> None:
         """As `decode.Engine.update_weights`. A request that is submitted after this returns uses only these weights."""
-        self._send(functools.partial(self._runner.update_weights, self._runner.checked_weights(model)))
+        weights = self._runner.checked_weights(model)
+        self._send(functools.partial(self._runner.update_weights, weights))
+        self._model = weights.model  # The runner takes them only between steps, and a call may be made before that.
 
     def close(self, *, cancel: bool = False) -> None:
         """Refuses new requests, and waits for those that are left. With `cancel`, it ends them first."""
@@ -122,7 +124,7 @@ class Engine:
     # The three stages of a request are apart, so that the server can check all of its prompts before it starts any.
 
     def _call(self, arguments: dict[str, Any]) -> Call:
-        return Call.of(self._runner.model, self._tokenizer, self._config, arguments)
+        return Call.of(self._model, self._tokenizer, self._config, arguments)
 
     def _answer(self, task: Task, *, streams: bool) -> Answer:
         return Answer(self._runner, task, streams=streams)

@@ -2,7 +2,7 @@
 
 from jaxgen.models._architectures import qwen3_5
 from jaxgen.models._architectures.architecture import STACKED_EXPERTS, Config, text_config
-from jaxgen.models._layers.basic import Embedding
+from jaxgen.models._layers.basic import Embedding, Linear
 from jaxgen.models._layers.experts import Experts
 from jaxgen.models._layers.routers import Router
 
@@ -14,7 +14,7 @@ class Qwen35Moe(qwen3_5.Qwen35):
             Router(table, config["num_experts_per_tok"], normalize=True),
             self.gated(f"{at}.experts.{{}}", config["moe_intermediate_size"]),
             shared=self.gated(f"{at}.shared_expert", config["shared_expert_intermediate_size"]),
-            shared_gate=Embedding(f"{at}.shared_expert_gate", 1, self.width),
+            shared_gate=Linear([(f"{at}.shared_expert_gate", 1)], self.width, bias=False),
         )
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxgen._core.mesh import EXPERT, mesh_of
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
-from jaxgen.models._layers.basic import Embedding, FeedForward, Linear, Norm, maybe
+from jaxgen.models._layers.basic import FeedForward, Linear, Norm, maybe
 from jaxgen.models._layers.routers import Router
 
 _LEAST_TILE, _LARGEST_TILE = 8, 256
@@ -26,7 +26,7 @@ class Experts(nnx.Module):
         router: Chooses the experts.
         expert: The blueprint of one expert, with `{}` for its number in the names. Each expert is sharded like it.
         shared: An expert that every token uses too.
-        shared_gate: One vector. The sigmoid of its product with a token multiplies the shared expert's result.
+        shared_gate: It has one output, whose sigmoid multiplies the shared expert's result.
         bottleneck: Projections into the routed experts' width and out of it, if that is not the model's.
     """
 
@@ -36,7 +36,7 @@ class Experts(nnx.Module):
         expert: FeedForward,
         *,
         shared: FeedForward | None = None,
-        shared_gate: Embedding | None = None,
+        shared_gate: Linear | None = None,
         bottleneck: tuple[Linear, Linear] | None = None,
     ) -> None:
         self.router, self.shared, self.shared_gate = router, shared, shared_gate
@@ -53,7 +53,7 @@ class Experts(nnx.Module):
         rows = x.reshape(-1, x.shape[-1])
         y = maybe(self.project_out, self.mix(maybe(self.project_in, rows), *self.router(rows)))
         if self.shared is not None:
-            y += self.shared(rows) * (1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate.attend(rows)))
+            y += self.shared(rows) * (1 if self.shared_gate is None else jax.nn.sigmoid(self.shared_gate(rows)))
         return y.reshape(x.shape)
 
     def mix(

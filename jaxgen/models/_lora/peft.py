@@ -43,7 +43,7 @@ Version 1 has no such key, and names the modules of a multimodal checkpoint as i
 
 # The text model's prefix in transformers' multimodal classes. In its text-only classes, the prefix is "model.".
 _TEXT_MODEL = "model.language_model."
-_OUTSIDE_TEXT_MODEL = r"(?!model\.(language_model\.)?layers\.).*"
+_OUTSIDE_TEXT_MODEL = r"(?!model\.(language_model\.)?({})\b).*"
 
 
 class Adapter:
@@ -211,10 +211,13 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
 
 def _config(model: Transformer, modules: Mapping[str, Projection], factors: Mapping[str, Factors]) -> dict[str, Any]:
     transposed = any(modules[name].stored.transposed for name in factors)
+    excluded = {}
     if model.origin.adapts_multimodal:
         # PEFT matches the ends of names, and these fit the text model both by itself and inside the multimodal one.
         factors = {name.removeprefix("model."): pair for name, pair in factors.items()}
         modules = {name.removeprefix("model."): module for name, module in modules.items()}
+        parts = sorted({name.partition(".")[0] for name in factors})
+        excluded = {"exclude_modules": _OUTSIDE_TEXT_MODEL.format("|".join(parts))}
     rank, rank_pattern = _usual_and_others({name: pair.rank for name, pair in factors.items()})
     alpha, alpha_pattern = _usual_and_others({name: pair.alpha for name, pair in factors.items()})
     words = sorted(set(map(last_word, factors)))
@@ -231,7 +234,7 @@ def _config(model: Transformer, modules: Mapping[str, Projection], factors: Mapp
         "base_model_name_or_path": model.origin.adapts and model.origin.adapts.name,
         "revision": model.origin.adapts and model.origin.adapts.revision,
         "target_modules": words if words_suffice else list(factors),
-        **({"exclude_modules": _OUTSIDE_TEXT_MODEL} if model.origin.adapts_multimodal else {}),
+        **excluded,
         "r": rank,
         "rank_pattern": rank_pattern,
         "lora_alpha": int(alpha) if alpha.is_integer() else alpha,

@@ -44,7 +44,7 @@ def test_the_table_agrees_with_the_code():
 
 def test_the_defaults_are_transformers_own():
     theirs = read_config(GenerationConfig._get_default_generation_params())
-    refuse_unsupported(theirs)
+    refuse_unsupported(theirs, cache_dtype=None)
     differing = {name for name in theirs.keys() & SUPPORTED.keys() if theirs[name] != DEFAULTS[name]}
     assert differing == {"max_length"}
 
@@ -59,7 +59,7 @@ def test_a_feature_that_we_lack_is_an_error_that_names_it(name):
 def test_such_a_feature_is_accepted_while_it_is_off():
     off = {"cache_implementation": "static", "penalty_alpha": 0.0, "force_words_ids": []}
     for config in (off, dict.fromkeys(REFUSED, False)):
-        refuse_unsupported(read_config(config))
+        refuse_unsupported(read_config(config), cache_dtype=None)
 
 
 def test_what_transformers_saves_reads_as_the_object_does(tmp_path):

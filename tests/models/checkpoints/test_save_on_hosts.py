@@ -40,7 +40,7 @@ except OSError as error:
     print("raised:", error)
 
 
-def run_out_of_memory(layout, weights, config):
+def run_out_of_memory(layout, weights, *others):
     next(weights)
     raise MemoryError("after one weight")
 

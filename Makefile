@@ -4,6 +4,8 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
 WORKERS ?= 2
+# Packages are installed without bytecode, and many tests start a process. Each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint test-slow test-strict test-tunix test-wheel benchmark check-gpu check-tpu docs
 
@@ -20,10 +22,9 @@ STRICT = tests/strategies/test_{beam,particles}.py tests/constraints/test_compos
 	tests/models/kernels/test_{attend,narrow_weights}.py tests/models/formats/test_int8_parity.py \
 	tests/models/architectures/test_encoder_decoders_parity.py
 # These run again on the built wheel, with a newer Python and JAX. `make test-slow` runs all of the core there.
-ON_WHEEL = tests/{config,transforms} tests/strategies/test_{beam,greedy,protocol,sample}.py \
-	tests/decode/test_{generate_many,stream,tracing}.py tests/decode/{decoding/test_compiled,scoring/test_score}.py \
-	tests/models/kernels/test_{attend,narrow_weights}.py tests/models/checkpoints/test_{load,save}.py \
-	tests/models/{layers/test_experts,formats/test_int8,lora/test_lora}.py
+ON_WHEEL = tests/config tests/strategies/test_{greedy,sample}.py tests/decode/test_{stream,tracing}.py \
+	tests/decode/decoding/test_compiled.py tests/models/kernels/test_narrow_weights.py \
+	tests/models/{checkpoints/test_load,checkpoints/test_save,layers/test_experts}.py
 
 test: lint docs
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(STRICT:%=--ignore=%)

@@ -29,7 +29,7 @@ fi
 
 "$python" -m venv "$work/venv"
 "$work/venv/bin/python" -m pip install --quiet --no-compile "$wheel" hypothesis pytest pytest-xdist scipy
-cp -r "$root/tests" "$root/pyproject.toml" "$work"
+cp -r "$root/tests" "$root/benchmarks" "$root/pyproject.toml" "$work"
 cd "$work"
 venv/bin/python -c 'import jax, jaxgen, sys; print(sys.version, "| jax", jax.__version__, "|", jaxgen.__file__)'
-venv/bin/pytest -n "$2" --dist loadfile --ignore-glob '*_parity.py' "${@:3}"
+venv/bin/python -m pytest -n "$2" --dist loadfile --ignore-glob '*_parity.py' "${@:3}"

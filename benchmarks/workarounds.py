@@ -51,6 +51,7 @@ def workarounds() -> Iterator[Row]:
         "One row times int4, as it is decoded against after",
         _gain(quantized.project, packed._decoded_product, row, int4),
     )
+    yield Row("The same by groups against by words", _gain(quantized.project, _project_by_words, row, int4))
 
     state, token = random((8, 16, 128, 128)), HeadInputs(*(random((8, 16, 1, n)) for n in (128, 128, 128, 1, 1)))
     yield Row("A step of the delta rule against its definition", _gain(delta_rule, _by_definition, state, token))
@@ -83,6 +84,11 @@ def _project_with(**replaced: Any) -> Callable[..., jax.Array]:
             return quantized.project(x, weight)
 
     return project
+
+
+def _project_by_words(x: jax.Array, weight: Any) -> jax.Array:
+    with mock.patch.object(type(weight), "words_per_run", 1):
+        return quantized.project(x, weight)
 
 
 def _by_definition(state: jax.Array, token: HeadInputs) -> tuple[jax.Array, jax.Array]:

@@ -27,6 +27,7 @@ class Int4(PyTree, Packed):
 
     array_dtypes: ClassVar = {"words": "uint32", "scales": "float32", "points": "uint8"}
     bits = 4
+    words_per_run = 4
 
     def value(self, codes: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
         return codes.astype(jnp.int32).astype(jnp.float32)  # A CPU converts signed integers faster.

@@ -1,5 +1,6 @@
 """Matrices of short codes that are packed into 32-bit words, with a scale for each group of inputs."""
 
+import math
 from typing import ClassVar
 
 import jax
@@ -22,6 +23,8 @@ class Packed(Quantized):
     words: UInt32[Array, "*experts outputs words"]
     scales: Array
     bits: ClassVar[int]
+    words_per_run: ClassVar[int] = 1
+    """How many words of a group a CPU takes at once. More compile slower, and pay only if `value` is cheap."""
 
     def value(self, codes: UInt32[Array, "*shape"]) -> Float[Array, "*shape"]:
         raise NotImplementedError
@@ -68,8 +71,9 @@ def _values(weight: Packed, words: Array, places: np.ndarray | int) -> Array:
     return weight.value((words >> np.uint32(places * weight.bits)) & np.uint32(2**weight.bits - 1))
 
 
-def _for_each_word(weight: Packed, of_groups: Array) -> Array:
-    return of_groups.repeat(weight.words.shape[1] // of_groups.shape[1], axis=1)
+def _repeated(of_groups: Array, count: int, axis: int) -> Array:
+    """Repeats each group's number to fill `count` columns, and adds an axis to broadcast along."""
+    return jnp.expand_dims(of_groups.repeat(count // of_groups.shape[1], axis=1), axis)
 
 
 def _by_words(weight: Packed, axis: int) -> Array:
@@ -77,8 +81,8 @@ def _by_words(weight: Packed, axis: int) -> Array:
     places = np.arange(32 // weight.bits).reshape(-1, *[1] * (2 - axis))
     values = _values(weight, jnp.expand_dims(weight.words, axis), places)
     if (zeros := weight.zeros()) is not None:
-        values -= jnp.expand_dims(_for_each_word(weight, zeros), axis)
-    return (values * jnp.expand_dims(_for_each_word(weight, weight.steps()), axis)).reshape(weight.shape)
+        values -= _repeated(zeros, weight.words.shape[1], axis)
+    return (values * _repeated(weight.steps(), weight.words.shape[1], axis)).reshape(weight.shape)
 
 
 def _widened(x: Array, weight: Packed) -> Array:
@@ -87,32 +91,41 @@ def _widened(x: Array, weight: Packed) -> Array:
     return widened_on_cpu(reordered, weight, lambda part: _by_words(part, axis=1))
 
 
-def _planes(x: Array, weight: Packed) -> Float[Array, "places rows words"]:
-    """The inputs that meet the first code of each word, those that meet the second, and so on."""
-    return jax.lax.optimization_barrier(x.reshape(len(x), -1, 32 // weight.bits).transpose(2, 0, 1))
+def _planes(x: Array, length: int) -> Float[Array, "length rows runs"]:
+    """Cuts each row into runs of inputs. The first plane holds the first input of each run, and so on."""
+    planes = x.reshape(len(x), -1, length).transpose(2, 0, 1)
+    # Flat, or XLA leaves x in its own order and shuffles it again for each row of the weight.
+    return jax.lax.optimization_barrier(planes.ravel()).reshape(planes.shape)
 
 
-def _word_products(weight: Packed, words: Array, planes: Array, totals: Array, row_axis: int) -> Array:
-    """Multiplies each word's codes as it decodes them, which leaves one float for each word and row."""
-    parts = sum(_values(weight, words, place) * plane for place, plane in enumerate(planes))
+def _run_products(weight: Packed, words: list[Array], planes: Array, totals: Array, row_axis: int) -> Array:
+    """Multiplies the codes as it decodes them, which leaves one float for each run and row.
+
+    `words` holds the first word of each run, the second, and so on. `totals` is the sum of the planes.
+    """
+    values = (_values(weight, word, place) for word in words for place in range(32 // weight.bits))
+    parts = sum(value * plane for value, plane in zip(values, planes, strict=True))
     if (zeros := weight.zeros()) is not None:
-        parts -= jnp.expand_dims(_for_each_word(weight, zeros), row_axis) * totals
-    return parts * jnp.expand_dims(_for_each_word(weight, weight.steps()), row_axis)
+        parts -= _repeated(zeros, planes.shape[-1], row_axis) * totals
+    return parts * _repeated(weight.steps(), planes.shape[-1], row_axis)
 
 
 def _by_planes(x: Array, weight: Packed) -> Array:
-    planes = _planes(x, weight)[:, :, None]
+    # XLA uses only a part of each vector if neighbouring runs share a scale, so a run is best a whole group.
+    count = math.gcd(weight.words.shape[1] // weight.steps().shape[1], weight.words_per_run)
+    words = list(jnp.unstack(weight.words.reshape(len(weight.words), -1, count), axis=2))
+    planes = _planes(x, count * 32 // weight.bits)[:, :, None]
     # Products with ones. Near a sum, XLA's CPU compiler would store every step of the decoding: ten times slower.
-    places, words = jax.lax.optimization_barrier((jnp.ones(len(planes)), jnp.ones(planes.shape[-1])))
-    return _word_products(weight, weight.words, planes, jnp.tensordot(places, planes, 1), row_axis=0) @ words
+    places, runs = jax.lax.optimization_barrier((jnp.ones(len(planes)), jnp.ones(planes.shape[-1])))
+    return _run_products(weight, words, planes, jnp.tensordot(places, planes, 1), row_axis=0) @ runs
 
 
 def _summed(x: Array, weight: Packed) -> Array:
     """A GPU's matrix kernels cannot decode, but a sum is one kernel that can. `make check-gpu` holds it to that."""
-    barrier, planes, words = jax.lax.optimization_barrier, _planes(x, weight), weight.words[:, None]
+    barrier, planes, words = jax.lax.optimization_barrier, _planes(x, 32 // weight.bits), weight.words[:, None]
     if len(x) > 1:
         # Each row seems to have words of its own. Otherwise XLA decodes them once for all rows, into memory.
         words |= barrier(jnp.zeros((len(x), 1), jnp.uint32))
-    products = _word_products(weight, words, planes, barrier(planes.sum(axis=0)), row_axis=1).sum(axis=-1)
+    products = _run_products(weight, [words], planes, barrier(planes.sum(axis=0)), row_axis=1).sum(axis=-1)
     # Flat, so that the rows stay the inner axis in memory: those that read the same words then run together.
     return barrier(products.ravel()).reshape(products.shape).T

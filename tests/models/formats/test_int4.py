@@ -48,10 +48,10 @@ def test_each_form_of_the_product(form):
 
 
 @pytest.mark.parametrize("rows", [1, 4])
-def test_a_few_long_rows_store_one_float_for_each_word(rows):
+def test_a_few_long_rows_store_one_float_for_each_group(rows):
     weight, x = to_int4(np.ones((256, 4096))).replace(dtype=np.float32), np.ones((rows, 4096), np.float32)
     stored = jax.jit(packed._by_planes).lower(x, weight).compile().memory_analysis().temp_size_in_bytes
-    assert stored < 1.2 * rows * weight.words.nbytes
+    assert stored < 1.2 * rows * weight.scales.nbytes + 2 * x.nbytes
 
 
 def test_a_large_weight_is_decoded_in_blocks_that_cover_it():

@@ -63,7 +63,7 @@ def flattened(tree: Tree) -> Flat:
         return snapshot._flat[part]
     leaves, structure = jax.tree_util.tree_flatten(tree)
     signature: Hashable = structure, *[(getattr(x, "shape", ()), getattr(x, "dtype", type(x))) for x in leaves]
-    if structure.num_nodes > 1:  # For a lone array, Python hashes and compares the plain tuple sooner.
+    if len(leaves) > 1:  # For a lone array, Python hashes and compares the plain tuple sooner.
         signature = _Signature(signature)
     if snapshot is not None and part in snapshot._parts:
         snapshot._flat[part] = leaves, structure, (signature := _first_seen(signature))

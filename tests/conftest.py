@@ -1,3 +1,4 @@
+import gc
 import os
 
 import jax
@@ -40,6 +41,11 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=20, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """The imported libraries hold millions of objects, which every full collection of garbage would visit again."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="module")

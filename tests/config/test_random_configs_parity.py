@@ -11,7 +11,7 @@ from support import oracle, toys
 
 from jaxgen import decode
 
-CONFIGS, IN_CI = 200, 24
+CONFIGS, IN_CI = 200, 12
 KINDS = ["gpt2", "t5", "llama", "t5"]
 
 

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from support import oracle, toys
+from support.grids import grid
 
 from jaxgen import decode
 from jaxgen import transforms as tx
@@ -44,9 +45,9 @@ def common_tokens(kind):
         ("llama", 2, 1, False, 1),
         ("llama", 4, 4, True, 1),
         ("llama", 3, 2, "never", 3),
-        ("llama", 10, 10, False, 2),
+        pytest.param("llama", 10, 10, False, 2, marks=pytest.mark.slow),
         ("gpt2", 4, 3, False, 3),
-        ("gpt2", 2, 2, "never", 1),
+        pytest.param("gpt2", 2, 2, "never", 1, marks=pytest.mark.slow),
         ("gpt2", 9, 4, True, 1),
     ],
 )
@@ -161,8 +162,13 @@ def test_a_prompt_read_in_chunks_and_a_budget_that_outgrows_the_first_spans(stra
 
 
 @pytest.mark.filterwarnings("ignore:.*past the")
-@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3_5"])
-@pytest.mark.parametrize(("held", "length"), [(15, 505), (0, 1030)], ids=["nearly_one", "over_two"])
+@pytest.mark.parametrize(
+    ("name", "held", "length"),
+    grid(
+        [(name, *lengths) for name in ("llama", "mistral", "qwen3_5") for lengths in ((15, 505), (0, 1030))],
+        [("mistral", 15, 505), ("qwen3_5", 0, 1030)],
+    ),
+)
 def test_long_chunks(name, held, length):
     pair, prompt = oracle.tiny(name), np.random.default_rng(0).integers(0, toys.VOCAB, (1, length))
     prefix = decode.prefill(pair.ours, prompt[:, :held]) if held else None

@@ -15,6 +15,7 @@ import transformers
 
 import jaxgen
 from benchmarks.tiny import TINY
+from support.grids import grid
 from support.toys import EOS, VOCAB, padded
 
 transformers.logging.set_verbosity_error()
@@ -28,8 +29,7 @@ LEARNED_BUFFERS = ("e_score_correction_bias", "layer_scalar")
 
 def architectures(*quick, among=TINY):
     """Runs a test for each `name`: for these in every run, and for the others among the slow tests."""
-    cases = [pytest.param(name, marks=[] if name in quick else [pytest.mark.slow]) for name in among]
-    return pytest.mark.parametrize("name", cases)
+    return pytest.mark.parametrize("name", grid(among, [name for name in quick if name in among]))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,6 +9,7 @@ import pytest
 import torch
 import transformers
 from support import oracle, toys
+from support.grids import grid
 from support.oracles.formulas import History
 from support.transform_cases import (
     HYPOTHESES,
@@ -171,8 +172,9 @@ def generated(kind, beams):
 
 
 @pytest.mark.parametrize("name", PROCESSORS)
-@pytest.mark.parametrize("beams", [1, 3])
-@pytest.mark.parametrize("kind", ["gpt2", "t5"])
+@pytest.mark.parametrize(
+    ("kind", "beams"), grid([("gpt2", 1), ("gpt2", 3), ("t5", 1), ("t5", 3)], [("gpt2", 3), ("t5", 1)])
+)
 def test_equals_the_processor_end_to_end(kind, beams, name):
     search = {"num_beams": beams, "num_return_sequences": min(beams, 2), "eos_token_id": list(ENDS)}
     for row, ids in enumerate(INPUTS, list(IN_SEARCH).index(name) * len(INPUTS)):

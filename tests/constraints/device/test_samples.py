@@ -6,6 +6,7 @@ import re
 
 import jsonschema
 import pytest
+from support.grids import grid
 from support.text.constrained import accepted, samples, tokenizer
 
 from jaxgen import constraints
@@ -98,7 +99,17 @@ def check_samples(name, case, count):
         assert [t for t in texts if not (t in argument if kind == "choice" else re.fullmatch(argument, t))] == []
 
 
-@pytest.mark.parametrize(("name", "case"), SMALL)
+@pytest.mark.parametrize(
+    ("name", "case"),
+    grid(
+        SMALL,
+        [
+            *(("bytes", case) for case in ("choice", "words", "nested")),
+            ("fallback", "scripts"),
+            ("fallback", "optional"),
+        ],
+    ),
+)
 def test_a_thousand_samples_match_on_small_vocabularies(name, case):
     check_samples(name, case, 1000)
 
@@ -117,7 +128,9 @@ def test_a_thousand_samples_match_on_real_vocabularies(name, case):
     check_samples(name, case, 1000)
 
 
-@pytest.mark.parametrize(("name", "case"), SMALL + REAL)
+@pytest.mark.parametrize(
+    ("name", "case"), grid(SMALL + REAL, [case for case in SMALL + REAL if case[0] not in ("bytes", "smollm2")])
+)
 def test_the_tokenizers_own_encoding_of_a_match_scores_finite(name, case):
     texts = CASES[case][2]
     assert accepted(build(name, case), texts, name) == texts

@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import toys
+from support.grids import grid
 from support.oracles.searches import STRATEGIES
 from support.own_models import Counting, count_fed, mixer
 
@@ -53,14 +54,11 @@ def cut_prompts(draw):
     return rows
 
 
-def grid(names, quick):
-    return [pytest.param(*case, marks=[] if case in quick else pytest.mark.slow) for case in itertools.product(*names)]
+CASES = list(itertools.product(MODELS, STRATEGIES))
+QUICK = [("hybrid", "sample"), ("hybrid", "beam"), ("full", "beam"), ("window", "greedy"), ("function", "sample")]
 
 
-QUICK = [*(("hybrid", name) for name in STRATEGIES), ("full", "beam"), ("window", "greedy"), ("function", "sample")]
-
-
-@pytest.mark.parametrize(("kind", "strategy"), grid([MODELS, STRATEGIES], QUICK))
+@pytest.mark.parametrize(("kind", "strategy"), grid(CASES, QUICK))
 @settings(max_examples=10)
 @given(cut_prompts())
 def test_a_prompt_may_be_cut_anywhere(kind, strategy, rows):
@@ -73,10 +71,7 @@ def test_a_prompt_may_be_cut_anywhere(kind, strategy, rows):
 
 
 @pytest.mark.parametrize(
-    ("kind", "strategy"),
-    grid(
-        [MODELS, STRATEGIES], [("hybrid", "greedy"), ("hybrid", "sample"), ("hybrid", "beam"), ("function", "greedy")]
-    ),
+    ("kind", "strategy"), grid(CASES, [("hybrid", "sample"), ("hybrid", "beam"), ("function", "greedy")])
 )
 def test_one_row_serves_a_batch_and_a_returned_prefix_goes_on(kind, strategy):
     model, options = MODELS[kind](), {**SETTINGS, "strategy": STRATEGIES[strategy]}

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from support.checkpoints import assert_same_weights, edit_json, edit_tensors
 from support.oracle import (
-    BASIC,
     TINY,
     architectures,
     assert_matches,
@@ -106,7 +105,7 @@ def test_logits(name):
 
 
 @pytest.mark.parametrize("beams", [1, 3], ids=["greedy", "beam"])
-@architectures(*BASIC)
+@architectures("gpt2", "mistral", "qwen3", "opt", "t5", "bart")
 def test_tokens_and_scores_in_padded_batches(name, beams):
     ours, theirs = tiny(name).ours, tiny(name).theirs
     search = {"num_beams": beams, "num_return_sequences": beams}

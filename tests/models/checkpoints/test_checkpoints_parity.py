@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 from support.checkpoints import WEIGHTS, assert_same_weights, edit_json, edit_tensors, tuned
-from support.oracle import BASIC, TINY, architectures, assert_same_logits, load_pair, random_reference, tiny
+from support.oracle import TINY, architectures, assert_same_logits, load_pair, random_reference, tiny
 
 from jaxgen import load_model, save_model
 
@@ -26,7 +26,7 @@ def assert_nothing_is_missing_or_left_over(theirs, folder):
     assert not any(report.values()), report
 
 
-@architectures(*BASIC, "gpt_neox", "whisper")
+@architectures("gpt2", "llama", "t5", "marian", "gpt_neox", "whisper")
 def test_tuned_weights_load_in_both_libraries(name, tmp_path):
     save_model(model := tuned(tiny(name).ours), tmp_path)
     again = load_pair(tmp_path)

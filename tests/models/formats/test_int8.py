@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 from support import toys
+from support.grids import grid
 
 import jaxgen
 from jaxgen import decode
@@ -70,7 +71,7 @@ def test_a_large_weight_is_widened_in_blocks_that_cover_it():
     np.testing.assert_array_equal(jax.jit(project)(x, weight), x @ values.T)
 
 
-@pytest.mark.parametrize("rows", [1, 4, 12])
+@pytest.mark.parametrize("rows", grid([1, 4, 12], [1, 12]))
 def test_the_loop_never_holds_the_weights_in_32_bits(rows, tmp_path):
     config = toys.config("llama", hidden_size=256, intermediate_size=1024, num_hidden_layers=8)
     jaxgen.save_model(random_model(config), tmp_path)

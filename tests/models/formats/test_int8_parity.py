@@ -6,7 +6,7 @@ import jaxgen
 LEFT_AS_FLOATS = ("wpe", "positions", "relative_attention", ".gate.", "conv1d", "router", "expert_gate", "_bias")
 
 
-@oracle.architectures(*oracle.BASIC, "mixtral")
+@oracle.architectures("gpt2", "llama", "t5", "mixtral")
 def test_int8_equals_transformers_on_the_rounded_weights(name):
     pair = oracle.tiny(name)
     theirs = oracle.load_pair(pair.folder).theirs

@@ -17,6 +17,7 @@ import transformers
 from flax import nnx
 from support import oracle
 from support.checkpoints import edit_json, tuned
+from support.grids import grid
 
 import jaxgen
 from jaxgen.models import add_lora, merge_lora, save_adapter
@@ -97,14 +98,13 @@ NARROWING = ["regex", "exclude list", "exclude regex", "layers", "layers pattern
 
 def cases(fields):
     """In every run: each field on Llama, and the cases whose names differ most from ours. The whole grid is slow."""
-    grid = [(name, field) for name in [*oracle.TINY, *MULTIMODAL] for field in fields]
+    cases = [(name, field) for name in [*oracle.TINY, *MULTIMODAL] for field in fields]
     quick = [
         ("mixtral", "regex"),
         *((name, "patterns") for name in MULTIMODAL[:2]),
         *(("llama", one) for one in fields),
     ]
-    marked = [pytest.param(*case, marks=[] if case in quick else [pytest.mark.slow]) for case in grid]
-    return pytest.mark.parametrize(("name", "field"), marked)
+    return pytest.mark.parametrize(("name", "field"), grid(cases, quick))
 
 
 def trained_by_peft(model, folder, **options):

@@ -104,7 +104,7 @@ def cases(fields):
         *((name, "patterns") for name in MULTIMODAL[:2]),
         *(("llama", one) for one in fields),
     ]
-    return pytest.mark.parametrize(("name", "field"), grid(cases, quick))
+    return pytest.mark.parametrize(("name", "field"), grid(cases, [case for case in quick if case in cases]))
 
 
 def trained_by_peft(model, folder, **options):

@@ -20,10 +20,15 @@ from jaxgen.models._formats.int8 import to_int8
 from jaxgen.models._kernels import attention, matmul
 from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
 from jaxgen.models._kernels.segments import Pattern, Segment, plain
+from jaxgen.models._layers import rotary
 
 
-def workarounds() -> Iterator[Row]:
+def workarounds() -> list[Row]:
     random = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
+    return [*_of_products(random), *_of_layers(random)]
+
+
+def _of_products(random: Callable[..., np.ndarray]) -> Iterator[Row]:
     weight = random((4096, 1024))
     bfloat16, int8 = weight.astype("bfloat16"), to_int8(weight).replace(dtype=np.float32)
 
@@ -53,8 +58,21 @@ def workarounds() -> Iterator[Row]:
     )
     yield Row("The same by groups against by words", _gain(quantized.project, _project_by_words, row, int4))
 
+
+def _of_layers(random: Callable[..., np.ndarray]) -> Iterator[Row]:
     state, token = random((8, 16, 128, 128)), HeadInputs(*(random((8, 16, 1, n)) for n in (128, 128, 128, 1, 1)))
     yield Row("A step of the delta rule against its definition", _gain(delta_rule, _by_definition, state, token))
+
+    rope = rotary.Rotary(tuple(10000 ** -(np.arange(32) / 32)))
+    yield Row(
+        "RoPE for 512 tokens of 9 heads, with its sines stored against fused",
+        _gain(
+            rope.__call__,
+            mock.patch.object(rotary, "_stored", lambda x: x)(rope.__call__),
+            random((512, 9, 64)),
+            np.arange(512),
+        ),
+    )
 
     def skipping(filled: list[int], slots: int) -> float:
         rows, lengths = len(filled), np.array(filled)

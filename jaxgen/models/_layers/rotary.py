@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -36,12 +37,17 @@ class Rotary:
     ) -> Float[Array, "*rows heads size"]:
         """In a prefill, `lengths` is the whole prompt's length. LongRoPE and dynamic scaling depend on it."""
         angles = positions[..., None, None] * self._frequencies(jnp.maximum(lengths, positions + 1)[..., None, None])
-        cos, sin = jnp.cos(angles) * self.scale, jnp.sin(angles) * self.scale
+        cos, sin = _stored(jnp.cos(angles) * self.scale), _stored(jnp.sin(angles) * self.scale)
         low, high, rest = jnp.split(x, [len(self.frequencies), 2 * len(self.frequencies)], axis=-1)
         return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
 
     def _frequencies(self, lengths: Array) -> Array:
         return jnp.asarray(self.frequencies, jnp.float32)
+
+
+def _stored(x: Array) -> Array:
+    """Divides by 1, which makes XLA's CPU compiler store x. It would compute a sine again for each head and page."""
+    return jax.lax.platform_dependent(x, cpu=lambda x: x / (1 + jnp.isnan(x)), default=lambda x: x)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

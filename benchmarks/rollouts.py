@@ -13,7 +13,7 @@ from benchmarks.features import CHAT, speedup
 from benchmarks.processes import timed
 from benchmarks.report import Row
 from benchmarks.workloads import SMOLLM2
-from jaxgen import decode
+from jaxgen import constraints, decode
 from jaxgen._core.memory import size_of
 from jaxgen.models._checkpoints.random import random_model
 
@@ -71,8 +71,14 @@ def own_settings() -> list[Row]:
 
     pipe, lengths = jaxgen.Pipeline.from_pretrained(CHAT), []
     ratio = speedup(lambda: run([request(0)] * BATCH), lambda: run(list(map(request, range(BATCH)))), 3)
-    name = "16 requests with 16 settings and schemas against 16 alike, per token; SmolLM2-135M"
-    return [Row(name, ratio * lengths[1] / lengths[0])]
+    building, _ = timed(
+        lambda: [constraints.json_schema(pipe.tokenizer, request(n)["json_schema"]) for n in range(BATCH)]
+    )
+    name = "16 requests with 16 settings and schemas against 16 alike, warm, per token; SmolLM2-135M"
+    return [
+        Row(name, ratio * lengths[1] / lengths[0]),
+        Row("Building those schemas, at their first use", building, " s"),
+    ]
 
 
 def cache_memory() -> list[Row]:

@@ -19,6 +19,7 @@ from jaxgen.config._read import overlay, read_config, suggestion
 from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._request.drafts import Draft
 from jaxgen.decode._request.plan import Plan, make_plan
+from jaxgen.text._constraints import constrain, fingerprint
 from jaxgen.text._messages.reader import Reading
 from jaxgen.text._messages.rules import AnswerRules
 from jaxgen.text._messages.template import can_parse, template_of
@@ -27,7 +28,7 @@ from jaxgen.text._prompts.chats import Chat, Tool, template_arguments
 from jaxgen.text._prompts.episodes import Episode
 from jaxgen.text._prompts.forms import Prompt, blame, without_settings
 from jaxgen.text._prompts.intake import Intake
-from jaxgen.text._rules import ban, constrain, string_list
+from jaxgen.text._rules import ban, string_list
 from jaxgen.text._seeds import Seeds
 from jaxgen.text._tokens.detokenize import Detokenizer
 from jaxgen.text._tokens.languages import Languages
@@ -319,7 +320,10 @@ def overridden(arguments: Mapping[str, Any], settings: dict[str, Any]) -> dict[s
 def _description(value: object) -> Hashable:
     """Equal for equal settings. What is neither plain data nor hashable equals nothing."""
     if isinstance(value, Mapping):
-        return dict, tuple((name, _description(item)) for name, item in value.items())
+        # A schema that shares its parts may be far too large to walk.
+        return dict, tuple(
+            (name, (name == "json_schema" and fingerprint(item)) or _description(item)) for name, item in value.items()
+        )
     if isinstance(value, list | tuple):
         return list, tuple(map(_description, value))
     return (type(value).__name__, value) if isinstance(value, Hashable) else object()

@@ -1,7 +1,6 @@
 """Turns the arguments that are given as text into transforms."""
 
 from collections.abc import Iterable
-from typing import Any
 
 from jaxgen import transforms as tx
 from jaxgen.text._tokens.tokenizer import Tokenizer
@@ -26,19 +25,3 @@ def ban(tokenizer: Tokenizer, bad_words: str | Iterable[str] | None) -> list[tx.
                 raise ValueError(f"bad_words holds {word!r}, for which the tokenizer has no tokens")
             spellings[tuple(ids)] = None
     return [tx.bad_words(spellings)] if spellings else []
-
-
-def constrain(tokenizer: Tokenizer, choices: object, regex: object, json_schema: object) -> list[tx.Transform]:
-    """The one constraint that is asked for, if any."""
-    asked = {"choices": choices, "regex": regex, "json_schema": json_schema}
-    given = [name for name, value in asked.items() if value is not None]
-    if len(given) > 1:
-        raise ValueError(f"pass one of choices, regex and json_schema; got {' and '.join(given)}")
-    if not given:
-        return []
-
-    from jaxgen import constraints
-
-    build: Any = {"choices": constraints.choice, "regex": constraints.regex, "json_schema": constraints.json_schema}
-    name, value = given[0], asked[given[0]]
-    return [tokenizer.built(build[name], value) if isinstance(value, str) else build[name](tokenizer.wrapped, value)]

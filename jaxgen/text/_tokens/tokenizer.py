@@ -1,6 +1,5 @@
 """A transformers tokenizer, with its habits made explicit."""
 
-import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -18,15 +17,12 @@ class Tokenizer:
         special: The text of each special id.
         added: The id of each token that is never split, special or not, by its text.
         tidies: Whether its `decode` takes out the space before punctuation.
-        built: `built(build, text)` is `build(wrapped, text)`, remembered. An engine has one tokenizer for all of its
-            requests, so those with the same constraint share its table, and with it the program that chooses.
     """
 
     def __init__(self, wrapped: "PreTrainedTokenizerBase") -> None:
         if not (hasattr(wrapped, "all_special_ids") and callable(wrapped)):
             raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(wrapped).__name__}")
         self.wrapped = wrapped
-        self.built = functools.lru_cache(8)(lambda build, text: build(wrapped, text))
         self.special: dict[int, str] = dict(zip(wrapped.all_special_ids, wrapped.all_special_tokens, strict=True))
         self.added = {text: id for id, text in self.special.items()}
         if isinstance(added := wrapped.added_tokens_decoder, Mapping):  # Mistral's own backend has none.

@@ -14,7 +14,7 @@ from jaxgen._core.memory import size_of
 from jaxgen._core.vocabulary import Vocabulary, vocabulary_of
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
-_ALWAYS_KEPT, _KEPT_BYTES = 8, 2**26
+_ALWAYS_KEPT, _KEPT_BYTES = 8, 2**28
 _recent: collections.OrderedDict[Hashable, tuple[tx.Transform, int, Vocabulary]] = collections.OrderedDict()
 _lock = threading.Lock()
 

@@ -45,7 +45,7 @@ def main() -> None:
         "--jobs", nargs="*", choices=jobs.JOBS, help="time these whole processes (default: all) instead"
     )
     parser.add_argument(
-        "--baseline", type=Path, metavar="FOLDER", help="compare with the jaxgen in this checkout, and no other engine"
+        "--baseline", type=Path, metavar="FOLDER", help="compare with the jaxgen in this checkout, and only --engines"
     )
     arguments = parser.parse_args()
     if arguments.baseline:
@@ -55,7 +55,7 @@ def main() -> None:
     engines = arguments.engines or [
         name for name in ENGINES if name != "baseline" and not (random and name.startswith("ctranslate2"))
     ]
-    engines = ["jaxgen", "baseline"] if arguments.baseline else engines
+    engines = list(dict.fromkeys([*(arguments.engines or ["jaxgen"]), "baseline"])) if arguments.baseline else engines
     if random and any(name.startswith("ctranslate2") for name in engines):
         parser.error("CTranslate2's converter needs a real checkpoint and its tokenizer")
     workloads = [w for w in (LARGE_WORKLOADS if arguments.large else WORKLOADS) if arguments.only in w.name]

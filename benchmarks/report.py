@@ -75,6 +75,7 @@ def bandwidth_table(figures: Figures, engines: list[str], machine: dict[str, Any
 def draw_chart(figures: Figures, engines: list[str], machine: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
+    engines = [engine for engine in engines if engine != "baseline"]
     base = "transformers" if "transformers" in engines else engines[0]
     colours = {"jaxgen": "#1f5fbf", "ctranslate2": "#d9822b", "transformers": "#808080"}
     figure = Figure(figsize=(8, 1.2 + 0.16 * len(figures) * (len(engines) + 1)), layout="constrained")

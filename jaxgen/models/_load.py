@@ -19,7 +19,7 @@ from jaxgen.models._checkpoints.checkpoint import Checkpoint
 from jaxgen.models._checkpoints.files import Files
 from jaxgen.models._checkpoints.heads import head_among, set_head
 from jaxgen.models._checkpoints.placement import read_weights
-from jaxgen.models._formats import QUANTIZERS
+from jaxgen.models._formats import QUANTIZERS, Quantizer
 from jaxgen.models._layers.transformer import checked_cache_dtype
 from jaxgen.models._lora.peft import base_and_adapter, source_of
 
@@ -50,7 +50,8 @@ def load_model(
         dtype: `"float32"`, `"bfloat16"` or `"float16"`, for the weights and the cache, or `"auto"` for the
             checkpoint's own. Sums, norms and log-probabilities are always float32.
         quantize: `"int8"` stores the projections and the embeddings as 8-bit integers, with a scale per output, and
-            `"int4"` as 4-bit ones, with a scale for each 32 inputs. What a checkpoint has quantised stays as it is.
+            `"int4"` as 4-bit ones, with a scale for each 32 inputs, but for the table that gives the logits, which gets
+            8 bits. What a checkpoint has quantised stays as it is.
         cache_dtype: `"int8"` keeps the KV cache of self-attention in 8 bits, with a scale for each token and head. No
             gradient passes through such a cache.
         mesh: A mesh with any of the axes `"data"`, `"model"` and `"expert"`. Heads, feed-forward widths and the
@@ -108,9 +109,13 @@ def load_model(
     if dtype_name == "auto":
         own = fields.get("dtype") or fields.get("torch_dtype") or checkpoint.dtype
         dtype_name = own if own in _DTYPES else "float32"
-    model = jax.tree.unflatten(
-        structure, read_weights(checkpoint, weights, jnp.dtype(dtype_name), QUANTIZERS.get(quantize or ""), mesh)
-    )
+    output = (model.embedding if model.head is None else model.head).weight.get_value()
+
+    def quantizer_of(weight: object) -> Quantizer | None:
+        # In 4 bits, the table that gives the logits would triple GPT-2's perplexity.
+        return None if quantize is None else QUANTIZERS["int8" if weight == output else quantize]
+
+    model = jax.tree.unflatten(structure, read_weights(checkpoint, weights, jnp.dtype(dtype_name), quantizer_of, mesh))
     return model if factors is None else factors.added_to(model)
 
 

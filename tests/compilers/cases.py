@@ -124,7 +124,8 @@ GPU_CASES = [
 def abstract_model(case, layers, sharding_of):
     weights = blueprint({**case.config, "num_hidden_layers": layers})
     weights.cache_dtype = case.cache_dtype
-    return jax.tree.map(lambda stored: abstract_weight(stored, case.format, sharding_of), weights)
+    formats = {weights.head.weight.get_value(): Int8} if case.format is Int4 else {}  # As `load_model` does.
+    return jax.tree.map(lambda stored: abstract_weight(stored, formats.get(stored, case.format), sharding_of), weights)
 
 
 def abstract_result(make, model):

@@ -53,12 +53,18 @@ def sharding_of(weight: Stored, mesh: Mesh, shape: tuple[int, ...] | None = None
 
 
 def read_weights(
-    checkpoint: Checkpoint, weights: Sequence[Stored], dtype: np.dtype, quantizer: Quantizer | None, mesh: Mesh | None
+    checkpoint: Checkpoint,
+    weights: Sequence[Stored],
+    dtype: np.dtype,
+    quantizer_of: Callable[[Stored], Quantizer | None],
+    mesh: Mesh | None,
 ) -> Iterator[jax.Array | Quantized]:
     """Yields the weights in order. Threads read only a few ahead, so the host never holds a whole model for a GPU."""
 
     def read(weight: Stored) -> Tree:
-        parts = tuple(_read(checkpoint, part, dtype, quantizer, mesh) for part in checkpoint.by_format(weight))
+        parts = tuple(
+            _read(checkpoint, part, dtype, quantizer_of(weight), mesh) for part in checkpoint.by_format(weight)
+        )
         return parts[0] if len(parts) == 1 else Fused(parts, weight.groups, dtype)
 
     threads = min(_MOST_THREADS, os.cpu_count() or 1)

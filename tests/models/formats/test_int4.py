@@ -8,7 +8,7 @@ import jaxgen
 from jaxgen import decode
 from jaxgen.models._checkpoints.random import random_model
 from jaxgen.models._formats import packed
-from jaxgen.models._formats.int4 import to_int4
+from jaxgen.models._formats.int4 import Int4, to_int4
 from jaxgen.models._formats.int8 import Int8
 from jaxgen.models._formats.quantized import Quantized, as_floats, project
 
@@ -67,6 +67,16 @@ def test_a_quantised_model_is_saved_and_loaded(kind, quantize, tied, tmp_path):
     jaxgen.save_model(toys.transformer(kind, tie_word_embeddings=tied), tmp_path)
     jaxgen.save_model(model := jaxgen.load_model(tmp_path, quantize=quantize, dtype="bfloat16"), tmp_path)
     assert_same_weights(jaxgen.load_model(tmp_path, dtype="auto"), model)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_only_the_table_that_gives_the_logits_gets_int8(tied, tmp_path):
+    jaxgen.save_model(toys.transformer(tie_word_embeddings=tied), tmp_path)
+    model = jaxgen.load_model(tmp_path, quantize="int4")
+    weights = jax.tree.leaves(model, is_leaf=lambda node: isinstance(node, Quantized))
+    (table,) = (weight for weight in weights if isinstance(weight, Int8))
+    assert table.values is (model.embedding if tied else model.head).weight.get_value().values
+    assert any(isinstance(weight, Int4) for weight in weights)
 
 
 def test_a_model_generates_what_its_decoded_weights_do(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import sys
 from pathlib import Path
+from unittest import mock
 
 import jax
 import numpy as np
@@ -108,7 +109,19 @@ def test_generate_many_yields_every_result_that_was_finished(pipe, finished):
     assert {0, 3, 6} <= counts
 
 
-def test_an_engine_goes_on_after_it_and_loses_and_repeats_nothing(pipe):
+def test_tokens_are_not_lost_on_their_way_into_an_update(pipe):
+    engine, updates = decode.Engine(pipe.model, batch_size=2), []
+    engine.submit([1], max_new_tokens=3, eos_token_id=())
+    engine.step()
+    with mock.patch.object(engine, "_empty_update", side_effect=KeyboardInterrupt), pytest.raises(KeyboardInterrupt):
+        engine.step()
+    while engine.pending:
+        updates += engine.step()
+    assert [token for update in updates for token in update.tokens[0]] == updates[-1].result.tolist()[0][0]
+
+
+@pytest.mark.parametrize("points", [60, pytest.param(None, marks=pytest.mark.slow, id="all")])
+def test_an_engine_goes_on_after_it_and_loses_and_repeats_nothing(pipe, points):
     prompts, options = (
         [[1], [1, 5, 6], [1, 7]],
         {"eos_token_id": (), "strategy": decode.Sample(2), "key": jax.random.key(0)},
@@ -131,5 +144,6 @@ def test_an_engine_goes_on_after_it_and_loses_and_repeats_nothing(pipe):
         return next(calls)
 
     run(-1)
-    for call in np.linspace(0, run(-1) - 1, 60).astype(int):
+    count = run(-1)
+    for call in np.linspace(0, count - 1, points or count).astype(int):
         run(call)

@@ -127,5 +127,6 @@ class Job:
         self.offered[index], repeated = at + len(new.tokens), sent[at : at + len(new.tokens)]
         if repeated != new.tokens[: len(repeated)]:
             raise RuntimeError("the request was run again after an interruption, and gave other tokens than before")
-        sent += new.tokens[len(repeated) :]
-        return self.client.listener(index, NewTokens._make(field[len(repeated) :] for field in new))
+        stops = self.client.listener(index, NewTokens._make(field[len(repeated) :] for field in new))
+        sent += new.tokens[len(repeated) :]  # Only now, or an interruption of the listener would lose them.
+        return stops

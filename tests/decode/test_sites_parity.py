@@ -1,7 +1,5 @@
 """Every site of every architecture, against a hook on transformers' module."""
 
-import contextlib
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -83,20 +81,8 @@ def change(strength, value, layer, positions):
     return changed(jnp, strength, value.reshape(*positions.shape, -1), layer, positions).reshape(value.shape)
 
 
-@contextlib.contextmanager
-def their_change(theirs, sites):
-    """Where only the last logits are wanted, Gemma 4 runs the blocks that share keys on the last token alone."""
-    length = None
-
-    def note_length(module, arguments, keywords):
-        nonlocal length
-        length = None if theirs.config.is_encoder_decoder else keywords["input_ids"].shape[1]
-
-    def hook(site, layer, value):
-        return changed(torch, 1.0, value, layer, torch.arange(length or len(value))[-len(value) :])
-
-    with theirs.register_forward_pre_hook(note_length, with_kwargs=True), hooks.hooked(theirs, sites, hook):
-        yield
+def their_change(site, layer, value):
+    return changed(torch, 1.0, value, layer, torch.arange(len(value)))
 
 
 @oracle.architectures("gemma3", "t5")
@@ -105,13 +91,15 @@ def test_generation_under_each_site_equals_that_under_a_hook(name):
     sites = hooks.sites_of(pair.ours)
     sites = {site: layers for site, layers in sites.items() if not site.endswith(("input", "pattern"))}
     (plain,) = oracle.generate_alone(pair.theirs, PROMPTS[0], **settings)
+    # The hook must get every token. For the last logits alone, Gemma 4 gives its last blocks only the last token.
+    whole_passes = {"use_cache": False} | ({} if pair.ours.is_encoder_decoder else {"logits_to_keep": 0})
     for chosen in sites:
         model = pair.ours
         for site, layers in sites.items():  # The others have a strength of 0, so that all share one compilation.
             model = models.intervene(model, jax.tree_util.Partial(change, float(site == chosen)), site, layers=layers)
         out = decode.generate(model, **oracle.inputs(pair.theirs, PROMPTS), **settings)
-        with their_change(pair.theirs, {chosen: sites[chosen]}):
-            oracle.assert_matches(out, pair.theirs, PROMPTS, use_cache=False, **settings)
+        with hooks.hooked(pair.theirs, {chosen: sites[chosen]}, their_change):
+            oracle.assert_matches(out, pair.theirs, PROMPTS, **whole_passes, **settings)
         assert abs(out.scores[0, 0] - plain.score) > 1e-3, chosen
 
 

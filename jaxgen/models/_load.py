@@ -109,7 +109,7 @@ def load_model(
     if dtype_name == "auto":
         own = fields.get("dtype") or fields.get("torch_dtype") or checkpoint.dtype
         dtype_name = own if own in _DTYPES else "float32"
-    output = (model.embedding if model.head is None else model.head).weight.get_value()
+    output = model._output_table.weight.get_value()
 
     def quantizer_of(weight: object) -> Quantizer | None:
         # In 4 bits, the table that gives the logits would triple GPT-2's perplexity.

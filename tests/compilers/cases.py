@@ -124,7 +124,7 @@ GPU_CASES = [
 def abstract_model(case, layers, sharding_of):
     weights = blueprint({**case.config, "num_hidden_layers": layers})
     weights.cache_dtype = case.cache_dtype
-    formats = {weights.head.weight.get_value(): Int8} if case.format is Int4 else {}  # As `load_model` does.
+    formats = {weights._output_table.weight.get_value(): Int8} if case.format is Int4 else {}  # As in `load_model`.
     return jax.tree.map(lambda stored: abstract_weight(stored, formats.get(stored, case.format), sharding_of), weights)
 
 

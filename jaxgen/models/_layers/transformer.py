@@ -131,6 +131,11 @@ class Transformer(nnx.Module, Model):
         return self.decoder.hidden_states(x) if hidden else None, Caches(members)
 
     @property
+    def _output_table(self) -> Embedding:
+        """The table that gives the logits."""
+        return self.embedding if self.head is None else self.head
+
+    @property
     def lazy_fork(self) -> Callable[[Caches, int, int], Cache] | None:
         return LazyFork.of_each if type(self).__call__ is Transformer.__call__ else None
 
@@ -175,7 +180,7 @@ class Transformer(nnx.Module, Model):
     def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
         if not self.predicts_tokens:
             raise ValueError("this model has a classification head in place of a language model's, and so no logits")
-        logits = (self.embedding if self.head is None else self.head).attend(hidden * self.output_scale)
+        logits = self._output_table.attend(hidden * self.output_scale)
         logits = logits if self.output_bias is None else logits + self.output_bias.get_value()[0]
         return logits if self.soft_cap is None else self.soft_cap * jnp.tanh(logits / self.soft_cap)
 

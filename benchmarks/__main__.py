@@ -6,7 +6,7 @@ import os
 import sys
 from pathlib import Path
 
-from benchmarks import jobs, machine, report
+from benchmarks import against_release, jobs, machine, report
 from benchmarks.compare import compare
 from benchmarks.engines import BASELINE, ENGINES
 from benchmarks.processes import isolated
@@ -14,7 +14,7 @@ from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS
 
 FEATURES = {
     **dict.fromkeys(("loop", "speculation", "samples", "constrained"), "features"),
-    **dict.fromkeys(("rollouts", "own_settings", "cache_memory", "host_time"), "rollouts"),
+    **dict.fromkeys(("rollouts", "own_settings", "host_time"), "rollouts"),
     **dict.fromkeys(("growth", "memory", "compilation", "perplexity", "narrow_weights", "many_sizes"), "resources"),
     **dict.fromkeys(("pythia", "whisper", "experts", "recurrent", "families", "bridge"), "architectures"),
     **dict.fromkeys(("steering", "guidance"), "inside"),
@@ -45,6 +45,12 @@ def main() -> None:
         "--jobs", nargs="*", choices=jobs.JOBS, help="time these whole processes (default: all) instead"
     )
     parser.add_argument(
+        "--engine",
+        nargs="*",
+        choices=against_release.CASES,
+        help="time these warm cases (default: all) beside --baseline",
+    )
+    parser.add_argument(
         "--baseline", type=Path, metavar="FOLDER", help="compare with the jaxgen in this checkout, and only --engines"
     )
     arguments = parser.parse_args()
@@ -62,6 +68,9 @@ def main() -> None:
     if not workloads or arguments.rounds < 1:
         parser.error("nothing to measure: check --only and --rounds")
 
+    if arguments.engine is not None and not arguments.baseline:
+        parser.error("--engine needs --baseline")
+
     described = isolated(machine.describe)
     print(report.machine_line(described), flush=True)
     if arguments.jobs is not None:
@@ -69,6 +78,11 @@ def main() -> None:
         print(report.table(jobs.header(peer), []), end="")
         for name in arguments.jobs or jobs.JOBS:
             print(report.line(jobs.compare(name, peer, arguments.rounds)), end="", flush=True)
+        return
+    if arguments.engine is not None:
+        print(report.table(against_release.HEADER, []), end="")
+        for name in arguments.engine or against_release.CASES:
+            print(report.line(against_release.compare(name, arguments.rounds)), end="", flush=True)
         return
     if arguments.features is not None:
         print(report.table(["What", "Measured"], []), end="")

@@ -14,7 +14,6 @@ from benchmarks.processes import timed
 from benchmarks.report import Row
 from benchmarks.workloads import SMOLLM2
 from jaxgen import constraints, decode
-from jaxgen._core.memory import size_of
 from jaxgen.models._checkpoints.random import random_model
 
 BATCH = 16
@@ -79,20 +78,6 @@ def own_settings() -> list[Row]:
         Row(name, ratio * lengths[1] / lengths[0]),
         Row("Building those schemas, at their first use", building, " s"),
     ]
-
-
-def cache_memory() -> list[Row]:
-    model, (prompts, budgets) = random_model({**_TINY, "num_hidden_layers": 1}), uneven(96, 200, 1500, 64)
-    engine, ratios = decode.Engine(model, batch_size=32), []
-    for ids, budget in zip(prompts, budgets, strict=True):
-        engine.submit(ids, max_new_tokens=budget, eos_token_id=())
-    per_token = size_of(model.init_cache(1, 1024)) / 1024
-    while engine.pending:
-        engine.step()
-        if (held := sum(job.length + job.steps for job in engine._runner.running)) > 3000:
-            ratios.append(sum(size_of(c.pool.layers) for c in engine._runner._cohorts.values()) / (held * per_token))
-    name = "Memory of the pages over that of the tokens held, past 3,000 tokens"
-    return [Row(f"{name}: mean", float(np.mean(ratios))), Row(f"{name}: most", max(ratios))]
 
 
 def host_time() -> list[Row]:

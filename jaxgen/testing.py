@@ -13,11 +13,11 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxgen._core.types import Tree
-from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.cache import Cache, PageTable
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import decoder_sites
 from jaxgen._protocols.visit import SiteShapes, Visit, replacing, visits_for
-from jaxgen.decode._engine.pages import Pool, merge, split
+from jaxgen.decode._engine.weights import merge, split
 from jaxgen.decode._request.inputs import checked_model
 from jaxgen.decode._scoring.score import score
 
@@ -248,13 +248,15 @@ class _Trial:
 
     def in_pages(self, cache: Cache) -> np.ndarray:
         """Feeds the second half as the engine would."""
-        (rest, layers), pool, rows = split(cache), Pool(_PAGE, _BATCH * 2 * self.length), range(_BATCH)
-        pool.reserve(dict.fromkeys(reversed(rows), self.length))
-        pool.write(layers, self.length, [(row, row) for row in rows])
-        table = pool.table.table({row: row for row in rows})
-        cache, logits = merge(rest, [pages.with_table(table) for pages in pool.layers]), []
+        (state, layers), columns = split(cache), -(-self.length // _PAGE)
+        # The pages are turned round, so that no row is where it was.
+        layers = [jax.tree.map(lambda leaf: leaf[::-1], layer.to_pages(_PAGE)) for layer in layers]
+        pages, logits = np.arange(_BATCH * columns, dtype=np.int32)[::-1].reshape(_BATCH, columns), []
         for position in range(self.half, self.length):
+            table = PageTable(jnp.asarray(pages), jnp.asarray(pages[:, position // _PAGE, None]))
+            cache = merge(state, [layer.with_table(table) for layer in layers])
             step, cache = self.feed(cache, self.tokens[:, None, position, None], position)
+            state, layers = split(cache, state)
             logits.append(step[:, 0])
         return np.concatenate(logits, axis=1)
 

@@ -23,13 +23,13 @@ def require_memory(size: int, request: str) -> None:
 
 
 @functools.cache
-def device_memory() -> float:
-    """The memory of all devices together. It is an upper bound, so only a request that is sure to fail is refused."""
+def device_memory(devices: int | None = None) -> float:
+    """The memory of so many devices together, by default all. It is an upper bound on what can be allocated."""
     if limit := (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit"):
-        return limit * jax.device_count()
+        return limit * (devices or jax.device_count())
     capacity = math.inf
     with contextlib.suppress(AttributeError, ValueError, OSError):
         capacity = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     with contextlib.suppress(ValueError, OSError):
         capacity = min(capacity, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return capacity * jax.process_count()
+    return capacity * -(-(devices or jax.device_count()) // jax.local_device_count())

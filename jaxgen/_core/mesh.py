@@ -58,6 +58,15 @@ def shard(mesh: AbstractMesh | None, tree: T, *axes: str | None) -> T:
     )
 
 
+def on_mesh(mesh: AbstractMesh | None, cache: T) -> T:
+    """Shards a cache's rows or pages over the data axis, and the heads of keys and values over the model axis."""
+    return jax.tree.map(lambda leaf: shard(mesh, leaf, DATA, MODEL if leaf.ndim == 5 else None), cache)
+
+
+def data_shards(mesh: AbstractMesh | None) -> int:
+    return 1 if mesh is None else mesh.shape.get(DATA, 1)
+
+
 def replicated(tree: T) -> T:
     """Puts a result on every device, so that every host can read it."""
     return shard(mesh_of(tree), tree)
@@ -65,7 +74,7 @@ def replicated(tree: T) -> T:
 
 def rows_for(mesh: AbstractMesh | None, batch: int) -> int:
     """The batch, rounded up until the mesh divides it."""
-    return batch if mesh is None else batch + -batch % mesh.shape.get(DATA, 1)
+    return batch + -batch % data_shards(mesh)
 
 
 def varying_like(tree: T, *others: Tree) -> T:

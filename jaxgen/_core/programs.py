@@ -2,9 +2,14 @@
 
 import collections
 import contextlib
+import contextvars
+import dataclasses
 import os
 import threading
-from collections.abc import Callable, Hashable
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Generic, TypeVar
 
 import jax
@@ -44,28 +49,76 @@ def _budget() -> int:
     return int(text)
 
 
+@dataclasses.dataclass(eq=False)
+class Compilations:
+    """A tally of the programs that were compiled in its `counting` blocks, and of the seconds that took."""
+
+    count: int = 0
+    seconds: float = 0.0
+
+    @contextlib.contextmanager
+    def counting(self, *, keeps: bool = False) -> Iterator[None]:
+        """With `keeps`, the programs that the block uses are exempt from the bound for as long as this tally exists."""
+        token = _TALLY.set((self, keeps))
+        try:
+            yield
+        finally:
+            _TALLY.reset(token)
+
+
+_TALLY: contextvars.ContextVar[tuple[Compilations | None, bool]] = contextvars.ContextVar(
+    "tally", default=(None, False)
+)
+_COMPILER = ThreadPoolExecutor(1, "jaxgen-compiler")
+
+
+@dataclasses.dataclass(eq=False)
+class _Form:
+    """A jitted function that serves one set of shapes."""
+
+    key: Hashable
+    jitted: Any
+    cost: int = _LEAST_COST
+    seconds: float = 0.0  # Spent on it so far.
+    is_compiled: bool = False
+    is_queued: bool = False  # For the compiler's thread.
+    keepers: weakref.WeakSet[Compilations] = dataclasses.field(default_factory=weakref.WeakSet)
+
+    def compile(self, tally: Compilations | None, work: Callable[[], T]) -> T:
+        """Does work that compiles it."""
+        start = time.perf_counter()
+        result = work()
+        self.is_compiled = True
+        if tally is not None:
+            tally.count += 1
+            tally.seconds += self.seconds + time.perf_counter() - start
+        return result
+
+
 class _Kept:
-    """Jitted functions that each serve one set of shapes. The least recently used are dropped."""
+    """The forms of all programs. The least recently used are dropped."""
 
     def __init__(self) -> None:
-        self._entries: collections.OrderedDict[Hashable, tuple[Any, int, Hashable]] = collections.OrderedDict()
+        self._forms: collections.OrderedDict[Hashable, _Form] = collections.OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable) -> Any:
+    def get(self, key: Hashable) -> _Form | None:
         with self._lock:
-            if (entry := self._entries.get(key)) is None:
-                return None
-            self._entries.move_to_end(entry[2])  # The very key, which is found without a comparison.
-            return entry[0]
+            if (form := self._forms.get(key)) is not None:
+                self._forms.move_to_end(form.key)  # The very key, which is found without a comparison.
+            return form
 
-    def add(self, key: Hashable, jitted: Any, cost: int) -> None:
+    def add(self, new: _Form) -> None:
         with self._lock:
-            excess = cost + sum(kept for _, kept, _ in self._entries.values()) - _budget()
-            while self._entries and excess > 0:
-                dropped, freed, _ = self._entries.popitem(last=False)[1]
-                dropped.clear_cache()
-                excess -= freed
-            self._entries[key] = jitted, cost, key
+            forms = [form for form in self._forms.values() if not form.keepers]
+            excess = new.cost + sum(form.cost for form in forms) - _budget()
+            for form in forms:
+                if excess <= 0:
+                    break
+                del self._forms[form.key]
+                form.jitted.clear_cache()
+                excess -= form.cost
+            self._forms[new.key] = new
 
 
 # Functions that are only traced, as part of another program, must not push out those that were compiled.
@@ -85,26 +138,43 @@ class Program(Generic[T]):
 
     def __call__(self, *arguments: object, **static: Hashable) -> T:
         with _automatic_axes():
-            jitted, leaves = self._form(arguments, static)
-            return jitted(*leaves)
+            form, leaves = self._form(arguments, static)
+            if form.is_compiled or is_tracing():
+                return form.jitted(*leaves)
+            return form.compile(_TALLY.get()[0], lambda: form.jitted(*leaves))
 
     def trace(self, *arguments: object, **static: Hashable) -> T:
         """The shapes of the results. It raises what a call would raise, and compiles nothing."""
         with _automatic_axes():
-            jitted, leaves = self._form(arguments, static)
-            return jitted.eval_shape(*leaves)
+            form, leaves = self._form(arguments, static)
+            return form.jitted.eval_shape(*leaves)
 
-    def _form(self, arguments: tuple[object, ...], static: dict[str, Any]) -> tuple[Any, tuple[list[Any], ...]]:
+    def is_compiled(self, *arguments: object, **static: Hashable) -> bool:
+        form = _COMPILED.get((self, tuple(flattened(argument)[2] for argument in arguments), tuple(static.items())))
+        return form is not None and form.is_compiled
+
+    def compile_in_thread(self, *arguments: object, **static: Hashable) -> None:
+        """Starts to compile it for these arguments, unless that has been done."""
+        with _automatic_axes():
+            form, leaves = self._form(arguments, static)
+            if not (form.is_compiled or form.is_queued):
+                form.is_queued = True
+                _COMPILER.submit(form.compile, _TALLY.get()[0], form.jitted.lower(*leaves).compile)
+
+    def _form(self, arguments: tuple[object, ...], static: dict[str, Any]) -> tuple[_Form, tuple[list[Any], ...]]:
         leaves, structures, signatures = zip(*map(flattened, arguments), strict=True)
         key = self, signatures, tuple(static.items())
-        if (jitted := _COMPILED.get(key)) is not None:
-            return jitted, leaves
-        if not is_tracing():
-            jitted = self._jit(structures, static)
-            _COMPILED.add(key, jitted, _LEAST_COST + _operations(jitted.trace(*leaves).jaxpr.jaxpr, {}))
-        elif (jitted := _TRACED.get(key)) is None:
-            _TRACED.add(key, jitted := self._jit(structures, static), _LEAST_COST)
-        return jitted, leaves
+        if (form := _COMPILED.get(key)) is None and not is_tracing():
+            start, form = time.perf_counter(), _Form(key, self._jit(structures, static))
+            form.cost += _operations(form.jitted.trace(*leaves).jaxpr.jaxpr, {})
+            form.seconds = time.perf_counter() - start
+            _COMPILED.add(form)
+        if form is None and (form := _TRACED.get(key)) is None:
+            _TRACED.add(form := _Form(key, self._jit(structures, static)))
+        tally, keeps = _TALLY.get()
+        if tally is not None and keeps:
+            form.keepers.add(tally)
+        return form, leaves
 
     def _jit(self, structures: tuple[Any, ...], static: dict[str, Any]) -> Any:
         """A new function object, since JAX's caches let go of a program along with its function."""

@@ -11,6 +11,26 @@ from jaxgen._core.pytree import PyTree, place_rows, take_hypotheses
 from jaxgen._core.types import Tree
 
 
+class PageTable(PyTree):
+    """Where each row of an engine's pass has its keys and values.
+
+    Position p of a row is in slot `p % size` of the page `pages[row, p // size]`. On a mesh, each shard of `"data"` has
+    its own rows, pages and tiles, and numbers them from 0.
+
+    Attributes:
+        pages: Each row's pages in turn. Entries past its last token are valid indices, and mean nothing.
+        targets: The page that each new token is written to; -1 if it is padding, or is in its page already. All are
+            written before any is read, since one row may hold the tokens that come before another row's.
+        tiles: Rows whose first pages are the same, so that those need be read only once; -1 where there is no row.
+        shared: How many first pages a row has in common with its tile; 0 if it is in none.
+    """
+
+    pages: Int[Array, "rows width"]
+    targets: Int[Array, "rows new"] | None = None
+    tiles: Int[Array, "tiles members"] | None = None
+    shared: Int[Array, " rows"] | None = None
+
+
 class Cache(PyTree):
     """What a model remembers between calls. A subclass is a frozen dataclass and a pytree.
 
@@ -20,6 +40,7 @@ class Cache(PyTree):
 
     Attributes:
         is_pageable: Whether the class defines `to_pages`.
+        is_constant: Whether no pass changes it, as with an encoder's keys. Beams then never need to exchange it.
 
     Example:
         ```python
@@ -30,6 +51,7 @@ class Cache(PyTree):
     """
 
     is_pageable: ClassVar[bool] = False
+    is_constant: ClassVar[bool] = False
 
     def fork(self, width: int, slots: int, reorders: bool) -> "Cache":
         """Turns the cache of the prompts (`n` = 1) into that of `width` hypotheses per prompt.
@@ -105,8 +127,9 @@ class Cache(PyTree):
     def to_pages(self, size: int) -> Any:
         """If `is_pageable`: the slots of each row in turn, cut into pages of `size`, for the engine.
 
-        The result is a cache that the model can use in place of this one, with a page on each index of its first axis.
-        Besides `take` it has the methods of `FullCache`'s own: `put`, `with_table` and `to_row`.
+        The result is a cache with a page on each index of every array's first axis, which the engine copies and pads
+        with zeros. It has two more methods. `with_table(table)` returns the cache that the model uses for a pass with
+        that `PageTable`, and `with_table(None)` the pages alone. `to_row(length)` joins the pages into one row again.
         """
         raise NotImplementedError(f"{type(self).__name__} sets is_pageable, so it must define to_pages")
 

@@ -1,6 +1,6 @@
 """Generating, streaming and scoring, for any model that implements `Model`."""
 
-from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.cache import Cache, PageTable
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.visit import Visit
 from jaxgen._protocols.wrapper import ModelWrapper
@@ -8,6 +8,7 @@ from jaxgen.decode._activations import activations
 from jaxgen.decode._decoding.results import Generation, Step, StepInfo
 from jaxgen.decode._decoding.state import State, finalize
 from jaxgen.decode._engine.engine import Engine, Update
+from jaxgen.decode._engine.runner import EngineStats
 from jaxgen.decode._generate import generate, init, step
 from jaxgen.decode._generate_many import generate_many
 from jaxgen.decode._prefilling.prefill import prefill
@@ -34,6 +35,7 @@ __all__ = [
     "Draft",
     "DraftModel",
     "Engine",
+    "EngineStats",
     "FinishReason",
     "Frontier",
     "Generation",
@@ -41,6 +43,7 @@ __all__ = [
     "Hypotheses",
     "Model",
     "ModelWrapper",
+    "PageTable",
     "Particles",
     "Prefix",
     "PromptLookup",

@@ -1,7 +1,7 @@
 """The text of one prompt's results: in chunks while the engine makes them, and whole at the end."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, cast
 
 import numpy as np
@@ -23,10 +23,9 @@ class Answer:
 
     Args:
         streams: Whether `chunks` will be called while the job runs.
-        starts: As for `Client`.
     """
 
-    def __init__(self, runner: Runner, task: Task, *, streams: bool = False, starts: Sequence[int] = ()) -> None:
+    def __init__(self, runner: Runner, task: Task, *, streams: bool = False) -> None:
         call, strategy = task.call, task.plan.strategy
         self.task, self._outlets = task, dict[int, _Outlet]()
         # Beams are cut at a stop string only afterwards, so that their scores stay those of the search.
@@ -35,7 +34,7 @@ class Answer:
         listens &= not (strategy.ranks and task.plan.recording.top_logprobs)
         batch = Batch(np.array([task.ids]), key=task.key, negative_prompt_ids=call.negative_ids)
         with blame(task.index):
-            client = Client(self._listen if listens else None, starts, task.turn_start)
+            client = Client(self._listen if listens else None, task.turn_start)
             self.job = runner.make_job(task.plan, batch, client, task.rules)
 
     def chunks(self) -> Iterator[TextChunk]:
@@ -44,12 +43,13 @@ class Answer:
             for outlet in self._outlets.values():
                 yield from outlet.drain("stop" if outlet.transcript.stopped else None)
             return
-        for n in range(self.job.outputs):
+        for n in range(self.job.result.lengths.shape[1]):
             outlet = self._outlet(n)
             yield from outlet.drain(self._complete(outlet.transcript, n))
 
     def results(self) -> list[GeneratedText]:
-        return [self._result(n) for n in range(self.job.outputs)]
+        assert self.job.result is not None
+        return [self._result(n) for n in range(self.job.result.lengths.shape[1])]
 
     def _outlet(self, n: int) -> "_Outlet":
         if n not in self._outlets:

@@ -1,5 +1,6 @@
 """`Engine`: the engine for text, in a thread of its own."""
 
+import dataclasses
 import functools
 import queue
 import threading
@@ -9,9 +10,9 @@ from typing import Any, NamedTuple, Self
 
 from jaxgen._core.mesh import spans_hosts
 from jaxgen._protocols.model import Model
-from jaxgen.decode._engine.engine import lasting_store
+from jaxgen.decode._engine.engine import lasting_runner
 from jaxgen.decode._engine.job import Job
-from jaxgen.decode._engine.runner import Runner
+from jaxgen.decode._engine.runner import EngineStats
 from jaxgen.text._answer import Answer
 from jaxgen.text._call import Call, Task
 from jaxgen.text._prompts.forms import Prompt, one_prompt
@@ -52,7 +53,7 @@ class Engine:
                 "this model is on several hosts, whose threads would not run requests in the same order; make the same "
                 "calls to a decode.Engine, or to the pipeline, on each"
             )
-        self._runner = Runner(model, batch_size, cache_tokens, lasting_store(batch_size))
+        self._runner = lasting_runner(model, batch_size, cache_tokens)
         self._model, self._tokenizer, self._config = self._runner.model, tokenizer, config
         # Only the engine's thread changes the runner and the orders. The others send it functions to call.
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -91,6 +92,31 @@ class Engine:
         weights = self._runner.checked_weights(model)
         self._send(functools.partial(self._runner.update_weights, weights))
         self._model = weights.model  # The runner takes them only between steps, and a call may be made before that.
+
+    def warm_up(self, **arguments: Any) -> None:
+        """As `decode.Engine.warm_up`, with the arguments of `submit`. Running requests wait for it."""
+        call, done = self._call(arguments), Future[None]()
+        # A chat has rules of its own, such as its template's end token.
+        prompts: list[Prompt] = [[0]]
+        if self._tokenizer.wrapped.chat_template is not None:
+            prompts.append([{"role": "user", "content": "a"}])
+        tasks = [call.task(0, prompt) for prompt in prompts[-1 if "tools" in arguments else 0 :]]
+
+        def work() -> None:
+            try:
+                for task in {task.rules.structure: task for task in tasks}.values():
+                    self._runner.warm_up(functools.partial(self._job_of_length, task))
+            except Exception as error:
+                done.set_exception(error)
+            else:
+                done.set_result(None)
+
+        self._send(work)
+        done.result()
+
+    def stats(self) -> EngineStats:
+        """As `decode.Engine.stats`."""
+        return self._runner.stats()
 
     def close(self, *, cancel: bool = False) -> None:
         """Refuses new requests, and waits for those that are left. With `cancel`, it ends them first."""
@@ -136,6 +162,9 @@ class Engine:
         order.future.add_done_callback(functools.partial(self._forget, answer.job))
         return order.future
 
+    def _job_of_length(self, task: Task, length: int) -> Job:
+        return self._answer(dataclasses.replace(task, ids=[0] * length), streams=False).job
+
     def _send(self, message: Callable[[], object], *futures: Future[list[GeneratedText]]) -> None:
         with self._lock:
             if self._is_closed:
@@ -160,8 +189,7 @@ class Engine:
                     self._inbox.get()()
                 while not self._inbox.empty():
                     self._inbox.get()()
-                self._runner.collect()
-                self._runner.dispatch()
+                self._runner.step()
                 self._deliver()
         except BaseException as error:  # No caller may be left waiting.
             with self._lock:

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from jaxgen._core.arguments import whole_number
 from jaxgen._protocols.model import Model
 from jaxgen.config._read import read_config
-from jaxgen.decode._engine.store import Store
+from jaxgen.decode._engine.pool import KeptPool
 from jaxgen.decode._request.inputs import checked_model
 from jaxgen.text import _running
 from jaxgen.text._call import BATCH_SIZE, Call, Task
@@ -32,9 +32,6 @@ from jaxgen.text._tokens.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-_SESSION_PREFIXES = 4
-"""A cache that cannot go back needs three for a turn: where its history, its prompt and its answer end."""
 
 
 class Pipeline:
@@ -56,7 +53,7 @@ class Pipeline:
         ```
     """
 
-    _store: Store | None = None  # That of a session.
+    _kept: KeptPool | None = None  # That of a session.
 
     def __init__(self, model: Model, tokenizer: "PreTrainedTokenizerBase", generation_config: Any = None) -> None:
         self.model = checked_model(model)
@@ -155,7 +152,7 @@ class Pipeline:
             TypeError: An argument has a bad type.
         """
         call, listed = self._call(generation_config, arguments), list(each_prompt(prompts)[0])
-        results = dict(_running.complete(call, _all_tasks(call, listed), self._store))
+        results = dict(_running.complete(call, _all_tasks(call, listed), self._kept))
         now = datetime.datetime.now(datetime.UTC)
         return PipelineOutput(now, listed, [results[index] for index in range(len(listed))])
 
@@ -182,7 +179,7 @@ class Pipeline:
         final once every beam that can still win starts with it, and the other results follow at the end.
         """
         call = self._call(generation_config, arguments)
-        return _running.stream(call, _all_tasks(call, list(each_prompt(prompts)[0])), self._store)
+        return _running.stream(call, _all_tasks(call, list(each_prompt(prompts)[0])), self._kept)
 
     def score(
         self,
@@ -227,7 +224,7 @@ class Pipeline:
         batch_size = whole_number("batch_size", batch_size, 1)
         intake = self._intake(template_arguments(tools, chat_template_kwargs), src_lang, tgt_lang)
         texts = passages(intake, prompts, continuations, window, stride)
-        return score_passages(intake, texts, self._store, batch_size, top_logprobs, progress)
+        return score_passages(intake, texts, self._kept, batch_size, top_logprobs, progress)
 
     def perplexity(
         self,
@@ -309,33 +306,33 @@ class Session:
     """
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline, self._store = pipeline, Store(_SESSION_PREFIXES, shortest=1)
+        self._pipeline, self._kept = pipeline, KeptPool()
 
     def __call__(
         self, prompts: Prompt | Iterable[Prompt], generation_config: Any = None, **arguments: Any
     ) -> PipelineOutput:
-        """As `Pipeline.__call__`. With several prompts or results, it keeps the start that the prompts share."""
-        return self._with_store()(prompts, generation_config, **arguments)
+        """As `Pipeline.__call__`."""
+        return self._with_pool()(prompts, generation_config, **arguments)
 
     def stream(
         self, prompts: Prompt | Iterable[Prompt], generation_config: Any = None, **arguments: Any
     ) -> Iterator[TextChunk]:
         """As `Pipeline.stream`. The result of a stream that is left early is not kept."""
-        return self._with_store().stream(prompts, generation_config, **arguments)
+        return self._with_pool().stream(prompts, generation_config, **arguments)
 
     def score(
         self, prompts: Prompt | Iterable[Prompt], continuations: str | Iterable[str] | None = None, **arguments: Any
     ) -> list[ScoredText]:
         """As `Pipeline.score`. It keeps the start that the prompts share."""
-        return self._with_store().score(prompts, continuations, **arguments)
+        return self._with_pool().score(prompts, continuations, **arguments)
 
     def reset(self) -> None:
         """Frees the cache."""
-        self._store.clear()
+        self._kept.clear()
 
-    def _with_store(self) -> Pipeline:
+    def _with_pool(self) -> Pipeline:
         pipeline = copy.copy(self._pipeline)
-        pipeline._store = self._store
+        pipeline._kept = self._kept
         return pipeline
 
 

@@ -8,6 +8,7 @@ import sys
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxgen.decode._engine.passes import paged_pass
 from support.compiled.abstract import abstract_weight
 from support.compiled.hlo import Program
 
@@ -17,7 +18,6 @@ from jaxgen import decode
 from jaxgen import transforms as tx
 from jaxgen.decode._decoding.prediction import Feed
 from jaxgen.decode._engine.pages import split
-from jaxgen.decode._engine.passes import paged_pass
 from jaxgen.decode._engine.scheduler import PageTable
 from jaxgen.decode._request.outputs import Layers
 from jaxgen.models._checkpoints.blueprint import blueprint

@@ -8,18 +8,27 @@ from jaxgen import decode
 from support import toys
 
 
-def assert_no_page_is_lost(engine):
-    for cohort in engine._runner._cohorts.values():
-        if cohort.pool is not None:
-            table = cohort.pool.table
-            assert sorted(table._free + [page for pages in table.pages.values() for page in pages]) == [
-                *range(table.size)
-            ]
-            assert table.pages.keys() == cohort.seats.rows.keys()
-            assert all(len(layer._keys) == table.size for layer in cohort.pool.layers)
+def assert_no_page_is_lost(pages, sequences):
+    """Each page is free, kept or held, and counts exactly those that hold it."""
+    holders = collections.Counter(page for one in sequences for page in one.pages)
+    holders.update(page.source for page in pages._awaiting_source)
+    assert all(page.users == count for page, count in holders.items())
+    for shard in range(pages.shards):
+        assert not any(page.users or page.parent is None for page in pages._kept[shard])
+        taken = [page.index for page in (*holders, *pages._kept[shard]) if page.shard == shard]
+        assert sorted(taken + pages._free[shard]) == list(range(pages.size))
+    known = {page for siblings in pages._children.values() for page in siblings}
+    assert known <= {*holders, *(page for kept in pages._kept for page in kept)}
 
 
-def run(engine, requests, arrivals=(), cancellations=None):
+def assert_sound(engine):
+    runner, stats = engine._runner, engine.stats()
+    if runner._admission is not None:
+        assert_no_page_is_lost(runner._admission.pages, [one for job in runner.running for one in job.sequences])
+        assert stats.used_tokens + stats.kept_tokens <= stats.cache_tokens or stats.running == 1
+
+
+def run(engine, requests, arrivals=(), cancellations=None, each_step=lambda step: None):
     """Each request's updates. Request i arrives before step `arrivals[i]`, and is cancelled so many steps later."""
     arrivals, cancellations = [*arrivals, *[0] * len(requests)][: len(requests)], cancellations or {}
     tickets, updates, step = {}, collections.defaultdict(list), 0
@@ -29,13 +38,15 @@ def run(engine, requests, arrivals=(), cancellations=None):
                 tickets[index] = engine.submit(**request)
             if index in cancellations and arrivals[index] + cancellations[index] == step:
                 engine.cancel(tickets[index])
+        each_step(step)
         for update in engine.step():
             updates[update.ticket].append(update)
-        assert_no_page_is_lost(engine)
+        assert_sound(engine)
         step += 1
         assert step < 10_000
-    assert not engine._runner._cohorts
+    assert not engine._runner._admission.batches
     assert not engine._runner._groups
+    assert engine.stats().used_tokens == 0
     return [updates[tickets[index]] for index in range(len(requests))]
 
 

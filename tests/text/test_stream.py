@@ -7,9 +7,8 @@ from itertools import chain
 
 import jax
 import pytest
-from support.text.spelling import as_joined, ids, joined, pipeline, reciting, tokenizer
-
 from jaxgen.decode._engine.passes import Weights
+from support.text.spelling import as_joined, ids, joined, pipeline, reciting, tokenizer
 
 ANSWER = " the cat END. sat on the mat"
 

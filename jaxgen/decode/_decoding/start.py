@@ -22,9 +22,7 @@ from jaxgen.decode._decoding.speculation import DraftCache
 from jaxgen.decode._decoding.state import State
 from jaxgen.decode._decoding.step import Memory, Progress, Rows
 from jaxgen.decode._prefilling.feed import (
-    Work,
     affordable,
-    completed,
     fed_after_prefill,
     fork,
     padded_prompts,
@@ -65,7 +63,7 @@ def start(model: Model, plan: Plan, request: Request, *, layout: Layout) -> Stat
     beginning = one_weight(model), plan, *rows, keys
     # Whichever of the search and the cache cannot be made, it is refused before the other is compiled.
     _begin.trace(*beginning, slots=stage.search_slots, vocab=model.vocab_size)
-    cache = completed(prefill_prompts(model, request.inputs, shapes, prompts, in_prefix))
+    cache = prefill_prompts(model, request.inputs, shapes, prompts, in_prefix)
     progress = _begin(*beginning, slots=stage.search_slots, vocab=model.vocab_size)
 
     kept, spread, is_forked = None, 1, forks(strategy, request.return_prefix)
@@ -75,7 +73,7 @@ def start(model: Model, plan: Plan, request: Request, *, layout: Layout) -> Stat
     if not is_forked and (strategy.width > 1 or (kept is not None and strategy.ranks)):
         spread = strategy.width
     fork_slots = stage.cache_slots if is_forked else None
-    cache = completed(for_hypotheses(model, plan, cache, prompts, negative, shapes, fork_slots))
+    cache = for_hypotheses(model, plan, cache, prompts, negative, shapes, fork_slots)
     if not is_forked and (spread > 1 or (kept is not None and strategy.ranks)):
         cache = take_rows(cache, np.arange(shapes.rows, dtype=np.int32).repeat(spread))
     if more := layout.stages[-1].cache_slots - stage.cache_slots:
@@ -83,7 +81,7 @@ def start(model: Model, plan: Plan, request: Request, *, layout: Layout) -> Stat
 
     draft_shapes = dataclasses.replace(shapes, rows=layout.search_rows)
     own_slots = stage.cache_slots if is_forked else stage.search_slots + guess_count(plan.draft)
-    draft_cache = completed(prefill_draft(plan, request.inputs, prompts, draft_shapes, own_slots))
+    draft_cache = prefill_draft(plan, request.inputs, prompts, draft_shapes, own_slots)
     memory = Memory(cache, draft_cache, Rows(shapes.rows, spread))
     return State(plan, progress, memory, kept, request.inputs.batch, request.steps, request.key_counts)
 
@@ -109,20 +107,18 @@ def for_hypotheses(
     negative: tuple[Inputs, Prompts] | None,
     shapes: Shapes,
     fork_slots: int | None,
-) -> Work[Cache]:
+) -> Cache:
     """Turns the cache of the prompts into that which the steps use. It is forked if `fork_slots` is given."""
     if negative is not None:
         none = numpy_for(prompts.lengths).zeros_like(prompts.lengths)
-        negative_cache = yield from prefill_prompts(model, negative[0], shapes, negative[1], none)
+        negative_cache = prefill_prompts(model, negative[0], shapes, negative[1], none)
         cache = paired(cache, prompts.lengths, negative_cache, negative[1])
     if fork_slots is not None:
         cache = fork(cache, width=plan.strategy.width, slots=fork_slots, reorders=plan.strategy.reorders)
     return cache if plan.draft is None else _with_rewind_room(cache, shapes.rows, guess_count(plan.draft) + 1)
 
 
-def prefill_draft(
-    plan: Plan, inputs: Inputs, prompts: Prompts, shapes: Shapes, fork_slots: int
-) -> Work[DraftCache | None]:
+def prefill_draft(plan: Plan, inputs: Inputs, prompts: Prompts, shapes: Shapes, fork_slots: int) -> DraftCache | None:
     """The cache of a draft model, if there is one. It has no part in a prefix, so it is fed the whole prompts."""
     if plan.draft is None or (model := plan.draft.draft_model) is None:
         return None
@@ -130,10 +126,8 @@ def prefill_draft(
         whole = Tokens.of_lengths(prompts.tokens[: inputs.batch], prompts.lengths[: inputs.batch])
         inputs = inputs.replace(prompt=whole, prefix=None)
     shapes = dataclasses.replace(shapes, own=None)
-    cache = yield from prefill_prompts(model, inputs, shapes, *padded_prompts(model, inputs, shapes))
-    cache = yield from for_hypotheses(
-        model, plan, cache, prompts, None, shapes, fork_slots if plan.strategy.width > 1 else None
-    )
+    cache = prefill_prompts(model, inputs, shapes, *padded_prompts(model, inputs, shapes))
+    cache = for_hypotheses(model, plan, cache, prompts, None, shapes, fork_slots if plan.strategy.width > 1 else None)
     return DraftCache(cache, jax.device_put(np.zeros(shapes.rows, np.int32)))
 
 

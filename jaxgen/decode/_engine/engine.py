@@ -5,13 +5,14 @@ import functools
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxgen._core.arguments import whole_number
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.results import Generation, resized
+from jaxgen.decode._engine.group import result_shapes
 from jaxgen.decode._engine.job import Client, Job, NewTokens
-from jaxgen.decode._engine.runner import Runner
-from jaxgen.decode._engine.store import Store
+from jaxgen.decode._engine.runner import EngineStats, Runner
 from jaxgen.decode._request.request import split_arguments
 
 
@@ -37,9 +38,9 @@ class Update:
     error: Exception | None = None
 
 
-def lasting_store(batch_size: int) -> Store:
-    """The store of an engine, with room for the last turn of every running request and as many more."""
-    return Store(8 + 2 * whole_number("batch_size", batch_size, 1), shortest=16)
+def lasting_runner(model: Model, batch_size: int, cache_tokens: int | None) -> Runner:
+    """That of an engine. It keeps the last turn of every running request, and as many more."""
+    return Runner(model, batch_size, cache_tokens, recent=8 + 2 * whole_number("batch_size", batch_size, 1))
 
 
 def generation_of(job: Job) -> Generation:
@@ -53,8 +54,8 @@ def generation_of(job: Job) -> Generation:
 class Engine:
     """Runs requests of any length and any settings together, as they arrive. It has no thread: you call `step`.
 
-    A request joins the running ones as soon as there is room, and frees its row and its cache when it ends. The starts
-    of recent requests are kept, so a later turn or sample is prefilled only from where it differs.
+    A request joins the running ones as soon as there is room, and frees its row and its cache when it ends. Requests
+    share the pages of a common start, and recent ones are kept, so a later turn is prefilled from where it differs.
 
     Args:
         model: As for `generate`. The engine keeps the weights that it has now, until `update_weights`.
@@ -75,7 +76,7 @@ class Engine:
     """
 
     def __init__(self, model: Model, *, batch_size: int, cache_tokens: int | None = None) -> None:
-        self._runner = Runner(model, batch_size, cache_tokens, lasting_store(batch_size))
+        self._runner = lasting_runner(model, batch_size, cache_tokens)
         self._jobs: dict[int, Job] = {}
         self._tickets: dict[Job, int] = {}
         self._submitted = 0
@@ -109,8 +110,7 @@ class Engine:
         """
         runner = self._runner
         self._open = {}
-        runner.collect()
-        runner.dispatch()
+        runner.step()
         while runner.finished:
             last = self._last_update(runner.finished[0])
             self._updates = [*(update for update in self._updates if update is not self._open.get(last.ticket)), last]
@@ -135,6 +135,26 @@ class Engine:
         """
         self._runner.update_weights(self._runner.checked_weights(model))
 
+    def warm_up(self, **arguments: Any) -> None:
+        """Compiles what requests with these arguments of `submit` can need, for any prompts and any smaller budget.
+
+        With `cache_tokens` set, none of them compiles anything afterwards. Sampling needs no `key` here.
+        """
+        model = self._runner.model
+        plan, batch = split_arguments(model, None, arguments)
+        if batch.key is None and plan.strategy.samples:
+            batch = dataclasses.replace(batch, key=np.zeros(2, np.uint32))
+
+        def make_job(length: int) -> Job:
+            ids = None if batch.source is not None else [0] * length
+            return self._runner.make_job(plan, dataclasses.replace(batch, input_ids=ids))
+
+        self._runner.warm_up(make_job)
+
+    def stats(self) -> EngineStats:
+        """What the engine holds now, and what it has done so far."""
+        return self._runner.stats()
+
     def _note(self, ticket: int, index: int, new: NewTokens) -> bool:
         if new.tokens:
             if ticket not in self._open:
@@ -145,8 +165,16 @@ class Engine:
         return False
 
     def _empty_update(self, ticket: int) -> Update:
-        lists: Any = ([[] for _ in range(self._jobs[ticket].outputs)] for _ in range(2))
-        return Update(ticket, next(lists), next(lists), self._runner.version)
+        job = self._jobs[ticket]
+        results = range(self._result_count(job))
+        return Update(ticket, [[] for _ in results], [[] for _ in results], job.version)
+
+    def _result_count(self, job: Job) -> int:
+        if job.result is not None:
+            return job.result.lengths.shape[1]
+        if job.error is not None or not job.rules.plan.strategy.ranks:
+            return job.width
+        return result_shapes(job, self._runner.weights).lengths.shape[1]
 
     def _last_update(self, job: Job) -> Update:
         """What this step has added to the request, the rest of its tokens, and its result."""

@@ -1,244 +1,329 @@
 """The searches of jobs whose rules have one structure, as one batch with one small program for its choices."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
-from jaxgen._core.buckets import bucket, power_of_two
-from jaxgen._core.mesh import DATA, mesh_of, replicated, shard
+from jaxgen._core.buckets import power_of_two
+from jaxgen._core.mesh import DATA, mesh_of, on_mesh, replicated, shard
 from jaxgen._core.programs import Program
-from jaxgen._core.pytree import take_rows, where_rows
-from jaxgen.decode._decoding.loop import longer_search, run_draft
+from jaxgen._core.pytree import place_rows, take_rows
+from jaxgen.decode._decoding.loop import run_draft
 from jaxgen.decode._decoding.prediction import Prediction
 from jaxgen.decode._decoding.results import Generation
 from jaxgen.decode._decoding.search import Search, begin, choose, committed, predicted, rank, stop, token_after
+from jaxgen.decode._decoding.start import grown, prefill_draft
 from jaxgen.decode._decoding.step import accept
-from jaxgen.decode._engine.job import Job, NewTokens
-from jaxgen.decode._engine.passes import Weights
-from jaxgen.decode._engine.row_cache import RowCache, gathered
-from jaxgen.decode._engine.scheduler import Seats
+from jaxgen.decode._engine.batch import Batch, RowCount
+from jaxgen.decode._engine.footprint import row_count
+from jaxgen.decode._engine.job import Job
+from jaxgen.decode._engine.weights import NOTHING, Weights
 from jaxgen.decode._request.keys import keys_per_prompt
 from jaxgen.decode._request.plan import Plan
-from jaxgen.decode._request.shapes import FIRST_STAGE, LEAST_SLOTS, ROOMY
+from jaxgen.decode._request.shapes import FIRST_STAGE, Shapes
 from jaxgen.strategies._hypotheses import FinishReason, parents_of
 from jaxgen.strategies._prompts import Prompts
+
+_CHEAP_PROMPT = 4096
+"""A search that is wider than this narrows again as soon as it can."""
 
 
 class Report(NamedTuple):
     """What the host needs of a step. The per-token fields start where each row stood before it."""
 
-    counts: Int[Array, "rows n 5"]  # Steps, length, whether it runs, parent, and the next step's token.
-    tokens: Int[Array, "rows n new"]
-    logprobs: Float[Array, "rows n new"]
+    counts: Int[Array, "slots n 4"]  # The length, whether it runs, its parent, and the next step's token.
+    tokens: Int[Array, "slots n new"]
+    logprobs: Float[Array, "slots n new"]
     tops: tuple[Array, ...]  # With `top_logprobs`: the tokens and their log-probabilities.
     committed: tuple[Array, ...]  # Where results are ranked: the common start of those that may still win.
 
 
 class Sizes(NamedTuple):
-    """The slots of a search: for a prompt, for a source, and for the new tokens."""
+    """The room in a search: for a prompt, for a source, and for the new tokens."""
 
     prompt: int
     source: int
     new: int
 
 
-def sizes_of(job: Job) -> Sizes:
-    """Wide where the rules allow it, so that most jobs fall into one group."""
-    plan, source = job.rules.plan, 0 if job.prompt.source is None else power_of_two(job.prompt.source.shape[1], 32)
-    if plan.recording.return_logits or plan.layers.returns_any:
-        return Sizes(power_of_two(job.length, LEAST_SLOTS), source, bucket(job.budget))
-    if not job.rules.takes_padding:
-        return Sizes(power_of_two(job.length, LEAST_SLOTS), source, power_of_two(job.budget, LEAST_SLOTS))
+def wide(size: int, least: int) -> int:
+    """`least` times a power of four. There are few such sizes, and each is compiled."""
+    return least if size <= least else wide(size, 4 * least)
+
+
+def sizes_for(job: Job, length: int, source: int, budget: int) -> Sizes:
+    """Those that a job with the rules of this one starts with."""
+    rules, plan = job.rules, job.rules.plan
+    prompt, source = wide(length, 1024 if rules.is_roomy else 64), source and wide(source, 64)
+    if plan.recording.return_logits or plan.layers.returns_any:  # Each position takes much memory.
+        return Sizes(prompt, source, power_of_two(budget, 16))
     # A strategy that reorders moves all of its slots at each step.
-    least = LEAST_SLOTS if plan.strategy.reorders else ROOMY
-    return Sizes(power_of_two(job.length, 2 * ROOMY), source, min(power_of_two(job.budget, least), FIRST_STAGE))
+    least = 256 if rules.is_roomy and not plan.strategy.reorders else 64
+    can_grow = rules.can_resize and (rules.draft_model is None or rules.draft_model.resizable_cache)
+    return Sizes(prompt, source, wide(min(budget, FIRST_STAGE) if can_grow else budget, least))
+
+
+def sizes_of(job: Job) -> Sizes:
+    return sizes_for(job, job.length, job.source_length, job.budget)
 
 
 def group_key(job: Job) -> Hashable:
-    return job.rules.structure, sizes_of(job), job.key is None, job.prompt.has_vectors, job if job.is_alone else None
+    sizes = None if job.rules.can_resize and job.rules.draft_model is None else sizes_of(job)
+    return job.rules.structure, sizes, job.key is None, job.prompt.has_vectors, job if job.is_alone else None
 
 
 class Group:
-    """It grows and shrinks with its jobs. A job keeps its row while it is paused.
+    """It grows and shrinks with its jobs. A job keeps its slot while it is preempted.
 
     Args:
         first: A job whose `group_key` all the others will have.
     """
 
     def __init__(self, first: Job, weights: Weights) -> None:
-        self.key, self.seats = group_key(first), Seats[Job](weights.compiled_sizes["search"])
-        self._rules, self._sizes, self._vocab_size = first.rules, sizes_of(first), weights.model.vocab_size
-        self._weight = weights.leaves[:1]  # It says which devices the search belongs on.
-        self._plan, self._numbers_differ = first.rules.plan, False
+        self.key, self.slots, self.weights = group_key(first), dict[Job, int](), weights
+        self._rules, self._plan, self._numbers_differ = first.rules, first.rules.plan, False
+        self._rows_each = first.width * first.twins
+        self._count, self.size, self.sizes = RowCount(weights), 0, sizes_of(first)
         self._search: Any = None
-        self._draft_cache: RowCache | None = None
+        self._draft_cache: Any = None
+        self._index: tuple[bytes, Any] = b"", None
 
-    def add(self, jobs: Sequence[Job]) -> None:
-        """Begins their searches."""
-        index = self.seats.add(jobs)
-        self._numbers_differ |= not all(self._rules.shares_numbers_with(job.rules) for job in jobs)
-        self._rearrange(index)
-        prompts, keys, is_new = self._prompts({self.seats.rows[job]: job for job in jobs})
-        arguments = self._weight, self._plan, self._search, prompts, keys, is_new
-        self._search, running, ranked = _join(*arguments, slots=self._sizes.new, vocab_size=self._vocab_size)
-        running = np.asarray(running).tolist()
+    def add(self, jobs: list[Job], sizes: Sizes | None = None, room_for: int = 0) -> None:
+        """Begins their searches. `warm_up` sets the sizes and the number of slots itself."""
+        is_new, count = not self.slots, max(len(self.slots) + len(jobs), room_for)
+        size = self._count.grown(count * self._rows_each) // self._rows_each
+        self.resize(size, sizes or Sizes(*map(max, self.sizes, *map(sizes_of, jobs))), jobs[0])
+        for job, slot in zip(jobs, sorted(set(range(size)) - set(self.slots.values())), strict=False):
+            self.slots[job] = slot
+            if size > 1:
+                self._search = _place(self._search, np.int32(slot), self._begun(job))
+            if self._rules.draft_model is not None:
+                self._add_draft_cache(job)
+            self._numbers_differ |= not self._rules.shares_numbers_with(job.rules)
+        if size == 1:
+            self._search = self._begun(jobs[0])
+        self.stack_numbers(self._numbers_differ)
+        if is_new:  # This finds a transform that raises before any prompt is prefilled. The step uses the same trace.
+            seen = predicted(self._plan, size, jobs[0].width, vocab_size=self.weights.model.vocab_size)
+            _check_choice.trace(self._plan, self._search, seen, np.ones(size, bool))
+
+    def stack_numbers(self, differ: bool) -> None:
+        """Gives each slot the numbers of its own job's rules, if those differ."""
+        by_slot = {slot: job.rules for job, slot in self.slots.items()}
+        self._plan = self._rules.stacked(by_slot, self.size) if differ else self._rules.plan
+
+    def fit(self) -> None:
+        """Called once a step. Drops the slots that have long been free, and makes room for the next tokens."""
+        size = self._count.fitted(len(self.slots) * self._rows_each, self.weights) // self._rows_each
+        sizes = self.sizes
+        while any(min(job.steps + self._rules.guesses + 2, job.budget) > sizes.new for job in self.slots):
+            sizes = sizes._replace(new=4 * sizes.new)
+        if sizes.prompt > _CHEAP_PROMPT:
+            sizes = sizes._replace(prompt=max(_CHEAP_PROMPT, *(sizes_of(job).prompt for job in self.slots)))
+        if (size, sizes) != (self.size, self.sizes):
+            self.resize(size, sizes, next(iter(self.slots)))
+            self.stack_numbers(self._numbers_differ)
+
+    def resize(self, size: int, sizes: Sizes, filler: Job) -> None:
+        """Packs the searches on the host, since a program for each pair of sizes would be too many to compile.
+
+        What is added to a search is as it would be at its start. Free slots hold the start of `filler`'s.
+        """
+        if (size, sizes) == (self.size, self.sizes):
+            return
+        before, self.size, self.sizes = self.sizes, size, sizes
+        if size == 1 and not self.slots:
+            return
+        like = self._begun(filler)
+        rows = [leaf.repeat(size, axis=0) for leaf in _on_host(like)]
+        old, index = _on_host(self._search), np.resize(np.array([*self.slots.values()] or [0], np.int32), size)
+        for slot, (job, was) in enumerate(self.slots.items()):
+            fresh = _on_host(self._begun(job)) if sizes != before else [None] * len(rows)
+            for leaf, start, held in zip(rows, fresh, old, strict=True):
+                leaf[slot] = leaf[slot] if start is None else start[0]
+                both = tuple(map(slice, map(min, leaf.shape[1:], held.shape[1:])))
+                leaf[(slot, *both)] = held[(was, *both)]
+            self.slots[job] = slot
+        self._search = _like(like, self.weights.put(rows))
+        if self._draft_cache is not None:
+            self._draft_cache = _take_drafts(self._draft_cache, index)
+        if self._draft_cache is not None and sizes.new > before.new:
+            self._draft_cache = grown(self._draft_cache, slots=sizes.new - before.new, guesses=self._rules.guesses)
+
+    def guess(self, jobs: list[Job]) -> dict[Job, np.ndarray]:
+        """The guesses of the jobs' draft, if it has any that are worth checking."""
+        mask = np.zeros(self.size, bool)
+        mask[[self.slots[job] for job in jobs]] = True
+        # The other jobs may be waiting for their prefill, so the draft must leave them alone.
+        search = self._search.replace(live=_only(self._search.live, mask))
+        vocab_size = self.weights.model.vocab_size
+        self._draft_cache, guesses, worthwhile = run_draft(self._plan, search, self._draft_cache, vocab_size=vocab_size)
+        return {job: np.asarray(guesses)[self.slots[job]] for job in jobs} if worthwhile else {}
+
+    def choose(self, jobs: list[Job], batch: Batch) -> Report:
+        """Sends off the choice of the jobs' tokens from the batch's last pass, and leaves them in `batch.chosen`."""
+        width, seen = self._rules.plan.strategy.width, batch.seen
+        twins, rows = self._rows_each // width, [NOTHING] * (self.size * self._rows_each)
         for job in jobs:
-            job.running, job.outputs = running[self.seats.rows[job]], ranked.shape[1]
-
-    def add_draft_cache(self, cache: RowCache, job: Job) -> None:
-        """Takes a job's cache of its draft model, which is the first row of `cache`."""
-        self._draft_cache = gathered(self._draft_cache, cache, [0], [self.seats.rows[job]], self.seats.size)
-
-    def prepare(self, jobs: Sequence[Job]) -> np.ndarray | None:
-        """Makes room for the jobs' next step. It returns the guesses of their draft, if it has some."""
-        if (index := self.seats.shrink()) is not None:
-            self._rearrange(index)
-        guesses = self._rules.guesses
-        while max(min(job.steps + guesses + 1, job.budget) for job in jobs) > self._sizes.new:
-            self._sizes = self._sizes._replace(new=2 * self._sizes.new)
-            self._search = longer_search(self._plan, self._search, slots=self._sizes.new, vocab_size=self._vocab_size)
-        if not guesses:
-            return None
-        if (held := self._draft_cache) is not None:
-            held.make_room(max(job.slots_needed for job in jobs), guesses)
-        # The other rows may be waiting for their prefill, so the draft must leave them alone.
-        live = _only(self._search.live, self._mask(jobs))
-        search, cache = self._search.replace(live=live), None if held is None else held.cache
-        cache, guessed, worthwhile = run_draft(self._plan, search, cache, vocab_size=self._vocab_size)
-        if held is not None and cache is not None:
-            held.cache = cache
-        return np.asarray(guessed) if worthwhile else None
-
-    def choose(self, jobs: Sequence[Job], seen: Prediction, lanes: Sequence[list[int]], guesses: Any) -> Report:
-        """Sends off the jobs' step. `lanes` has, for each job, the index of each hypothesis in `seen`."""
-        rows, width = self.seats.size, jobs[0].width
-        index = (in_order := np.arange(rows * width, dtype=np.int32).reshape(rows, width)).copy()
-        index[[self.seats.rows[job] for job in jobs]] = lanes
-        if seen.logits.shape[:2] != (rows, width) or (index != in_order).any():
-            seen = _gather(seen, index)
-        self._search, report = _step(self._plan, self._search, seen, guesses, self._mask(jobs))
+            first = self.slots[job] * self._rows_each
+            for at, one in enumerate(job.sequences):
+                rows[first + one.lane * twins + at % twins] = batch.rows[one]
+        sources = rows
+        # So that the program that chooses does not depend on the size of the batch.
+        if len(seen.logits) != (usual := row_count(-(-len(rows) // self.weights.shards)) * self.weights.shards):
+            seen, sources = _gather(seen, np.resize(np.array(rows, np.int32), usual)), list(range(len(rows)))
+        index = np.array([sources, rows], np.int32).reshape(2, self.size, width, twins)
+        if index.tobytes() != self._index[0] or index.shape != self._index[1].shape:
+            self._index = index.tobytes(), self.weights.put(index)
+        guessed = None
+        if seen.logits.shape[2] > 1:
+            guessed = np.full((self.size, width, self._rules.guesses), NOTHING, np.int32)
+            for job in batch.guessed.keys() & jobs:
+                guessed[self.slots[job]] = batch.guessed[job]
+        self._search, batch.chosen, report = _step(
+            self._plan, self._search, seen, self._index[1], guessed, batch.chosen
+        )
         return report
 
-    def absorb(self, job: Job, report: Any) -> tuple[list[int], dict[int, NewTokens]]:
-        """Brings a job up to a report on the host. It returns the job's parents, and each result's new tokens."""
-        row, strategy, new = self.seats.rows[job], self._plan.strategy, {}
-        steps, lengths, running, parents, job.newest = report.counts[row].T.tolist()
-        job.steps, job.running = steps[0], list(map(bool, running))
-        for lane, length in enumerate(() if strategy.reorders else lengths):
-            if count := length - len(job.tokens[lane]):
-                fields = [field[row, lane, :count].tolist() for field in (report.tokens, report.logprobs, *report.tops)]
-                job.tokens[lane] += fields[0]
-                new[lane] = NewTokens(*fields, *[[]] * (4 - len(fields)))
-            job.fed[lane] = min(job.fed[lane], job.length - 1 + length)
-        if report.committed:
-            tokens, logprobs, length = (field[row] for field in report.committed)
-            part = slice(job.offered.get(0, 0), length)
-            new = {0: NewTokens(tokens[part].tolist(), logprobs[part].tolist(), [], [])}
-        return parents, new
-
-    def stop(self, lanes: Sequence[tuple[Job, int]]) -> None:
+    def stop(self, job: Job, lanes: list[int]) -> None:
         """Ends these hypotheses with `STOP`."""
-        mask = np.zeros((self.seats.size, self._plan.strategy.width), bool)
-        for job, lane in lanes:
-            mask[self.seats.rows[job], lane], job.running[lane] = True, False
-        self._search = _stop(self._plan, self._search, mask)
+        mask = np.zeros((self.size, job.width), bool)
+        mask[self.slots[job], lanes] = True
+        stopped = _stop(self._plan.for_results, _for_results(self._search), mask)
+        self._search = self._search.replace(live=stopped.live, strategy_state=stopped.strategy_state)
 
-    def results(self, jobs: Sequence[Job]) -> list[Generation]:
-        """What the jobs have made, on the host. A hypothesis that is still running ends with `LENGTH`."""
-        ranked = _rank(self._plan.for_results, self._search.without_rules)
-        fields: dict[str, Any] = {name: np.asarray(field) for name, field in vars(ranked).items() if field is not None}
-        rows = (self.seats.rows[job] for job in jobs)
-        return [Generation(**{name: field[row : row + 1] for name, field in fields.items()}) for row in rows]
+    def result(self, job: Job) -> Generation:
+        """Sends off the ranking of what a job has made. A hypothesis that is still running ends with `LENGTH`."""
+        return _rank(job.rules.plan.for_results, _for_results(self._search), np.int32(self.slots[job]))
 
-    def _rearrange(self, index: np.ndarray | None) -> None:
-        if index is not None and self._search is not None:
-            self._search = _take(self._search, index)
-            if self._draft_cache is not None:
-                self._draft_cache.take(index)
-        if self._numbers_differ:
-            rules = {row: job.rules for job, row in self.seats.rows.items()}
-            self._plan = self._rules.stacked(rules, self.seats.size)
+    def _begun(self, job: Job) -> Search:
+        arguments, static = _beginning(job, self.sizes, self.weights)
+        return _begin(*arguments, **static)
 
-    def _mask(self, jobs: Sequence[Job]) -> np.ndarray:
-        mask = np.zeros(self.seats.size, bool)
-        mask[[self.seats.rows[job] for job in jobs]] = True
-        return mask
+    def _add_draft_cache(self, job: Job) -> None:
+        sizes, guesses = self.sizes, self._rules.guesses
+        shapes = Shapes(1, sizes.prompt + (sizes.new + guesses) * (job.width == 1), source=sizes.source)
+        inputs = job.request.inputs
+        cache = prefill_draft(job.rules.plan, inputs, job.prompt, shapes, sizes.new + guesses)
+        if self._draft_cache is None:
+            self._draft_cache = _take_drafts(cache, np.zeros(self.size, np.int32))
+        self._draft_cache = _place_draft(self._draft_cache, np.int32(self.slots[job]), cache)
 
-    def _prompts(self, jobs: dict[int, Job]) -> tuple[Prompts, np.ndarray | None, np.ndarray]:
-        rows, sizes, one = self.seats.size, self._sizes, next(iter(jobs.values()))
-        tokens, source = (np.zeros((rows, width), np.int32) for width in (sizes.prompt, sizes.source))
-        lengths, budgets, source_lengths = np.zeros((3, rows), np.int32)
-        valid, keys = np.zeros(rows, bool), np.zeros((rows, 2), np.uint32)
-        for row, job in jobs.items():
-            tokens[row, : job.length] = job.prompt.tokens[0]
-            lengths[row], budgets[row], valid[row] = job.length, job.budget, job.prompt.valid[0]
-            keys[row] = 0 if job.key is None else job.key
-            if job.prompt.source is not None and job.prompt.source_mask is not None:
-                source[row, : job.prompt.source.shape[1]] = job.prompt.source[0]
-                source_lengths[row] = job.prompt.source_mask.sum()
-        sources = (source, np.arange(sizes.source) < source_lengths[:, None]) if sizes.source else (None, None)
-        fields: tuple[Any, ...] = tokens, lengths, budgets, valid, *sources
-        prompts = Prompts(*fields).replace(has_vectors=one.prompt.has_vectors)
-        return prompts, None if one.key is None else keys, self._mask(list(jobs.values()))
+
+def result_shapes(job: Job, weights: Weights) -> Generation:
+    arguments, static = _beginning(job, sizes_of(job), weights)
+    return _rank.trace(job.rules.plan.for_results, _for_results(_begin.trace(*arguments, **static)), np.int32(0))
+
+
+def empty_result(job: Job, weights: Weights) -> Generation:
+    """The result of a job that is cancelled before its search has begun. It compiles nothing."""
+    zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), result_shapes(job, weights))
+    filled = {"tokens": job.rules.plan.pad_token_id, "perplexity": 1, "finish_reason": FinishReason.LENGTH}
+    return zeros.replace(**{name: np.full_like(getattr(zeros, name), value) for name, value in filled.items()})
+
+
+def _beginning(job: Job, sizes: Sizes, weights: Weights) -> tuple[tuple[Any, ...], dict[str, int]]:
+    """The arguments of `_begin`."""
+
+    def padded(row: Any, width: int) -> np.ndarray | None:
+        return None if row is None else np.pad(row[:, :width], ((0, 0), (0, max(width - row.shape[1], 0))))
+
+    prompt = job.prompt.replace(
+        tokens=padded(job.prompt.tokens, sizes.prompt),
+        budgets=np.array([job.budget], np.int32),
+        source=padded(job.prompt.source, sizes.source),
+        source_mask=padded(job.prompt.source_mask, sizes.source),
+    )
+    return (weights.anchor, job.rules.plan, prompt, job.key), {"slots": sizes.new, "vocab": weights.model.vocab_size}
+
+
+def _for_results(search: Search) -> Search:
+    """Without what stopping and ranking do not use, so that they compile for fewer sizes."""
+    return search.replace(prompts=None, transform_state=None)
+
+
+def _is_key(leaf: Array) -> bool:
+    return jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _on_host(search: Search | None) -> list[np.ndarray]:
+    return [np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf) for leaf in jax.tree.leaves(search)]
+
+
+def _like(search: Search, leaves: list[Any]) -> Search:
+    """The inverse of `_on_host`, for arrays that are on the device again."""
+    each = iter(leaves)
+    return jax.tree.map(
+        lambda old: jax.random.wrap_key_data(next(each), impl=jax.random.key_impl(old)) if _is_key(old) else next(each),
+        search,
+    )
 
 
 @Program
-def _join(
-    weight: list[Array],
-    plan: Plan,
-    search: Search | None,
-    prompts: Prompts,
-    keys: Array | None,
-    is_new: Bool[Array, " rows"],
-    *,
-    slots: int,
-    vocab_size: int,
-) -> tuple[Search, Array, Array]:
-    """The search with the new rows in it; which hypotheses run; and an empty array with an axis for the results."""
-    prompts = prompts.replace(keys=None if keys is None else keys_per_prompt(keys, len(keys)))
-    fresh = begin(plan, prompts, slots=slots, vocab_size=vocab_size)
-    # This finds a transform that raises before any prompt is prefilled. The step uses the same trace.
-    jax.eval_shape(choose, plan, fresh, predicted(plan, *fresh.live.lengths.shape, vocab_size=vocab_size), is_new)
-    outputs = jax.eval_shape(rank, plan, fresh).lengths.shape[1]
-    search = fresh if search is None else where_rows(is_new, fresh, search)
-    mesh = mesh_of(weight)
-    return shard(mesh, search, DATA), shard(mesh, search.live.running), jnp.zeros((0, outputs))
+def _begin(anchor: Array, plan: Plan, prompt: Prompts, key: Array | None, *, slots: int, vocab: int) -> Search:
+    """One job's search, on the devices that `anchor` is on."""
+    prompt = prompt.replace(keys=None if key is None else keys_per_prompt(key[None], 1))
+    search = begin(plan, prompt, slots=slots, vocab_size=vocab)
+    return shard(mesh_of(anchor), search.replace(steps=search.steps + anchor))
 
 
 def _choose_for_group(
-    plan: Plan, search: Search, seen: Prediction, guesses: Array | None, active: Bool[Array, " rows"]
-) -> tuple[Search, Report]:
+    plan: Plan,
+    search: Search,
+    seen: Prediction,
+    index: Int[Array, "2 slots n twins"],
+    guesses: Array | None,
+    chosen: Int[Array, "2 many"],
+) -> tuple[Search, Array, Report]:
+    """`index` has where each sequence is in `seen`, and then its row in the batch, or `NOTHING` if it has none."""
+    mesh, (sources, rows) = mesh_of(seen), index
+    seen = take_rows(jax.tree.map(lambda field: field[:, 0], seen), sources)
+    negative = seen.logits[:, :, 1] if rows.shape[2] > 1 else None
+    seen = shard(mesh, jax.tree.map(lambda field: field[:, :, 0], seen).replace(negative=negative), DATA)
     at = search.steps[:, None, None] + jnp.arange(1 if guesses is None else guesses.shape[-1] + 1)
-    search = accept(plan, search, seen, guesses, active & search.active)
-    live = search.live
-    steps = jnp.broadcast_to(search.steps[:, None], live.lengths.shape)
-    counts = steps, live.lengths, live.running, parents_of(live), token_after(search, search.steps)[0]
+    search = accept(plan, search, seen, guesses, (rows >= 0).any(axis=(1, 2)) & search.active)
+
+    live, parents, newest = search.live, parents_of(search.live), token_after(search, search.steps)[0]
+    tokens = jnp.broadcast_to(jnp.where(live.running, newest, NOTHING)[..., None], rows.shape)
+    news = jnp.stack(
+        [tokens, jnp.take_along_axis(rows, parents[..., None], axis=1) if plan.strategy.reorders else rows]
+    )
+    chosen = chosen.at[:, rows].set(news, mode="drop", wrap_negative_indices=False)
     tops = (search.records[name] for name in ("top_tokens", "top_logprobs") if name in search.records)
     report = Report(
-        jnp.stack(counts, axis=-1).astype(jnp.int32),
+        jnp.stack([live.lengths, live.running, parents, newest], axis=-1).astype(jnp.int32),
         jnp.take_along_axis(live.tokens, at, axis=2, mode="clip"),
         jnp.take_along_axis(live.logprobs, at, axis=2, mode="clip"),
         tuple(jnp.take_along_axis(record, at[..., None], axis=2, mode="clip") for record in tops),
         committed(plan, search) if plan.strategy.ranks else (),
     )
-    return shard(mesh_of(seen), search, DATA), replicated(report)
+    return shard(mesh, (search, chosen, report))
 
 
-_step = Program(_choose_for_group, donate=1)
+def _placed(search: Search, slot: Array, other: Search) -> Search:
+    return replicated(place_rows(search, slot, other))
+
+
+def _placed_draft(cache: Any, slot: Array, other: Any) -> Any:
+    return on_mesh(mesh_of(cache), cache.place(slot, other))
+
+
+_step, _check_choice = Program(_choose_for_group, donate=1), Program(lambda *arguments: choose(*arguments))
+_place, _place_draft = Program(_placed, donate=0), Program(_placed_draft, donate=0)
 
 
 @Program
-def _gather(seen: Prediction, index: Int[Array, "rows n"]) -> Prediction:
-    return shard(mesh_of(seen), take_rows(jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), seen), index), DATA)
+def _take_drafts(cache: Any, index: Array) -> Any:
+    return on_mesh(mesh_of(cache), cache.take(index))
 
 
 @Program
-def _take(search: Search, index: Array) -> Search:
-    return shard(mesh_of(search), jax.tree.map(lambda leaf: leaf[index], search), DATA)
+def _gather(seen: Prediction, index: Array) -> Prediction:
+    return shard(mesh_of(seen), take_rows(seen, index), DATA)
 
 
 @Program
@@ -248,9 +333,9 @@ def _only(live: Any, mask: Array) -> Any:
 
 @Program
 def _stop(plan: Plan, search: Search, mask: Array) -> Search:
-    return shard(mesh_of(search), stop(plan, search, mask, reason=FinishReason.STOP), DATA)
+    return replicated(stop(plan, search, mask, reason=FinishReason.STOP))
 
 
 @Program
-def _rank(plan: Plan, search: Search) -> Generation:
-    return replicated(rank(plan, search))
+def _rank(plan: Plan, search: Search, slot: Array) -> Generation:
+    return replicated(rank(plan, jax.tree.map(lambda leaf: leaf[slot][None], search)))

@@ -1,14 +1,15 @@
 """One request inside the engine: what was asked for, and how far it has got."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxgen.decode._decoding.results import Generation
 from jaxgen.decode._engine.rules import Rules
-from jaxgen.decode._engine.store import LONG_START, common_length
+from jaxgen.decode._engine.scheduler import Sequence
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.request import Request
 from jaxgen.strategies._prompts import Prompts
@@ -19,8 +20,18 @@ class NewTokens(NamedTuple):
 
     tokens: list[int]
     logprobs: list[float]
-    top_tokens: list[list[int]]
-    top_logprobs: list[list[float]]
+    top_tokens: Any = ()
+    top_logprobs: Any = ()
+
+
+class StateSize(NamedTuple):
+    """The slots in a row's state, which is the part of its cache that is not in pages: for tokens, and for a source."""
+
+    slots: int = 1
+    source: int = 0
+
+    def holds(self, other: "StateSize") -> bool:
+        return self.slots >= other.slots and self.source >= other.source
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +40,10 @@ class Client:
 
     Attributes:
         listener: Gets a result's index and its new tokens, and says whether that result must stop.
-        starts: The lengths of the prompt's starts that must be kept for later requests.
         turn_start: Finds how much of the prompt the next turn of its chat will begin with.
     """
 
     listener: Callable[[int, NewTokens], bool] | None = None
-    starts: Sequence[int] = ()
     turn_start: Callable[[], int] | None = None
 
 
@@ -44,89 +53,79 @@ class Job:
 
     Attributes:
         prompt: The whole prompt, after any prefix, as one row of NumPy arrays.
-        ids: Its tokens after that prefix.
         key: The data of its random key.
         budget: The most new tokens.
-        forks: Whether its hypotheses share a row of the cache. If not, each has its own.
-        page_size: That of the pool that it runs in; 0 if it runs in rows, for which its whole budget is set aside.
-        shared: The tokens at its start that it holds together with other jobs.
+        shared_length: The longest prompt whose keys do not depend on what follows. A longer one shares no page.
         is_alone: Whether it shares no program with others, after one that it did share has raised.
         sent: For each result, the tokens that the listener has had.
-        outputs: How many results it has.
-        cached_tokens: How many tokens of its prompt were in the store; `None` before it is admitted.
-        shelf: That of the store for the weights that made its cache.
+        cached_tokens: How many tokens of its prompt it did not have to prefill; `None` until that is known.
+        version: That of the weights in its latest step.
+        sequences: Those that still need a cache, lane by lane.
+        steps: How many tokens the host has seen chosen for each hypothesis that still runs.
+        is_ahead: Whether a pass has been sent off for which no token has been chosen yet.
+        prefixes: With `return_prefix`, those of the lanes that have ended.
     """
 
     rules: Rules
     request: Request
     client: Client
     prompt: Prompts
-    ids: list[int]
     key: np.ndarray | None
     budget: int
-    forks: bool = False
-    page_size: int = 0
-    shared: int = 0
+    shared_length: float
     is_alone: bool = False
     is_cancelled: bool = False
     sent: dict[int, list[int]] = dataclasses.field(default_factory=dict)
-    outputs: int = 1
     cached_tokens: int | None = None
-    shelf: Any = None
+    version: int = 0
+    shard: int = 0
+    state_size: StateSize = dataclasses.field(default_factory=StateSize)
     result: Generation | None = None
     error: Exception | None = None
 
     def __post_init__(self) -> None:
-        self.length, self.width = int(self.prompt.lengths[0]), self.rules.plan.strategy.width
-        negative = self.request.negative
-        self.longest = self.length if negative is None else max(self.length, int(negative.known_lengths[0]))
-        self.reset()
+        self.ids: list[int] = self.prompt.tokens[0].tolist()
+        self.length, self.width = len(self.ids), self.rules.plan.strategy.width
+        self.twins = 1 if self.rules.plan.guidance_scale is None else 2  # The sequences of each lane.
+        self.source_length = 0 if self.prompt.source_mask is None else int(self.prompt.source_mask.sum())
+        self.restart()
 
-    def reset(self) -> None:
+    def restart(self) -> None:
         """Goes back to before the first step."""
-        self.steps, self.running = 0, [True] * self.width
-        self.newest = [int(self.prompt.last_token[0, 0])] * self.width
-        self.fed = [self.length - 1] * self.width
-        self.tokens: list[list[int]] = [[] for _ in range(self.width)]  # Not kept for hypotheses that are reordered.
+        prefix, negative, reorders = (
+            self.request.inputs.prefix,
+            self.request.negative,
+            self.rules.plan.strategy.reorders,
+        )
+        prompts = [(self.ids, self._scope(self.ids, prefix))]
+        if self.twins > 1:  # As in transformers, the default is the prompt's last token.
+            ids = self.ids[-1:] if negative is None else negative.ids[0][negative.mask[0]].tolist()
+            prompts.append((ids, self._scope(ids, None)))
+        self.sequences = [
+            Sequence(list(ids), len(ids), len(ids) - 1 + self.budget, lane, scope, reorders)
+            for lane in range(self.width)
+            for ids, scope in prompts
+        ]
+        self.steps, self.is_ahead = 0, False
         self.offered: dict[int, int] = {}
         self.prefixes: dict[int, Prefix] = {}
-
-    @property
-    def is_done(self) -> bool:
-        return self.result is not None or self.error is not None
-
-    @property
-    def can_pause(self) -> bool:
-        return self.page_size > 0
-
-    @property
-    def cost(self) -> int:
-        if self.page_size:
-            return sum(self.running) * -(-(self.length + self.steps) // self.page_size) * self.page_size
-        return self.most_tokens(self.forks) - self.shared * (1 if self.forks else self.width)
-
-    def shares_with(self, other: "Job") -> int:
-        common = common_length(self.ids, other.ids)
-        return common if common >= max(LONG_START, self.budget) else 0
-
-    def most_tokens(self, forks: bool) -> int:
-        """What its cache holds if it uses its whole budget."""
-        tokens = self.longest * (1 if forks else self.width) + self.width * (self.budget + self.rules.guesses)
-        return tokens * (1 if self.rules.plan.guidance_scale is None else 2)
-
-    @property
-    def slots_needed(self) -> int:
-        """The slots of its own that each hypothesis needs for the next step."""
-        return (0 if self.forks else self.longest - self.shared) + self.steps + self.rules.guesses + self.forks
 
     def offer(self, index: int, new: NewTokens) -> bool:
         """Passes a result's next tokens to the listener, but for those that it had before the job was run again."""
         if self.client.listener is None or not new.tokens:
             return False
         sent, at = self.sent.setdefault(index, []), self.offered.get(index, 0)
-        self.offered[index], repeated = at + len(new.tokens), sent[at : at + len(new.tokens)]
-        if repeated != new.tokens[: len(repeated)]:
-            raise RuntimeError("the request was run again after an interruption, and gave other tokens than before")
-        stops = self.client.listener(index, NewTokens._make(field[len(repeated) :] for field in new))
-        sent += new.tokens[len(repeated) :]  # Only now, or an interruption of the listener would lose them.
+        self.offered[index] = at + len(new.tokens)
+        if repeated := sent[at : at + len(new.tokens)]:
+            if repeated != new.tokens[: len(repeated)]:
+                raise RuntimeError("the request was run again after an interruption, and gave other tokens than before")
+            new = NewTokens._make(field[len(repeated) :] for field in new)
+        stops = self.client.listener(index, new)
+        sent += new.tokens  # Only now, or an interruption of the listener would lose them.
         return stops
+
+    def _scope(self, ids: list[int], prefix: Prefix | None) -> Hashable:
+        """Whom a prompt shares its pages with: only its siblings, those with the same prefix, or all."""
+        if len(ids) > self.shared_length:
+            return object()
+        return None if prefix is None else weakref.ref(prefix)

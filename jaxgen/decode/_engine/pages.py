@@ -1,96 +1,255 @@
-"""The pool of pages: the layers of a cache that can be paged, apart from those that stay in rows."""
+"""Which page of the pool holds which tokens, and who uses it. It is plain Python, and knows no model."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any, cast
+import bisect
+import collections
+import dataclasses
+import operator
+from collections.abc import Hashable
 
-import jax
-import numpy as np
-from jaxtyping import Array
-
-from jaxgen._core.buckets import power_of_two
-from jaxgen._core.programs import Program
-from jaxgen._protocols.cache import Cache
-from jaxgen.decode._engine.scheduler import PageTable
+from jaxgen._core.sequences import common_length
 
 
-def page_size() -> int:
-    """A CPU pays for every empty slot. An accelerator pays for each page's partial sums: see `make check-gpu`."""
-    return 32 if jax.default_backend() == "cpu" else 128
+@dataclasses.dataclass(eq=False, slots=True)
+class Page:
+    """Slots for consecutive tokens. It is found by its tokens as soon as it is allocated, and any user may fill it.
+
+    Attributes:
+        users: How many sequences hold it. With none, it is kept until its room is needed.
+        filled: How many of its slots have been written, or will be by passes that were sent off.
+        parent: In the prefix cache: the page before it, or for a first page a namespace. Otherwise `None`.
+        tokens: The tokens that the prefix cache knows it by.
+        source: A page that begins with `common` of its tokens, and is copied into it once those are written.
+        released: The allocator's `clock` when its last user left.
+    """
+
+    shard: int
+    index: int
+    users: int = 1
+    filled: int = 0
+    parent: Hashable = None
+    tokens: tuple[int, ...] = ()
+    source: "Page | None" = None
+    common: int = 0
+    released: int = 0
 
 
-class _Paged(Cache):
-    """Stands in a cache where a layer's keys and values are in the pool."""
+_TOKENS = operator.attrgetter("tokens")
 
 
-def split(cache: Cache, like: Cache | None = None) -> tuple[Cache, list[Any]]:
-    """The cache without its pageable layers, and those layers. With `like`, the layers are where that lacks them."""
-    outline, structure = jax.tree.flatten(cache if like is None else like, is_leaf=_is_layer)
-    pairs = list(zip(map(_is_layer, outline), cast(Any, structure).flatten_up_to(cache), strict=True))
-    rest = jax.tree.unflatten(structure, [_Paged() if is_layer else part for is_layer, part in pairs])
-    return rest, [part for is_layer, part in pairs if is_layer]
+class PageAllocator:
+    """Counts pages by reference, and finds those of a known start. Each shard of a mesh has its own.
 
+    A namespace stands for all but the tokens that a page's contents depend on, such as the weights.
 
-def merge(rest: Cache, layers: Sequence[Any]) -> Cache:
-    """The inverse of `split`."""
-    each = iter(layers)
-    return jax.tree.map(lambda part: next(each) if _is_layer(part) else part, rest, is_leaf=_is_layer)
+    Args:
+        sizes: The numbers of pages in a shard that the pool may grow through.
+        shortest: A start of fewer tokens is not worth sharing, unless it is a whole prompt.
+        recent: The pool grows sooner than drop a page of the last so many requests.
 
+    Attributes:
+        limit: The size that the pool may grow to for now.
+        last_resort: The size that it may grow to if it has no other page to give.
+        clock: How many requests have ended.
+    """
 
-def _is_layer(part: object) -> bool:
-    return isinstance(part, _Paged) or (isinstance(part, Cache) and part.is_pageable)
+    def __init__(self, page_size: int, shards: int, sizes: list[int], shortest: int = 1, recent: int = 0) -> None:
+        self.page_size, self.shards, self.shortest = page_size, shards, min(shortest, page_size)
+        self.size, self.limit, self.last_resort, self.clock = 0, sizes[-1], 0, 0
+        self._sizes, self._recent = sizes, recent
+        self._free: list[list[int]] = [[] for _ in range(shards)]
+        self._kept = [collections.OrderedDict[Page, None]() for _ in range(shards)]  # The least recently used first.
+        self._children: dict[Hashable, list[Page]] = {}  # Each list is sorted by tokens.
+        self._awaiting_source: dict[Page, None] = {}
+        self._copies: dict[tuple[int, int], int] = {}  # From a shard and a target's index to its source's.
 
+    @property
+    def kept(self) -> int:
+        return sum(map(len, self._kept))
 
-class Pool:
-    """Each operation runs a layer at a time. Layers then share its program, and only one is ever held twice."""
+    @property
+    def used(self) -> int:
+        return self.size * self.shards - sum(map(len, self._free)) - self.kept
 
-    def __init__(self, size: int, most_tokens: int) -> None:
-        self.table = PageTable[Hashable](size, most_tokens)
-        self.layers: list[Any] = []
+    def has_room(self, shard: int, count: int) -> bool:
+        """Whether so many more pages can be had."""
+        unused = len(self._free[shard]) + len(self._kept[shard])
+        return count <= unused + self._largest(max(self.limit, self.last_resort)) - self.size
 
-    def reserve(self, tokens: dict[Any, int], *, may_shrink: bool = False) -> None:
-        if (index := self.table.reserve(tokens, may_shrink=may_shrink)) is not None:
-            for at in range(len(self.layers)):
-                self.layers[at] = _take_pages(self.layers[at], index)
+    def grow_to(self, size: int) -> None:
+        """Grows to the largest size that is not more than this one, and to the first size at least."""
+        size = self._largest(max(size, self._sizes[0]))
+        for free in self._free:
+            free[:0] = reversed(range(self.size, size))
+        self.size = size
 
-    def write(self, layers: Sequence[Any], slots: int, owners: Sequence[tuple[Hashable, int]]) -> None:
-        """Copies rows of prefilled layers, each of so many slots, into the reserved pages of their owners."""
-        size = self.table.page_size
-        per_row, moves = -(-slots // size), []
-        for owner, row in owners:
-            moves += [(row * per_row + at, page) for at, page in enumerate(self.table.pages[owner][:per_row])]
-        moves += [(0, self.table.size)] * (power_of_two(len(moves), 16) - len(moves))
-        sources, targets = np.array(moves, np.int32).T
-        if not self.layers:
-            sources = np.zeros(self.table.size + 1, np.int32)
-            sources[targets] = [source for source, _ in moves]
-            self.layers = [_first_pages(layer, sources[:-1], size=size) for layer in layers]
-            return
-        for at, layer in enumerate(layers):
-            self.layers[at] = _put_pages(self.layers[at], layer, sources, targets, size=size)
+    def lookup(self, namespace: Hashable, tokens: list[int]) -> tuple[list[Page], int]:
+        """The pages of the longest known start, and its length. The last page may agree only in part."""
+        pages, length, parent = [], 0, namespace
+        while length == len(pages) * self.page_size and length < len(tokens):
+            parent, common = self._closest(parent, tuple(tokens[length : length + self.page_size]))
+            if parent is None:
+                break
+            pages.append(parent)
+            length += common
+        return (pages, length) if length >= min(self.shortest, len(tokens)) else ([], 0)
 
-    def row_of(self, owner: Hashable, length: int, slots: int) -> list[Any]:
-        """An owner's layers as caches of one row of `slots`, a multiple of the page size."""
-        index = np.resize(np.array(self.table.pages[owner], np.int32), slots // self.table.page_size)
-        return [_to_row(layer, index, np.array([length], np.int32)) for layer in self.layers]
+    def allocate(self, shard: int, namespace: Hashable, tokens: list[int], slots: int) -> tuple[list[Page], int]:
+        """Pages with so many slots that begin with `tokens`, and how many of those were known."""
+        pages, known = self.lookup(namespace, tokens)
+        source = pages.pop() if known % self.page_size else None
+        for page in pages:
+            self._hold(page)
+        if source is not None:
+            # The last token of a sequence is fed by its first step, so no copy waits for it.
+            common = min(known, slots - 1) - len(pages) * self.page_size
+            pages.append(self._continued(source, known % self.page_size, common))
+        while len(pages) * self.page_size < slots:
+            pages.append(self.new_page(shard))
+        self._remember(namespace, tokens, pages)
+        return pages, known
 
+    def new_page(self, shard: int) -> Page:
+        """A free page; else the least recently used of those that are kept, or one that the pool has grown by."""
+        free, oldest = self._free[shard], next(iter(self._kept[shard]), None)
+        if not free and (oldest is None or self.clock - oldest.released < self._recent):
+            limit = max(self.limit, self.last_resort) if oldest is None else self.limit
+            self.grow_to(min(limit, next((size for size in self._sizes if size > self.size), 0)))
+        if not free and oldest is None:
+            raise MemoryError("the engine's cache is full")
+        if not free:
+            self._forget([oldest])
+        return Page(shard, free.pop())
 
-@Program
-def _take_pages(pages: Any, index: Array) -> Any:
-    return pages.take(index)
+    def readable(self, pages: list[Page]) -> tuple[list[Page], int]:
+        """The pages to fill and to read for now, and how far. A page that awaits a copy is replaced by its source."""
+        for column, page in enumerate(pages if self._awaiting_source else ()):
+            if page.source is not None:
+                while page.source is not None:
+                    common, page = page.common, page.source
+                return [*pages[:column], page], column * self.page_size + common
+        return pages, len(pages) * self.page_size
 
+    def filled(self, pages: list[Page]) -> int:
+        """How many tokens these pages hold with no gap."""
+        gaps = (at * self.page_size + page.filled for at, page in enumerate(pages) if page.filled < self.page_size)
+        return next(gaps, len(pages) * self.page_size)
 
-@Program
-def _first_pages(layer: Cache, sources: Array, *, size: int) -> Any:
-    return layer.to_pages(size).take(sources)
+    def fill(self, pages: list[Page], start: int, end: int) -> list[int]:
+        """Marks positions as written. It returns the index of each one's page, or -1 if that has it already."""
+        targets: list[int] = []
+        for column in range(start // self.page_size, -(-end // self.page_size)):
+            page, offset = pages[column], column * self.page_size
+            first, last = max(start - offset, 0), min(end - offset, self.page_size)
+            written = min(max(page.filled, first), last)
+            targets += [-1] * (written - first) + [page.index] * (last - written)
+            page.filled = max(page.filled, last)
+        return targets
 
+    def take_copies(self) -> dict[tuple[int, int], int]:
+        """The copies to make, all at once, before the next pass: from a shard and a target's index to its source's."""
+        for page in list(self._awaiting_source):
+            if (source := page.source) is not None and source.filled >= page.common:
+                self._copy(source.index, page, page.common)
+                self._drop_source(page)
+        copies, self._copies = self._copies, {}
+        return copies
 
-def _put(pages: Any, layer: Cache, sources: Array, targets: Array, *, size: int) -> Any:
-    return pages.put(targets, layer.to_pages(size).take(sources))
+    def exchange(self, old: list[Page], new: list[Page]) -> None:
+        """Holds the new pages in place of the old ones."""
+        for page in new:
+            self._hold(page)
+        self.release(old)
 
+    def keep(self, namespace: Hashable, tokens: list[int], pages: list[Page], fed: int) -> None:
+        """Releases pages that hold the first `fed` of these tokens, for later requests to find."""
+        for column, page in enumerate(pages):
+            page.filled = max(page.filled, min(fed - column * self.page_size, self.page_size))
+        path = self._remember(namespace, tokens, pages)
+        self.exchange(pages, path)
+        self.release(path)
 
-_put_pages = Program(_put, donate=0)
+    def release(self, pages: list[Page]) -> None:
+        for page in reversed(pages):  # So that a page is dropped before those that it follows.
+            page.users -= 1
+            if page.users:
+                continue
+            self._drop_source(page)
+            self._kept[page.shard][page], page.released = None, self.clock
+            if page.parent is None or not page.filled:
+                self._forget([page])
 
+    def forget_all(self) -> None:
+        """Empties the prefix cache. Pages that are in use stay with their users."""
+        self._forget([page for pages in self._children.values() for page in pages])
 
-@Program
-def _to_row(pages: Any, index: Array, length: Array) -> Any:
-    return pages.take(index).to_row(length)
+    def _largest(self, most: int) -> int:
+        return max([self.size, *(size for size in self._sizes if size <= most)])
+
+    def _continued(self, source: Page, known: int, common: int) -> Page:
+        """A page of one's own that begins as `source` does. If that is unused and has no other tokens, it is itself."""
+        if not source.users and known == len(source.tokens):
+            self._hold(source)
+            source.filled = min(source.filled, known)
+            return source
+        while source.source is not None and common <= source.common:
+            source = source.source
+        if source.users and source.filled < common:
+            page = self.new_page(source.shard)
+            page.source, page.common, self._awaiting_source[page] = source, common, None
+            self._hold(source)
+            return page
+        # The new page may be the very source, if that is the last to be had.
+        index, filled = source.index, min(common, source.filled)
+        self._copy(index, page := self.new_page(source.shard), filled)
+        return page
+
+    def _copy(self, source: int, target: Page, filled: int) -> None:
+        if filled:
+            self._copies[target.shard, target.index] = self._copies.get((target.shard, source), source)
+            target.filled = filled
+
+    def _drop_source(self, page: Page) -> None:
+        if (source := page.source) is not None:
+            page.source = None
+            del self._awaiting_source[page]
+            self.release([source])
+
+    def _hold(self, page: Page) -> None:
+        page.users += 1
+        self._kept[page.shard].pop(page, None)
+
+    def _closest(self, parent: Hashable, tokens: tuple[int, ...]) -> tuple[Page | None, int]:
+        """The page after `parent` that agrees with these tokens for longest, and for how long."""
+        siblings = self._children.get(parent, [])
+        at = bisect.bisect_left(siblings, tokens, key=_TOKENS)
+        pairs = ((page, common_length(page.tokens, tokens)) for page in siblings[max(at - 1, 0) : at + 1])
+        page, common = max(pairs, key=operator.itemgetter(1), default=(None, 0))
+        return page if common else None, common
+
+    def _remember(self, namespace: Hashable, tokens: list[int], pages: list[Page]) -> list[Page]:
+        """Enters pages in the prefix cache. It returns those by which the tokens are now found, which may be others."""
+        path: list[Page] = []
+        for page, start in zip(pages, range(0, len(tokens), self.page_size), strict=False):
+            parent, own = path[-1] if path else namespace, tuple(tokens[start : start + self.page_size])
+            other, common = self._closest(parent, own)
+            if other is None or common < len(own):
+                self._unlink(other := page)
+                page.parent, page.tokens = parent, own
+                bisect.insort(self._children.setdefault(parent, []), page, key=_TOKENS)
+            path.append(other)
+        return path
+
+    def _forget(self, pages: list[Page]) -> None:
+        """Takes pages out of the prefix cache, with all that follow them, and frees those that nobody uses."""
+        while pages:
+            self._unlink(page := pages.pop())
+            pages += self._children.get(page, ())
+            if self._kept[page.shard].pop(page, False) is None:
+                self._free[page.shard].append(page.index)
+
+    def _unlink(self, page: Page) -> None:
+        if page.parent is not None:
+            self._children[page.parent].remove(page)
+            if not self._children[page.parent]:
+                del self._children[page.parent]
+            page.parent = None

@@ -1,91 +1,121 @@
-"""The engine itself, as its clients use it: it admits jobs, runs their steps, and hands out their results."""
+"""The engine's loop, as its clients use it: it admits jobs, runs their steps, and hands out their results.
+
+The host runs half a step ahead. It sends off the choice of tokens and the next pass, and only then reads what was
+chosen. So the device never waits, and a stop that the host finds still reaches the next choice.
+"""
 
 import collections
 import contextlib
-import itertools
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jaxtyping import Array
 
 from jaxgen._core.arguments import whole_number
-from jaxgen._core.buckets import power_of_two
-from jaxgen._core.programs import Program, is_tracing
+from jaxgen._core.programs import Compilations, Program, is_tracing
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import check_prompt_count
 from jaxgen.decode._decoding.results import Generation, with_key_counts
-from jaxgen.decode._engine.admission import Admission, uses_store
-from jaxgen.decode._engine.cohort import Cohort, Wave
-from jaxgen.decode._engine.group import Group, Report, group_key
-from jaxgen.decode._engine.job import Client, Job
-from jaxgen.decode._engine.pages import page_size
-from jaxgen.decode._engine.passes import Weights
+from jaxgen.decode._engine.admission import Admission
+from jaxgen.decode._engine.footprint import Footprint
+from jaxgen.decode._engine.group import Group, Report, empty_result, group_key
+from jaxgen.decode._engine.job import Client, Job, NewTokens
+from jaxgen.decode._engine.pool import KeptPool, Pool
 from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._engine.scheduler import Scheduler
-from jaxgen.decode._engine.store import LONG_START, Store
-from jaxgen.decode._prefilling.feed import LONG_CHUNK, Work
+from jaxgen.decode._engine.warm_up import warm_up
+from jaxgen.decode._engine.weights import Weights
+from jaxgen.decode._prefilling.feed import LONG_CHUNK
 from jaxgen.decode._prefilling.prefill import prefill
-from jaxgen.decode._request.footprint import can_rewind, tokens_that_fit
 from jaxgen.decode._request.inputs import Batch, checked_model
 from jaxgen.decode._request.keys import keys_per_prompt
 from jaxgen.decode._request.plan import Plan
 from jaxgen.decode._request.prefix import Prefix
-from jaxgen.decode._request.request import forks, make_request
-from jaxgen.decode._request.shapes import LEAST_SLOTS
+from jaxgen.decode._request.request import make_request
 from jaxgen.strategies._prompts import Prompts
 
 T = TypeVar("T")
 
-_LOOK_AHEAD = 4  # How many batches of waiting jobs are searched for shared starts.
 
+@dataclasses.dataclass(frozen=True)
+class EngineStats:
+    """What an engine holds now, and what it has done so far.
 
-class _Flight(NamedTuple):
-    """A step that has been sent to the device."""
+    Attributes:
+        running: The requests that hold a cache.
+        waiting: Those that do not yet, or have been preempted.
+        used_tokens: The tokens in running requests' pages, and their windows and states at their real size.
+        kept_tokens: Those in pages and snapshots that only wait for reuse.
+        cache_tokens: The bound on the two together.
+        prompt_tokens: The tokens of all prompts that have been prefilled.
+        cached_tokens: Those of them that were found in the cache instead.
+        generated_tokens: The new tokens of all hypotheses.
+        passes: How often the model has run, for prefill too.
+        preemptions: How often a request has had to give up its cache.
+        compilations: How many programs the engine has compiled.
+        compile_seconds: How long that took, in the background too.
+    """
 
-    cohort: Cohort
-    reports: list[tuple[Group, list[Job], Report]]
-    version: int
+    running: int = 0
+    waiting: int = 0
+    used_tokens: int = 0
+    kept_tokens: int = 0
+    cache_tokens: int = 0
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    passes: int = 0
+    preemptions: int = 0
+    compilations: int = 0
+    compile_seconds: float = 0.0
 
 
 class Runner:
-    """A client calls `add`, and then `dispatch` and `collect` in turn. Between the two, the device works.
+    """A client calls `add`, and `step` until nothing is unfinished. Between two steps, the device works.
 
     Args:
-        store: One that outlives these requests, so that their results are kept too. By default only the starts that
-            they share are kept, in a store of the runner's own.
+        recent: As for `Pool`. Without it, caches are kept only while there is room to spare.
+        is_lasting: As for `Weights`.
+        kept: Where a session keeps its pool. It shares starts of any length.
 
     Attributes:
         finished: The jobs that have ended, for the client to take. An interruption never loses one.
-        version: How often the weights had been updated before the step that was last collected.
     """
 
     def __init__(
-        self, model: Model, batch_size: int, cache_tokens: int | None = None, store: Store | None = None
+        self,
+        model: Model,
+        batch_size: int,
+        cache_tokens: int | None = None,
+        *,
+        recent: int = 0,
+        is_lasting: bool = True,
+        kept: KeptPool | None = None,
     ) -> None:
         model = checked_model(model)
         if is_tracing() or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model)):
             raise TypeError("the engine and generate_many run from Python; inside jit, use generate")
         check_prompt_count(model, None)
-        self._weights, self._keeps, self._store = Weights(model), store is not None, store or Store()
-        self._shelf, self._updates, self.version = self._store.shelf_for(model), 0, 0
-        if cache_tokens is None:
-            # A request may take all of the memory, but several together leave some for the steps.
-            self._most_tokens = tokens_that_fit(self.model)
-            cache_tokens = self._most_tokens * 3 // 4
-        else:
-            self._most_tokens = cache_tokens = whole_number("cache_tokens", cache_tokens, 1)
-        self._scheduler = Scheduler[Job](whole_number("batch_size", batch_size, 1), cache_tokens)
-        self._jobs: dict[Job, None] = {}
+        self._scheduler = Scheduler[Job](whole_number("batch_size", batch_size, 1))
+        self._cache_tokens = None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1)
+        self.weights, self._recent, self._kept = Weights(model, is_lasting), recent, kept
         self.finished: collections.deque[Job] = collections.deque()
-        self._flight: _Flight | None = None
-        self._is_mid_step = False
-        self._clear_device()
+        self._jobs: dict[Job, None] = {}
+        self._totals, self._compilations = collections.Counter[str](), Compilations()
+        self._admission: Admission = None  # type: ignore[assignment]  # An encoder's cache has no shape before a job.
+        self._clear_searches()
+        if kept is not None:
+            kept.check(model)
+        if not model.is_encoder_decoder:
+            self._make_pool(None)
 
     @property
     def model(self) -> Model:
-        return self._weights.model
+        return self.weights.model
 
     @property
     def unfinished(self) -> int:
@@ -98,75 +128,107 @@ class Runner:
     def make_job(self, plan: Plan, batch: Batch, client: Client | None = None, rules: Rules | None = None) -> Job:
         """Checks one prompt. `rules` are those of the plan, if the caller has them from an earlier request."""
         model = self.model
-        with self._weights.in_use():
-            request = make_request(model, plan, batch, room=self._scheduler.cache_tokens)
-        if request.is_traced:
-            raise TypeError("the engine and generate_many run from Python; inside jit, use generate")
-        if (inputs := request.inputs).batch != 1:
-            raise ValueError(f"a prompt must be one sequence of ids, got {inputs.batch} rows")
-        ids = inputs.prompt.ids[0][inputs.prompt.mask[0]].tolist()
-        if inputs.prefix is None and inputs.source is None:
-            fields: tuple[Any, ...] = np.array([ids], np.int32), np.array([len(ids)]), None, np.ones(1, bool)
-            prompt = Prompts(*fields)
-        else:
-            prompt = inputs.joined(model, int(inputs.known_lengths[0]))[0]  # type: ignore[index]
-        budget = min(int(request.max_new_tokens[0]), int(request.max_length) - int(prompt.lengths[0]))
-        key: Any = request.keys
-        if key is not None:
-            key = key[0] if key.shape == (1, 2) else np.asarray(_own_key(key))
-        if rules is None or request.key_counts:
-            rules = Rules(model, plan.with_keys(request.key_counts))
-        job = Job(rules, request, client or Client(), prompt, ids, key, budget)
-        self._choose_storage(job)
-        if (needed := job.most_tokens(job.forks)) > self._most_tokens:
-            raise ValueError(
-                f"the prompt and its new tokens (max_new_tokens, max_length) may need a cache of {needed:,} tokens, "
-                f"and there is room for {self._most_tokens:,} (cache_tokens, or the device's memory)"
-            )
+        with self.weights.in_use(), self._compilations.counting():
+            request = make_request(model, plan, batch, room=self.stats().cache_tokens)
+            if request.is_traced:
+                raise TypeError("the engine and generate_many run from Python; inside jit, use generate")
+            if (inputs := request.inputs).batch != 1:
+                raise ValueError(f"a prompt must be one sequence of ids, got {inputs.batch} rows")
+            length = int(inputs.known_lengths[0])  # type: ignore[index]
+            if inputs.prefix is None and inputs.source is None:
+                ids = inputs.prompt.ids[inputs.prompt.mask][None].astype(np.int32)
+                prompt = Prompts(ids, np.array([length], np.int32), None, np.ones(1, bool))  # type: ignore[arg-type]
+            else:
+                prompt = inputs.joined(model, length)[0]
+            budget = min(int(request.max_new_tokens[0]), int(request.max_length) - length)
+            key: Any = request.keys
+            if key is not None:
+                key = key[0] if key.shape == (1, 2) else np.asarray(_own_key(key))
+            if rules is None or request.key_counts:
+                rules = Rules(model, plan.with_keys(request.key_counts))
+            shared_length = 0 if model.is_encoder_decoder else model.rope_switch_length or math.inf
+            job = Job(rules, request, client or Client(), prompt, key, budget, shared_length)
+            if self._admission is None:
+                self._make_pool(inputs.features)
+            self._admission.pool.footprint.require_room(job)
         return job
 
     def add(self, job: Job) -> None:
-        self._jobs[job] = None
+        self._jobs[job], job.version = None, self._scheduler.version
         self._scheduler.waiting.append(job)
 
     def cancel(self, job: Job) -> None:
-        """It ends at the next `collect`, with what it has made."""
+        """It ends in the next step, with what it has made."""
         job.is_cancelled = self._has_cancelled = True
 
     def checked_weights(self, model: Model) -> Weights:
         weights = Weights(checked_model(model))
-        if weights.layout != self._weights.layout:
+        if weights.layout != self.weights.layout:
             raise ValueError(
                 "update_weights takes a model with the structure, shapes and dtypes of the engine's, which has "
-                f"{self._weights.maker}; this one has {weights.maker}"
+                f"{self.weights.maker}; this one has {weights.maker}"
             )
         return weights
 
     def update_weights(self, weights: Weights) -> None:
-        self._store.clear()
-        self._weights, self._shelf, self._updates = weights, self._store.shelf_for(weights.model), self._updates + 1
+        self.weights, self._scheduler.version = weights, self._scheduler.version + 1
+        if (admission := self._admission) is not None:
+            with self._changing():
+                self._scheduler.forget_pages(admission.pages)
+                admission.prefiller.weights, admission.pool.snapshots = weights, []
+                for group in self._groups.values():
+                    group.weights = weights
+                if not self.running:  # The memory is left to the trainer until the next request.
+                    admission.pool.free_arrays()
 
-    def dispatch(self) -> None:
-        """Admits what fits, prefills a chunk or so, and sends off one step for the cohort whose turn it is."""
-        with self._stepping():
-            self._prefill()
-            for job in self._scheduler.overflow():
-                self._leave_cohort(job)
-            self._shelf.trim(self._scheduler.free_tokens)
-            if self._cohorts and self._flight is None:
-                self._cohorts.move_to_end(key := next(iter(self._cohorts)))
-                self._decode(self._cohorts[key])
+    def warm_up(self, make_job: Callable[[int], Job]) -> None:
+        """`make_job` gives a request of the kind to compile for, with a prompt of so many tokens."""
+        make_job(1)
+        with self._changing(), self.weights.in_use(), self._compilations.counting(keeps=True):
+            warm_up(self.weights, self._admission.pool, self._scheduler.batch_size, make_job)
 
-    def collect(self) -> None:
-        """Waits for the step that was sent off, and finishes the jobs that have ended or were cancelled."""
-        with self._stepping():
-            flight, self._flight = self._flight, None
-            self.version = self._updates if flight is None else flight.version
-            if flight is not None:
-                self._absorb(flight)
-            if self._has_cancelled:
-                self._has_cancelled, cancelled = False, [job for job in self._jobs if job.is_cancelled]
-                self._finish(self._begin(cancelled))
+    def stats(self) -> EngineStats:
+        """Any thread may call it."""
+        counts = {"running": len(self.running), "waiting": len(self._scheduler.waiting), **self._totals.copy()}
+        stats = EngineStats(**counts, compilations=self._compilations.count, compile_seconds=self._compilations.seconds)
+        if (admission := self._admission) is None:
+            return dataclasses.replace(stats, cache_tokens=self._cache_tokens or 0)
+        footprint = admission.pool.footprint
+        used, kept = (
+            round(size / footprint.token_bytes) for size in (admission.used_bytes(), admission.pool.kept_bytes)
+        )
+        return dataclasses.replace(stats, used_tokens=used, kept_tokens=kept, cache_tokens=footprint.cache_tokens)
+
+    def step(self) -> None:
+        """Chooses tokens from the last pass, admits what fits, prefills a chunk or so, and sends off the next pass."""
+        if not self._jobs:
+            return
+        with self._admission.pool.lock, self.weights.in_use(), self._compilations.counting():
+            if not (self._groups or self._ranked) and self._admission.pool.crowds_out_states:
+                self._admission.pool.clear()
+            with self._changing():
+                self._read()  # There is something to read only after an interruption.
+                self._choose()
+                self._drop_cancelled(self._scheduler.waiting)
+                self._admit()
+                self._prefill()
+                self._decode()
+            self._wait()  # Most interruptions come here, where they do no harm.
+            with self._changing():
+                self._read()
+                self._drop_cancelled(self._jobs)
+                self._has_cancelled = False
+                if not any(job.is_ahead for job in self.running):
+                    self._read()
+                self._admission.limit_pool()
+
+    def close(self) -> None:
+        """Drops the jobs that are left, so that their pages go back to a session's pool."""
+        if self._jobs and self._kept is not None:
+            with self._admission.pool.lock, self._changing():
+                for job in list(self._jobs):
+                    self._leave(job)
+                self._jobs.clear()
 
     def completed(self, jobs: Iterator[Job], ahead: int, convert: Callable[[Job], T]) -> Iterator[T]:
         """Runs jobs from an iterator, with at most `ahead` unfinished, and yields what `convert` makes of each.
@@ -181,7 +243,9 @@ class Runner:
                 if (error := self.finished[0].error) is not None:
                     failures.append(error)
                     del self.finished[0]
-                    self._drop_waiting()
+                    for job in [job for job in self._scheduler.waiting if not (job.steps or job.is_alone)]:
+                        self._leave(job)
+                        del self._jobs[job]
                     continue
                 converted = convert(self.finished[0])
                 del self.finished[0]  # Python raises no KeyboardInterrupt between this and the next line.
@@ -190,230 +254,288 @@ class Runner:
         try:
             while True:
                 try:
-                    while self.unfinished < ahead and not failures and (job := next(jobs, None)) is not None:
+                    while self.unfinished - len(self._ranked) < ahead and not failures and (job := next(jobs, None)):
                         self.add(job)
                 except Exception as error:
                     failures.append(error)
                 if not self.unfinished:
                     break
-                self.dispatch()
-                self.collect()
+                self.step()
                 yield from hand_out()
         except KeyboardInterrupt:
             yield from hand_out()
             raise
+        finally:
+            self.close()
         if failures:
             raise failures[0]
 
-    @contextlib.contextmanager
-    def _stepping(self) -> Iterator[None]:
-        """An interruption may leave the device's arrays half updated, so after one every job starts again."""
-        if self._is_mid_step:
-            self._clear_device()
-            self._jobs = {job: None for job in self._jobs if job not in self.finished}
-            self._scheduler.running.clear()
-            self._scheduler.waiting = collections.deque(self._jobs)
-            for job in self._jobs:
-                self._reset(job)
-        self._is_mid_step = True
-        with self._weights.in_use():
-            yield
-        self._is_mid_step = False
+    # The stages of a step.
 
-    def _drop_waiting(self) -> None:
-        for job in [job for job in self._scheduler.waiting if job not in self._group_of and not job.is_alone]:
-            self._scheduler.remove(job)
-            del self._jobs[job]
+    def _choose(self) -> None:
+        for batch in list(self._admission.batches.values()):
+            jobs = [job for job in batch.decoding if job.is_ahead]
+            for group, some in _by(jobs, self._group_of.__getitem__).items():
+                with self._blaming(group.slots):
+                    group.fit()
+                    self._reports.append((group, {job: group.slots[job] for job in some}, group.choose(some, batch)))
+                    for job in some:
+                        job.is_ahead, job.version = False, self._version_of_pass
+            if any(job.width > 1 and job.sequences[0].is_beam for job in batch.decoding.keys() & jobs):
+                batch.follow(self._admission.pool)
+            batch.seen = None
 
-    def _clear_device(self) -> None:
-        self._groups: dict[Hashable, Group] = {}
-        self._cohorts: collections.OrderedDict[Hashable, Cohort] = collections.OrderedDict()
-        self._group_of: dict[Job, Group] = {}
-        self._cohort_of: dict[Job, Cohort] = {}
-        self._admission: tuple[Admission, Work[list[Wave]]] | None = None
-        self._flight = None
-        self._has_cancelled = True
-
-    def _choose_storage(self, job: Job) -> None:
-        """Pages for a hypothesis that is fed one token at a time and stays in its row; else rows, or a fork."""
-        model, plan, request = self.model, job.rules.plan, job.request
-        is_plain = model.resizable_cache and plan.draft is None and plan.guidance_scale is None
-        is_plain &= not plan.layers.patterns
-        # Prefilled again, a text past the switch would have its start encoded in another way.
-        is_plain &= job.length + job.budget <= (model.rope_switch_length or job.length + job.budget)
-        is_plain &= not (request.return_prefix and request.capacity is not None)
-        start = job.length + (0 if job.prompt.source is None else job.prompt.source.shape[1])
-        is_long = start >= max(LONG_START, job.budget) or request.inputs.features is not None
-        is_copied = is_plain and not is_long and job.most_tokens(False) <= self._scheduler.cache_tokens
-        job.forks = forks(plan.strategy, is_copied or (request.return_prefix and job.rules.draft_model is None))
-        is_single = self._scheduler.batch_size == job.width == 1  # Its row never has to move or share.
-        job.shared, job.page_size = 0, page_size() if is_plain and not (job.forks or is_single) else 0
+    def _admit(self) -> None:
+        admitted = list(self._admission.admit())
+        for key, alike in _by((job for job in admitted if job not in self._group_of), group_key).items():
+            if key not in self._groups:
+                self._groups[key] = Group(alike[0], self.weights)
+            self._group_of.update(dict.fromkeys(alike, group := self._groups[key]))
+            with self._blaming(group.slots, alike):
+                group.add(alike)
+        for job in admitted:
+            if job in self._admission.batch_of:
+                with self._blaming([job]):
+                    self._admission.prefiller.add(job)
+                    if not (job.budget or job.request.return_prefix):
+                        self._finish(job)
 
     def _prefill(self) -> None:
-        if self._admission is None and (admitted := self._scheduler.admit(page_size())):
-            begun = self._begin(admitted)
-            self._finish([job for job in begun if not any(job.running)])
-            jobs = [job for job in begun if job in self._group_of]
-            admission = Admission(self.model, self._shelf, jobs, self._keeps, self._blame)
-            waiting = list(itertools.islice(self._scheduler.waiting, _LOOK_AHEAD * self._scheduler.batch_size))
-            shared = {id(cohort.shared) for cohort in self._cohorts.values()}
-            self._admission = admission, admission.prefill(waiting, len(self._scheduler.running), shared)
-        if self._admission is None:
-            return
-        tokens, work = 0, self._admission[1]
+        prefiller, tokens = self._admission.prefiller, 0
+        while prefiller.jobs:
+            unready = prefiller.unready()
+            for job in [job for job in prefiller.jobs if job not in unready]:
+                with self._blaming([job]):
+                    self._start(job)
+            if tokens >= LONG_CHUNK or not prefiller.jobs:
+                return
+            passes = prefiller.passes
+            with self._blaming(jobs := prefiller.next_jobs(unready)):
+                tokens += prefiller.feed({job: unready[job] for job in jobs}, self._admission.next_jobs)
+            self._totals["passes"] += prefiller.passes - passes
+
+    def _start(self, job: Job) -> None:
+        self._admission.start(job)
+        if job.cached_tokens is None:
+            job.cached_tokens = job.sequences[0].cached
+            self._totals.update(prompt_tokens=job.length + job.source_length, cached_tokens=job.cached_tokens)
+        if not job.budget:
+            self._end_lanes(job, range(job.width))
+
+    def _decode(self) -> None:
+        admission = self._admission
+        for batch in admission.batches.values():
+            batch.shrink(self.weights)
+        has_room = all(map(admission.reserve, self._decoding()))
+        if not has_room or any(batch.needs_report(admission.pool) for batch in admission.batches.values()):
+            self._read()
+            self._make_room()
+        self._admission.pool.prepare(self.weights)
+        for batch, jobs in _by(self._decoding(), self._admission.batch_of.__getitem__).items():
+            guesses: dict[Job, np.ndarray] = {}
+            for group, some in _by(jobs, self._group_of.__getitem__).items() if batch.guesses else ():
+                with self._blaming(group.slots):
+                    guesses |= group.guess(some)
+            if jobs := [job for job in jobs if job in self._admission.batch_of]:
+                with self._blaming(jobs):
+                    batch.run(self.weights, self._admission.pool, jobs, guesses)
+                    self._totals["passes"] += 1
+        self.weights.history.steps += 1
+        self._version_of_pass = self._scheduler.version
+
+    def _decoding(self) -> list[Job]:
+        """The jobs whose budget calls for another pass, as far as the host knows."""
+        jobs = (job for batch in self._admission.batches.values() for job in batch.decoding)
+        return [job for job in jobs if job.sequences[0].fed < job.sequences[0].end]
+
+    def _make_room(self) -> None:
+        """Preempts the newest jobs until the others have the pages for their next pass."""
+        while job := next((job for job in self._decoding() if not self._admission.reserve(job)), None):
+            if not self._admission.has_outgrown(job):
+                job = next(other for other in reversed(self.running) if other.shard == job.shard)
+                self._totals["preemptions"] += 1
+            self._admission.release(job, job.sequences, keeps_pages=True, keeps_state=True)
+            self._admission.remove(job)
+            self._scheduler.requeue(job)
+            self._admission.limit_pool()
+
+    def _wait(self) -> None:
+        with contextlib.suppress(Exception):  # `_read` finds whose fault it is.
+            jax.block_until_ready([report.counts for _, _, report in self._reports])
+
+    def _read(self) -> None:
+        """Waits for the reports and the results that have been sent off, and brings their jobs up to date."""
+        ranked, self._ranked = self._ranked, {}
+        for job, result in ranked.items():
+            with self._blaming([job]):
+                result = with_key_counts(jax.tree.map(np.asarray, result), job.request.key_counts)
+                self._end(job, result.replace(prefix=self._prefix_of(job, result)), None)
+        while self._reports:
+            group, slots, report = self._reports.pop(0)
+            with self._blaming(group.slots):
+                lists = jax.tree.map(lambda field: np.asarray(field).tolist(), report._replace(committed=()))
+                lists = lists._replace(committed=tuple(map(np.asarray, report.committed)))
+                for job, slot in slots.items():
+                    if job in self._admission.batch_of and self._group_of.get(job) is group:
+                        self._absorb(job, slot, lists)
+
+    def _absorb(self, job: Job, slot: int, report: Report) -> None:
+        """Adds a step's tokens to a job's sequences, passes them to its listener, and ends what has ended."""
+        counts: Any = report.counts[slot]
+        twins, news, ended = job.twins, dict[int, NewTokens](), []
+        if job.sequences[0].is_beam:
+            if (parents := [parent for _, _, parent, _ in counts]) != list(range(job.width)):
+                for twin in range(twins):
+                    self._scheduler.follow(self._admission.pages, job.sequences[twin::twins], parents)
+            for one in job.sequences:
+                one.tokens.append(counts[one.lane][3])
+            self._totals["generated_tokens"] += sum(length > job.steps for length, *_ in counts)
+            job.steps += 1
+            ended = [] if any(runs for _, runs, _, _ in counts) else list(range(job.width))
+        else:
+            steps = job.steps
+            for at in range(0, len(job.sequences), twins):
+                length, runs, _, _ = counts[lane := job.sequences[at].lane]
+                fields = [
+                    field[slot][lane][: length - steps] for field in (report.tokens, report.logprobs, *report.tops)
+                ]
+                news[lane], job.steps = NewTokens(*fields), max(job.steps, length)
+                self._totals["generated_tokens"] += length - steps
+                for one in job.sequences[at : at + twins]:
+                    one.tokens += fields[0]
+                    if not runs or job.rules.guesses:  # The device has left it out of the next pass, if there was one.
+                        one.fed = len(one.tokens) - bool(fields[0])
+                ended += [] if runs else [lane]
+        if report.committed:
+            tokens, logprobs, length = (field[slot] for field in report.committed)
+            part = slice(job.offered.get(0, 0), length)
+            news = {0: NewTokens(tokens[part].tolist(), logprobs[part].tolist())}
         try:
-            while tokens < LONG_CHUNK:
-                tokens += next(work)
-        except StopIteration as end:
-            self._admission = None
-            for key, waves in _by(end.value, lambda wave: wave.key).items():
-                self._seat(key, waves)
+            stopped = [lane for lane, new in news.items() if job.offer(lane, new)]
+        except Exception as error:
+            return self._blame([job], error)
+        # Ranked results all begin with the tokens that the listener has seen.
+        lanes = {one.lane for one in job.sequences} if stopped and report.committed else set(stopped)
+        if stopped := sorted(lanes.difference(ended)):
+            self._group_of[job].stop(job, stopped)
+        if ended or stopped:
+            self._end_lanes(job, ended + stopped)
 
-    def _begin(self, jobs: Sequence[Job]) -> list[Job]:
-        """Gives a search to each job that has none. It returns those that then have one."""
-        for key, alike in _by((job for job in jobs if job not in self._group_of), group_key).items():
-            if key not in self._groups:
-                self._groups[key] = Group(alike[0], self._weights)
-            self._group_of.update(dict.fromkeys(alike, group := self._groups[key]))
-            with self._blaming(lambda group=group: group.seats.rows):
-                group.add(alike)
-        return [job for job in jobs if job in self._group_of]
+    # How a job ends.
 
-    def _seat(self, key: Hashable, waves: list[Wave]) -> None:
-        if key not in self._cohorts:
-            self._cohorts[key] = Cohort(waves[0], self._weights, self._scheduler.cache_tokens)
-        cohort = self._cohorts[key]
-        self._cohort_of.update((job, cohort) for wave in waves for row in wave.seats for job, _ in row)
-        with self._blaming(lambda: cohort.jobs):
-            cohort.add(waves)
-            for wave in waves:
-                if wave.draft_cache is not None:
-                    self._group_of[wave.job].add_draft_cache(wave.draft_cache, wave.job)
+    def _end_lanes(self, job: Job, lanes: Iterable[int]) -> None:
+        """Frees the caches of hypotheses that have ended, after copying out those that are to be returned."""
+        lanes, admission = set(lanes), self._admission
+        ended = [one for one in job.sequences if one.lane in lanes]
+        is_decoding = job in admission.batch_of and job in admission.batch_of[job].decoding
+        if job.request.return_prefix and is_decoding and not job.rules.plan.strategy.ranks:
+            whole = (one for one in ended[:: job.twins] if one.fed == len(one.tokens) - 1)
+            job.prefixes |= {one.lane: admission.prefix_of(job, one) for one in whole}
+        keeps_state = bool(self._recent) and not (job.is_cancelled or self.model.is_encoder_decoder)
+        admission.release(job, ended, keeps_pages=True, keeps_state=keeps_state)
+        job.sequences = [one for one in job.sequences if one.lane not in lanes]
+        if not job.sequences:
+            self._finish(job)
 
-    def _decode(self, cohort: Cohort) -> None:
-        guesses: dict[Group, Any] = {}
-        for group, jobs in _by(cohort.jobs, self._group_of.__getitem__).items():
-            with self._blaming(lambda group=group: group.seats.rows):
-                guesses[group] = group.prepare(jobs)
-        if not cohort.seats.rows:
-            return
-        groups = _by(cohort.jobs, self._group_of.__getitem__)
-        guessed = {job: guesses[g][g.seats.rows[job]] for g in groups if guesses[g] is not None for job in groups[g]}
-        may_shrink = self._admission is None
-        with self._blaming(lambda: cohort.jobs):
-            seen = cohort.run(self._weights, guessed, may_shrink)
-            self._flight = _Flight(cohort, [], self._updates)
-        for group, jobs in groups.items() if self._flight is not None else ():
-            with self._blaming(lambda group=group: group.seats.rows):
-                report = group.choose(jobs, seen, list(map(cohort.lanes, jobs)), guesses[group])
-                self._flight.reports.append((group, jobs, report))
+    def _finish(self, job: Job) -> None:
+        """Sends off the ranking of a job's results. They are read later, so as not to wait for the pass before them."""
+        group = self._group_of.get(job)
+        self._ranked[job] = empty_result(job, self.weights) if group is None else group.result(job)
+        self._leave(job)
 
-    def _absorb(self, flight: _Flight) -> None:
-        parents: dict[Job, list[int]] = {}
-        for group, jobs, report in flight.reports:
-            with self._blaming(lambda group=group: group.seats.rows):
-                self._absorb_group(group, jobs, jax.tree.map(np.asarray, report), parents)
-        cohort = flight.cohort
-        if not cohort.seats.rows:
-            return
-        with self._blaming(lambda: cohort.jobs):
-            cohort.correct(parents)
-            for job in cohort.jobs:
-                if not (all(job.running) or job.forks):
-                    self._release_lanes(job, [lane for lane in range(job.width) if not job.running[lane]])
-        self._finish([job for job in parents if job in self._group_of and not any(job.running)])
-
-    def _absorb_group(self, group: Group, jobs: list[Job], report: Report, parents: dict[Job, list[int]]) -> None:
-        stopped: list[tuple[Job, int]] = []
-        for job in jobs:
-            parents[job], new = group.absorb(job, report)
-            try:
-                lanes = [lane for lane, tokens in new.items() if job.offer(lane, tokens)]
-            except Exception as error:
-                self._blame([job], error)
-                continue
-            # Ranked results all begin with the tokens that the listener has seen.
-            lanes = list(range(job.width)) if lanes and job.rules.plan.strategy.ranks else lanes
-            stopped += [(job, lane) for lane in lanes if job.running[lane]]
-        if stopped:
-            group.stop(stopped)
-
-    def _release_lanes(self, job: Job, lanes: Sequence[int]) -> None:
-        """Frees the rows of hypotheses that have ended, after copying out those that are to be returned or kept."""
-        cohort = self._cohort_of[job]
-        is_stored = self._keeps and job.shelf is self._shelf and uses_store(self.model, job)
-        for lane in lanes if not (job.forks or job.shared) else ():
-            ids = job.ids + job.tokens[lane]
-            stores = is_stored and job.fed[lane] == len(ids) - 1 and len(ids) >= self._shelf.shortest
-            stores &= not job.client.starts and not job.is_cancelled
-            if (stores or job.request.return_prefix) and (job, lane) in cohort.seats.rows:
-                job.prefixes[lane] = prefix = cohort.prefix(self._weights, job, lane)
-                if stores:
-                    self._shelf.add(ids, prefix, rewinds=can_rewind(self.model, power_of_two(len(ids), LEAST_SLOTS)))
-        cohort.release(job, lanes)
-
-    def _finish(self, jobs: Sequence[Job]) -> None:
-        for group, some in _by(jobs, self._group_of.__getitem__).items():
-            with self._blaming(lambda group=group: group.seats.rows):
-                for job, result in zip(some, group.results(some), strict=True):
-                    with self._blaming(lambda job=job: [job]):
-                        if job in self._cohort_of:
-                            self._release_lanes(job, range(job.width))
-                        result = with_key_counts(result, job.request.key_counts)
-                        self._end(job, result.replace(prefix=self._prefix_of(job, result)), None)
+    def _drop_cancelled(self, jobs: Iterable[Job]) -> None:
+        for job in [job for job in jobs if job.is_cancelled and job not in self._ranked] if self._has_cancelled else ():
+            with self._blaming([job]):
+                self._end_lanes(job, range(job.width))
 
     def _prefix_of(self, job: Job, result: Generation) -> Prefix | None:
         if not job.request.return_prefix:
             return None
-        if len(job.prefixes) == job.width and not job.rules.plan.strategy.ranks:
+        if len(job.prefixes) == job.width:
             return Prefix.join(job.prefixes[lane] for lane in range(job.width))
-        rows = [job.ids + new for new in result.tolist()[0]]
+        given = job.request.inputs.prompt
+        rows = [given.ids[given.mask].tolist() + new for new in result.tolist()[0]]
         return prefill(self.model, rows, prefix=job.request.inputs.prefix, capacity=job.request.capacity)
 
+    def _end(self, job: Job, result: Generation | None, error: Exception | None) -> None:
+        job.result, job.error, job.prefixes = result, error, {}
+        self.finished.append(job)
+        del self._jobs[job]
+        self._admission.pages.clock += 1
+
+    def _leave(self, job: Job) -> None:
+        """Takes a job's cache and its search away."""
+        self._admission.release(job, job.sequences, keeps_pages=False, keeps_state=False)
+        self._admission.remove(job)
+        self._scheduler.remove(job)
+        if (group := self._group_of.pop(job, None)) is not None:
+            group.slots.pop(job, None)
+            if not group.slots:
+                self._groups.pop(group.key, None)
+
+    # Faults and interruptions.
+
     @contextlib.contextmanager
-    def _blaming(self, jobs: Callable[..., Iterable[Job]]) -> Iterator[None]:
+    def _blaming(self, *suspects: Iterable[Job]) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            self._blame(list(jobs()), error)
+            self._blame(list(dict.fromkeys(job for jobs in suspects for job in jobs)), error)
 
     def _blame(self, jobs: list[Job], error: Exception) -> None:
         """A program has raised. If it ran for several jobs, each starts again by itself, to find whose fault it is."""
         for job in reversed(jobs):
-            if len(jobs) == 1:
+            self._ranked.pop(job, None)
+            self._leave(job)
+            if len(jobs) == 1 or job.is_alone:
                 self._end(job, None, error)
             else:
-                self._leave(job)
-                job.is_alone, self._has_cancelled = True, True
-                self._reset(job)
+                job.is_alone = self._has_cancelled = True
+                job.restart()
                 self._scheduler.requeue(job)
+        try:
+            jax.block_until_ready([self._admission.pool.layers, *(b.arrays for b in self._admission.batches.values())])
+        except Exception:  # The program has taken arrays of other jobs with it.
+            raise _CacheLost from None
 
-    def _reset(self, job: Job) -> None:
-        job.reset()
-        self._choose_storage(job)
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """An interruption may leave the pool half updated, so after one every job starts again."""
+        pool = self._admission.pool
+        if pool.is_changing:
+            pool.clear()
+        if pool.pages is not self._admission.pages:
+            self._clear_searches()
+            self._jobs = {job: None for job in self._jobs if job not in self.finished}
+            self._scheduler.running, self._scheduler.waiting = [], collections.deque(self._jobs)
+            for job in self._jobs:
+                job.restart()
+            self._admission = Admission(self.weights, pool, self._scheduler)
+        pool.is_changing = True
+        with contextlib.suppress(_CacheLost):
+            yield
+            pool.is_changing = False
 
-    def _end(self, job: Job, result: Generation | None, error: Exception | None) -> None:
-        job.result, job.error = result, error
-        self.finished.append(job)
-        del self._jobs[job]
-        self._scheduler.remove(job)
-        self._leave(job)
-        job.prefixes = {}
+    def _clear_searches(self) -> None:
+        self._groups: dict[Hashable, Group] = {}
+        self._group_of: dict[Job, Group] = {}
+        self._reports: list[tuple[Group, dict[Job, int], Report]] = []
+        self._ranked: dict[Job, Generation] = {}
+        self._has_cancelled, self._version_of_pass = True, self._scheduler.version
 
-    def _leave(self, job: Job) -> None:
-        self._leave_cohort(job)
-        if (group := self._group_of.pop(job, None)) is not None:
-            group.seats.rows.pop(job, None)
-            if not group.seats.rows:
-                self._groups.pop(group.key, None)
+    def _make_pool(self, features: Any) -> None:
+        pool = None if self._kept is None else self._kept.pool
+        if pool is None:
+            with self.weights.in_use():
+                footprint = Footprint(self.weights, self._scheduler.batch_size, self._cache_tokens, features)
+            pool = Pool(footprint, self._recent, shortest=16 if self._kept is None else 1)
+        if self._kept is not None:
+            self._kept.pool = pool
+        self._admission = Admission(self.weights, pool, self._scheduler)
 
-    def _leave_cohort(self, job: Job) -> None:
-        if self._admission is not None and job in self._admission[0].jobs:
-            self._admission[0].jobs.remove(job)
-        if (cohort := self._cohort_of.pop(job, None)) is not None:
-            cohort.release(job, range(job.width))
-            if not cohort.seats.rows and self._cohorts.get(cohort.key) is cohort:
-                del self._cohorts[cohort.key]
+
+class _CacheLost(BaseException):
+    """Ends a step whose arrays are gone. It passes the handlers that blame a job."""
 
 
 def _by(items: Iterable[T], key: Callable[[T], Any]) -> dict[Any, list[T]]:

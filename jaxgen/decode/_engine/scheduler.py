@@ -1,186 +1,156 @@
-"""Decides which requests run, and in which rows and pages. It is plain Python, and knows no model."""
+"""Decides which requests run, and gives their sequences pages. It is plain Python, and knows no model."""
 
 import collections
-import heapq
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import dataclasses
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, Generic, Protocol, TypeVar
 
-import numpy as np
-
-from jaxgen._core.buckets import power_of_two, rung
-
-_PREFILLED_AT_ONCE = 8192
-"""The most tokens that one admission prefills, unless one prompt has more. They are held twice for a moment."""
-
-_PATIENCE, _PATIENCE_FOR_A_NEW_SIZE = 4, 48
-"""How many steps a batch must have had rows to spare before it shrinks.
-
-A new request may be about to take them. And compiling for a new size costs as much as many steps with rows to spare.
-"""
-
-_LEAST_POOL, _SMALL_POOL, _POOL_STEP = 1024, 2048, 8192
-"""Each size of a pool is compiled, so a small one grows in large steps: from 1,024 tokens to 2,048, and then by up to a
-quarter. A large one takes as long to read as the weights, so it grows by 8,192 tokens, or by up to a sixteenth.
-"""
+from jaxgen.decode._engine.pages import Page, PageAllocator
 
 
-class Task(Protocol):
+@dataclasses.dataclass(eq=False, slots=True)
+class Sequence:
+    """One row of a pass: a hypothesis, or under guidance its twin that goes on from the negative prompt.
+
+    Attributes:
+        tokens: Its prompt, and the new tokens that the host has seen.
+        end: How many tokens it will have been fed if it uses its whole budget. The last new token is never fed.
+        scope: Sequences share pages only if this is equal, and so are their weights and their shard.
+        is_beam: Whether it may take over another hypothesis's past, so that only its prompt stays as it is.
+        namespace: That of its pages, or `None` if they must not be kept.
+        fed: How many tokens its cache holds, after the passes that have been sent off.
+        cached: How many of its tokens it did not have to prefill.
+        state: While it is prefilled, the part of its cache that is not in pages.
+    """
+
+    tokens: list[int]
+    prompt_length: int
+    end: int
+    lane: int = 0
+    scope: Hashable = None
+    is_beam: bool = False
+    namespace: Hashable = None
+    pages: list[Page] = dataclasses.field(default_factory=list)
+    fed: int = 0
+    cached: int = 0
+    state: Any = None
+
+    @property
+    def lasting_tokens(self) -> list[int]:
+        return self.tokens[: self.prompt_length] if self.is_beam else self.tokens
+
+
+class Schedulable(Protocol):
     """What the scheduler knows of a request."""
 
-    @property
-    def cost(self) -> int:
-        """The tokens of cache that it needs for its next step."""
-
-    def shares_with(self, other: Any) -> int:
-        """How much of its cost it need not hold if it is prefilled together with another."""
-
-    @property
-    def can_pause(self) -> bool:
-        """Whether its cost grows as it runs. If so, it can give up its cache and be prefilled again later."""
+    sequences: list[Sequence]
+    shard: int
 
 
-T = TypeVar("T", bound=Task)
-Owner = TypeVar("Owner", bound=Hashable)
+J = TypeVar("J", bound=Schedulable)
 
 
-class Scheduler(Generic[T]):
+class Scheduler(Generic[J]):
     """First come, first served, so no request starves.
 
     Attributes:
-        waiting: Those that hold no cache, the oldest first.
+        waiting: The requests that hold no cache, the oldest first.
         running: Those that have been admitted, the oldest first.
+        version: That of the weights. Pages that other weights have written to are not kept.
     """
 
-    def __init__(self, batch_size: int, cache_tokens: int) -> None:
-        self.batch_size, self.cache_tokens = batch_size, cache_tokens
-        self.waiting: collections.deque[T] = collections.deque()
-        self.running: list[T] = []
+    def __init__(self, batch_size: int) -> None:
+        self.batch_size, self.version = batch_size, 0
+        self.waiting: collections.deque[J] = collections.deque()
+        self.running: list[J] = []
 
-    @property
-    def free_tokens(self) -> int:
-        return self.cache_tokens - sum(task.cost for task in self.running)
-
-    def admit(self, headroom: int) -> list[T]:
-        """Starts the oldest requests that fit. Each that can grow is left `headroom`, or it would be paused at once."""
+    def admit(self, pages: PageAllocator, fits: Callable[[J, int], bool]) -> Iterator[J]:
+        """Starts the oldest requests that fit. `fits` is asked whether a request has rows on a shard."""
         if not self.waiting or len(self.running) >= self.batch_size:
-            return []
-        admitted: list[T] = []
-        free, allowance = self.free_tokens - headroom * sum(t.can_pause for t in self.running), _PREFILLED_AT_ONCE
+            return
+        share = -(-min(len(self.running) + len(self.waiting), self.batch_size) // pages.shards)
+        loads, headroom = [0] * pages.shards, [0] * pages.shards
+
+        def count(job: J) -> None:
+            """A page is left for each sequence that will need another, or a request would soon be preempted."""
+            loads[job.shard] += 1
+            headroom[job.shard] += sum(len(one.pages) * pages.page_size < one.end for one in job.sequences)
+
+        for job in self.running:
+            count(job)
         while self.waiting and len(self.running) < self.batch_size:
-            cost = self.waiting[0].cost
-            allowance -= cost - (self.waiting[0].shares_with(admitted[-1]) if admitted else 0)
-            if (self.running and cost > free) or (admitted and allowance < 0):
-                break
-            admitted.append(task := self.waiting.popleft())
-            self.running.append(task)
-            free -= cost + headroom * task.can_pause
-        return admitted
+            job = self.waiting[0]
+            needs = [self._pages_needed(pages, job, shard) for shard in range(pages.shards)]
+            # A request goes where most of its prompt is, unless that shard has its share of the requests.
+            order = sorted(
+                range(pages.shards), key=lambda shard: (loads[shard] >= share, needs[shard][1], loads[shard])
+            )
+            roomy = (at for at in order if fits(job, at) and pages.has_room(at, needs[at][0] + headroom[at]))
+            if (shard := next(roomy, None)) is None:
+                return
+            self.running.append(self.waiting.popleft())
+            job.shard = shard
+            for one in job.sequences:
+                one.namespace, one.fed = (self.version, shard, one.scope), 0
+                one.pages, one.cached = pages.allocate(shard, one.namespace, one.lasting_tokens, len(one.tokens))
+            count(job)
+            yield job
 
-    def overflow(self) -> Iterator[T]:
-        """Pauses the newest requests until the others' next step fits. One that is alone always goes on."""
-        free = self.free_tokens
-        for task in self.running[::-1]:
-            if free < 0 and task.can_pause and len(self.running) > 1:
-                free += task.cost
-                self.requeue(task)
-                yield task
+    def reserve(self, pages: PageAllocator, job: J, tokens: int) -> bool:
+        """Gives a request's sequences the pages to be fed so many more tokens, as far as there are any."""
+        for one in job.sequences:
+            while len(one.pages) * pages.page_size < min(one.fed + tokens, one.end):
+                if not pages.has_room(job.shard, 1):
+                    return False
+                one.pages.append(pages.new_page(job.shard))
+        return True
 
-    def requeue(self, task: T) -> None:
+    def follow(self, pages: PageAllocator, beams: list[Sequence], parents: list[int]) -> None:
+        """Gives each beam its parent's tokens and full pages. The device has copied the page that is not yet full."""
+        full = slice((beams[0].prompt_length - 1) // pages.page_size, len(beams[0].tokens) // pages.page_size)
+        old = [(beam.tokens, beam.pages[full]) for beam in beams]
+        for beam, parent in zip(beams, parents, strict=True):
+            beam.tokens, beam.pages[full] = list(old[parent][0]), old[parent][1]
+        pages.exchange(
+            [page for _, held in old for page in held], [page for beam in beams for page in beam.pages[full]]
+        )
+
+    def release(self, pages: PageAllocator, one: Sequence, *, keeps: bool = True) -> None:
+        """Takes a sequence's pages away. With `keeps`, later requests may find its new tokens in them too."""
+        if keeps and one.namespace is not None and not one.is_beam:
+            pages.keep(one.namespace, one.tokens, one.pages, one.fed)
+        else:
+            pages.release(one.pages)
+        one.pages, one.state = [], None
+
+    def requeue(self, job: J) -> None:
         """Puts a request at the head of the queue."""
-        self.remove(task)
-        self.waiting.appendleft(task)
+        self.remove(job)
+        self.waiting.appendleft(job)
 
-    def remove(self, task: T) -> None:
-        if task in self.running:
-            self.running.remove(task)
-        elif task in self.waiting:
-            self.waiting.remove(task)
+    def remove(self, job: J) -> None:
+        if job in self.running:
+            self.running.remove(job)
+        elif job in self.waiting:
+            self.waiting.remove(job)
 
+    def forget_pages(self, pages: PageAllocator) -> None:
+        """After a change of weights: no page that exists now will be shared with a later request."""
+        pages.forget_all()
+        for job in self.running:
+            for one in job.sequences:
+                one.namespace = None
 
-def row_ladder(count: int) -> int:
-    """1, 4, 8, 12, 16, 24, ... A step for two rows mostly waits for the weights, so it is not worth a compilation."""
-    return count if count <= 1 else power_of_two(count, 4) if count <= 8 else rung(count)
-
-
-class Seats(Generic[Owner]):
-    """Who has which row of some arrays. When their number changes, a method returns each new row's old index.
-
-    Args:
-        compiled: The numbers of rows that have been used before. It adds its own.
-    """
-
-    def __init__(self, compiled: set[int], ladder: Callable[[int], int] = row_ladder) -> None:
-        self.rows: dict[Owner, int] = {}
-        self.size, self._compiled, self._ladder, self._idle_steps = 0, compiled, ladder, 0
-
-    def add(self, owners: Sequence[Owner]) -> np.ndarray | None:
-        """Gives each owner the lowest free row."""
-        before, least = self.size, self._ladder(len(self.rows) + len(owners))
-        if least > before:
-            self.size = next((size for size in range(least, 2 * least + 1) if size in self._compiled), least)
-            self._compiled.add(self.size)
-        self.rows.update(zip(owners, sorted(set(range(self.size)) - set(self.rows.values())), strict=False))
-        return None if self.size == before else np.minimum(np.arange(self.size, dtype=np.int32), max(before - 1, 0))
-
-    def shrink(self) -> np.ndarray | None:
-        """Called once a step. Packs the owners into fewer rows, if that has been possible for a while."""
-        size = self._ladder(len(self.rows))
-        self._idle_steps = self._idle_steps + 1 if 0 < size < self.size else 0
-        if self._idle_steps < _PATIENCE:
-            return None
-        if self._idle_steps < _PATIENCE_FOR_A_NEW_SIZE:
-            size = next((size for size in range(size, self.size) if size in self._compiled), self.size)
-        if size == self.size:
-            return None
-        self._compiled.add(size)
-        index = np.zeros(size, np.int32)
-        index[: len(self.rows)] = list(self.rows.values())
-        self.rows, self.size, self._idle_steps = {owner: row for row, owner in enumerate(self.rows)}, size, 0
-        return index
-
-
-class PageTable(Generic[Owner]):
-    """Who has which pages of a pool. The pool follows the tokens held, since a step reads all of it."""
-
-    def __init__(self, page_size: int, most_tokens: int) -> None:
-        self.page_size, self.size, self._most = page_size, 0, -(-most_tokens // page_size)
-        self.pages: dict[Owner, list[int]] = {}
-        self._free: list[int] = []
-
-    def release(self, owner: Owner) -> None:
-        for page in self.pages.pop(owner, ()):
-            heapq.heappush(self._free, page)
-
-    def reserve(self, tokens: Mapping[Owner, int], *, may_shrink: bool = False) -> np.ndarray | None:
-        """Gives owners pages for so many tokens. If the pool's size changes, it returns each page's old index."""
-        wanted = {
-            owner: -(-count // self.page_size) - len(self.pages.get(owner, ())) for owner, count in tokens.items()
-        }
-        needed, index = self.size - len(self._free) + sum(more for more in wanted.values() if more > 0), None
-        # With a tenth to spare, so that a pool that has just shrunk need not grow again at once.
-        if needed > self.size or (may_shrink and self._size_for(needed + needed // 10) < self.size):
-            index = self._pack(self._size_for(needed))
-        for owner, more in wanted.items():
-            self.pages.setdefault(owner, []).extend(heapq.heappop(self._free) for _ in range(more))
-        return index
-
-    def table(self, rows: Mapping[Owner, int]) -> np.ndarray:
-        """For each page, its owner's row (-1 if it is free) and the position of its first slot."""
-        owners, starts = [-1] * self.size, [0] * self.size
-        for owner, pages in self.pages.items():
-            for number, page in enumerate(pages):
-                owners[page], starts[page] = rows[owner], number * self.page_size
-        return np.array([owners, starts], np.int32)
-
-    def _size_for(self, pages: int) -> int:
-        top = power_of_two(tokens := max(pages, 1) * self.page_size, _LEAST_POOL)
-        step = top if top <= _SMALL_POOL else max(min(top // 8, _POOL_STEP), top // 32)
-        size = -(-tokens // step) * step // self.page_size
-        return max(pages, min(size, self._most))
-
-    def _pack(self, size: int) -> np.ndarray:
-        old = [page for pages in self.pages.values() for page in pages]
-        new = {page: index for index, page in enumerate(old)}
-        self.pages = {owner: [new[page] for page in pages] for owner, pages in self.pages.items()}
-        self.size, self._free = size, list(range(len(old), size))
-        return np.array(old + [0] * (size - len(old)), np.int32)
+    def _pages_needed(self, pages: PageAllocator, job: J, shard: int) -> tuple[int, int]:
+        """At most how many unused pages a request would take on a shard, and how many of those are new."""
+        size, taken, unfilled = pages.page_size, 0, 0
+        for one in job.sequences:
+            own = -(-len(one.tokens) // size)
+            if one.lane != job.sequences[0].lane:
+                own -= one.prompt_length // size  # Those of the prompt are its sibling's.
+            else:
+                known, length = pages.lookup((self.version, shard, one.scope), one.lasting_tokens)
+                own -= length // size
+                taken += sum(not page.users for page in known[: length // size])
+            unfilled += own
+        return taken + unfilled, unfilled

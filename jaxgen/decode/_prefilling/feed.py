@@ -1,10 +1,6 @@
-"""Feeds prompts to a model. From Python it runs a few small programs, and under `jit` it is part of the caller's.
+"""Feeds prompts to a model. From Python it runs a few small programs, and under `jit` it is part of the caller's."""
 
-The work is done by generators that pause after each chunk, so that an engine can decode in between.
-"""
-
-from collections.abc import Generator, Iterator
-from typing import TypeAlias, TypeVar
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
@@ -26,22 +22,9 @@ from jaxgen.decode._request.inputs import Inputs
 from jaxgen.decode._request.shapes import FEW_ROWS, Shapes
 from jaxgen.strategies._prompts import Prompts
 
-T = TypeVar("T")
-Work: TypeAlias = Generator[int, None, T]
-"""Yields the number of tokens in each chunk that it has fed, and returns its result."""
-
 LONG_CHUNK = 512
 _COST_OF_A_PASS = {"cpu": 16, "default": 256}
 """Reading the weights takes about as long as multiplying so many tokens by them."""
-
-
-def completed(work: Work[T]) -> T:
-    """Does all of the work."""
-    while True:
-        try:
-            next(work)
-        except StopIteration as end:
-            return end.value
 
 
 def padded_prompts(model: Model, inputs: Inputs, shapes: Shapes) -> tuple[Prompts, Int[Array, " rows"]]:
@@ -54,7 +37,7 @@ def padded_prompts(model: Model, inputs: Inputs, shapes: Shapes) -> tuple[Prompt
 
 def prefill_prompts(
     model: Model, inputs: Inputs, shapes: Shapes, prompts: Prompts, fed: Array, ahead: Tensor | int = 0
-) -> Work[Cache]:
+) -> Cache:
     """Feeds all of each prompt but its last token, which is the input of the first step. No logits are computed.
 
     `prompts` and `fed` are those of `padded_prompts`. `ahead` is how many more tokens of each row are known already,
@@ -63,14 +46,14 @@ def prefill_prompts(
     cache = new_cache(model, inputs, shapes, prompts, prompts.lengths + ahead)
     width = inputs.prompt.ids.shape[1]
     most = width * (width > 1) if inputs.prefix is None else width + inputs.prefix._most_unfed - 1
-    return (yield from feed(model, cache, prompts.tokens, fed, fed_after_prefill(prompts.lengths, fed), most))
+    return feed(model, cache, prompts.tokens, fed, fed_after_prefill(prompts.lengths, fed), most)
 
 
 def new_cache(
     model: Model, inputs: Inputs, shapes: Shapes, prompts: Prompts, expected: Array, encoded: Tree = None
 ) -> Cache:
     """A cache with the prefix or the source in it, and room for the rest. The source may be `encoded` already."""
-    maker = _cache_maker(model)
+    maker = cache_maker(model)
     if inputs.prefix is not None:
         return _copy_of_prefix(maker, inputs.prefix._cache, expected, shape=inputs.prefix.tokens.shape, shapes=shapes)
     if model.is_encoder_decoder and encoded is None:
@@ -78,7 +61,7 @@ def new_cache(
     return _empty(maker, encoded, expected, slots=0 if shapes.slots == 1 and shapes.forks else shapes.slots)
 
 
-def _cache_maker(model: Model) -> Model:
+def cache_maker(model: Model) -> Model:
     """The model without the wrappers that only hand `init_cache` on. Its interventions then share these programs."""
     while isinstance(model, ModelWrapper) and type(model).init_cache is ModelWrapper.init_cache:
         model = model.model
@@ -119,16 +102,16 @@ def affordable(cache: Cache, rows: int, slots: int) -> Cache:
     return cache
 
 
-def feed(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int) -> Work[Cache]:
+def feed(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int) -> Cache:
     """Feeds each row's tokens or vectors from `start` to `end`, which are at most `most`. `cache` is used up."""
     if is_traced(tokens, start, end, cache):
         return _feed_traced(model, cache, tokens, start, end, most)
     counts = np.asarray(end - start)
-    if not is_cheaper_by_row(model, counts):
-        return (yield from _feed_together(model, cache, tokens, start, end))
+    if not _is_cheaper_by_row(model, counts):
+        return _feed_together(model, cache, tokens, start, end)
     for row in np.flatnonzero(counts > 0).tolist():
         one = take_rows(cache, np.array([row], np.int32))
-        one = yield from _feed_together(model, one, *(x[row, None] for x in (tokens, start, end)))
+        one = _feed_together(model, one, *(x[row, None] for x in (tokens, start, end)))
         cache = _place(cache, np.int32(row), one)
     return cache
 
@@ -144,11 +127,10 @@ def _feed_traced(model: Model, cache: Cache, tokens: Array, start: Array, end: A
     return chunk(cache, 0)[0] if chunks == 1 else jax.lax.scan(chunk, cache, jnp.arange(chunks) * size)[0]
 
 
-def _feed_together(model: Model, cache: Cache, tokens: Array, start: Array, end: Array) -> Work[Cache]:
-    for size in _chunks(len(tokens), int((end - start).max())):
+def _feed_together(model: Model, cache: Cache, tokens: Array, start: Array, end: Array) -> Cache:
+    for size in chunk_sizes(len(tokens), int((end - start).max())):
         size = min(size, tokens.shape[1])
         cache, start = _feed_chunk(model, cache, tokens, start, end, size), start + size
-        yield len(tokens) * size
     return cache
 
 
@@ -168,7 +150,7 @@ def _pass_cost() -> int:
     return _COST_OF_A_PASS.get(jax.default_backend(), _COST_OF_A_PASS["default"])
 
 
-def _chunks(rows: int, count: int) -> Iterator[int]:
+def chunk_sizes(rows: int, count: int) -> Iterator[int]:
     """The sizes of the chunks in which to feed `count` tokens of each row. There are few, as each is compiled."""
     small = max(16, 2 * _pass_cost() // power_of_two(rows))
     large = 4 * small
@@ -182,11 +164,11 @@ def _chunks(rows: int, count: int) -> Iterator[int]:
         count -= size
 
 
-def is_cheaper_by_row(model: Model, counts: Int[np.ndarray, " rows"]) -> bool:
+def _is_cheaper_by_row(model: Model, counts: Int[np.ndarray, " rows"]) -> bool:
     """Whether to prefill one row at a time, which feeds no padding and needs no program for the number of rows."""
 
     def cost(rows: int, count: int) -> int:
-        return sum(rows * size + _pass_cost() for size in _chunks(rows, count))
+        return sum(rows * size + _pass_cost() for size in chunk_sizes(rows, count))
 
     if len(counts) == 1 or model.prompt_count is not None or mesh_of(one_weight(model)) is not None:
         return False

@@ -12,8 +12,6 @@ from jaxgen._core.programs import Program, is_tracing
 from jaxgen._protocols.model import Model
 from jaxgen.decode._prefilling.embeddings import at_positions, given_vectors
 from jaxgen.decode._prefilling.feed import (
-    Work,
-    completed,
     fed_after_prefill,
     feed,
     new_cache,
@@ -68,15 +66,9 @@ def prefill(
     model = checked_model(model)
     if model.is_encoder_decoder:
         raise ValueError("prefill is for decoders; an encoder-decoder takes a forced start in decoder_input_ids")
-    input_ids, vectors = given_vectors(model, input_ids, embeddings)
-    batch = Batch(input_ids, attention_mask, prefix, capacity=capacity)
-    return completed(prefilling(model, batch, vectors))
-
-
-def prefilling(model: Model, batch: Batch, embeddings: Array | None = None) -> Work[Prefix]:
-    """`prefill`, a chunk at a time, for a checked decoder."""
-    inputs = checked_inputs(model, batch, may_be_empty=True)
-    capacity, lengths = checked_capacity(batch.capacity, inputs.prefix), inputs.known_lengths
+    input_ids, embeddings = given_vectors(model, input_ids, embeddings)
+    inputs = checked_inputs(model, Batch(input_ids, attention_mask, prefix), may_be_empty=True)
+    capacity, lengths = checked_capacity(capacity, inputs.prefix), inputs.known_lengths
     check_positions(model, lengths, "the prefix")
     check_rotation(model, inputs.prefix, lengths)
     traced = lengths is None or is_tracing() or is_traced(model, inputs, embeddings)
@@ -85,16 +77,14 @@ def prefilling(model: Model, batch: Batch, embeddings: Array | None = None) -> W
     if lengths is None or traced:
         return _prefill_traced(model, inputs, embeddings, shapes=shapes, capacity=capacity)
     check_capacity(capacity, lengths, "the prefix")
-    return (yield from _prefill(model, inputs, embeddings, shapes, capacity))
+    return _prefill(model, inputs, embeddings, shapes, capacity)
 
 
-def _prefill(
-    model: Model, inputs: Inputs, embeddings: Array | None, shapes: Shapes, capacity: int | None
-) -> Work[Prefix]:
+def _prefill(model: Model, inputs: Inputs, embeddings: Array | None, shapes: Shapes, capacity: int | None) -> Prefix:
     prompts, fed = padded_prompts(model, inputs, shapes)
     prompts = prompts.replace(valid=prompts.valid & (prompts.lengths <= (capacity or shapes.slots)))
     if embeddings is None:
-        cache = yield from prefill_prompts(model, inputs, shapes, prompts, fed)
+        cache = prefill_prompts(model, inputs, shapes, prompts, fed)
         return on_device(Prefix._of(model, prompts, fed_after_prefill(prompts.lengths, fed), cache, capacity))
 
     xp, cache = numpy_for(prompts), new_cache(model, inputs, shapes, prompts, prompts.lengths)
@@ -103,9 +93,9 @@ def _prefill(
     # with some is fed to its very end.
     end = xp.where(start < prompts.lengths, prompts.lengths, fed_after_prefill(prompts.lengths, fed))
     if inputs.prefix is not None:
-        cache = yield from feed(model, cache, prompts.tokens, fed, xp.minimum(start, end), inputs.prefix._most_unfed)
+        cache = feed(model, cache, prompts.tokens, fed, xp.minimum(start, end), inputs.prefix._most_unfed)
     vectors, is_vector = at_positions(embeddings, inputs.prompt.mask, start, shapes.slots)
-    cache = yield from feed(model, cache, vectors, start, prompts.lengths, embeddings.shape[1])
+    cache = feed(model, cache, vectors, start, prompts.lengths, embeddings.shape[1])
     prompts = prompts.replace(tokens=xp.where(is_vector, VECTOR, prompts.tokens), has_vectors=True)
     return on_device(Prefix._of(model, prompts, end, cache, capacity))
 
@@ -114,7 +104,7 @@ def _prefill(
 def _prefill_traced(
     model: Model, inputs: Inputs, embeddings: Array | None, *, shapes: Shapes, capacity: int | None
 ) -> Prefix:
-    return completed(_prefill(model, inputs, embeddings, shapes, capacity))
+    return _prefill(model, inputs, embeddings, shapes, capacity)
 
 
 def caught_up(model: Model, prefix: Prefix) -> Prefix:
@@ -124,7 +114,7 @@ def caught_up(model: Model, prefix: Prefix) -> Prefix:
     xp = numpy_for(prefix)
     tokens, lengths, fed = map(xp.asarray, (prefix.tokens, prefix.lengths, prefix._fed))
     end = fed_after_prefill(lengths, fed)
-    cache = completed(feed(model, prefix._cache, tokens, fed, end, prefix._most_unfed - 1))
+    cache = feed(model, prefix._cache, tokens, fed, end, prefix._most_unfed - 1)
     return on_device(prefix.replace(_fed=end, _cache=cache, _most_unfed=1))
 
 
@@ -132,7 +122,7 @@ def fully_fed(model: Model, prefix: Prefix) -> Prefix:
     """A copy whose cache holds the last tokens too."""
     tokens, lengths, fed = map(numpy_for(model, prefix).asarray, (prefix.tokens, prefix.lengths, prefix._fed))
     cache = take_rows(prefix._cache, np.arange(len(lengths), dtype=np.int32))
-    cache = completed(feed(model, cache, tokens, fed, lengths, prefix._most_unfed))
+    cache = feed(model, cache, tokens, fed, lengths, prefix._most_unfed)
     return prefix.replace(_fed=prefix.lengths, _cache=cache)
 
 

@@ -1,9 +1,15 @@
 """What a model's cache is like, found from its shapes without making one."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
 
 from jaxgen._core.memory import device_memory, size_of
+from jaxgen._core.mesh import MODEL, data_shards, mesh_of
 from jaxgen._core.programs import Program
+from jaxgen._core.snapshot import one_weight
+from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen.transforms._context import UNLIMITED
@@ -21,13 +27,28 @@ def empty_cache_shapes(model: Model, rows: int, slots: int) -> Cache:
     return _empty_cache.trace(model, shape=(rows, slots))
 
 
+def room_for(model: Model, cache: Tree) -> float:
+    """How many bytes of caches like this one fit beside the weights, on the devices that those are on."""
+    mesh = mesh_of(one_weight(model))
+    if mesh is None:
+        return max(device_memory(1) - size_of(model), 0)
+    weights = sum(_bytes_on_each_device(leaf) for leaf in jax.tree.leaves(model))
+    # A device holds all the heads of a cache if the mesh does not divide them.
+    parts = mesh.shape.get(MODEL, 1)
+    is_split = all(leaf.shape[1] % parts == 0 for leaf in jax.tree.leaves(cache) if leaf.ndim == 5)
+    return max(device_memory(mesh.size) / mesh.size - weights, 0) * data_shards(mesh) * (parts if is_split else 1)
+
+
+def _bytes_on_each_device(weight: Any) -> int:
+    is_placed = isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer)
+    return weight.addressable_shards[0].data.nbytes if is_placed else size_of(weight)
+
+
 def tokens_that_fit(model: Model) -> int:
-    """How many tokens a cache can hold in the memory that the weights leave."""
-    if model.is_encoder_decoder:  # Its cache has no shape without a source.
-        return UNLIMITED
+    """How many tokens a decoder's cache can hold in the memory that the weights leave."""
     slots = min(_PROBE, model.max_positions or _PROBE)
-    per_token = size_of(empty_cache_shapes(model, 1, slots)) / slots
-    return int(min(max(device_memory() - size_of(model), 0) / max(per_token, 1), UNLIMITED))
+    cache = empty_cache_shapes(model, 1, slots)
+    return int(min(room_for(model, cache) / max(size_of(cache) / slots, 1), UNLIMITED))
 
 
 @Program

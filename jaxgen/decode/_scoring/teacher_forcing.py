@@ -7,7 +7,6 @@ from jaxgen._core.programs import Program, is_tracing
 from jaxgen._core.pytree import PyTree, first
 from jaxgen._protocols.model import Model
 from jaxgen.decode._prefilling.feed import (
-    completed,
     fed_after_prefill,
     fork,
     padded_prompts,
@@ -53,7 +52,7 @@ def _force(
     tokens, lengths, valid = targets.packed(model.vocab_size)
     _, width, slots = tokens.shape
     prompts, fed = padded_prompts(model, inputs, shapes)
-    cache = completed(prefill_prompts(model, inputs, shapes, prompts, fed, lengths.max(axis=1)))
+    cache = prefill_prompts(model, inputs, shapes, prompts, fed, lengths.max(axis=1))
     fed = fed_after_prefill(prompts.lengths, fed)
     xp = numpy_for(fed)
     valid &= (prompts.valid & (prompts.lengths > fed))[:, None]

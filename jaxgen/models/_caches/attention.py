@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.buckets import largest_divisor
-from jaxgen._core.mesh import DATA, MODEL, mesh_of, shard
+from jaxgen._core.mesh import mesh_of, on_mesh
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._kernels.attention import attend
@@ -20,11 +20,6 @@ T = TypeVar("T")
 _MOVED_AT_ONCE = 32
 _LARGEST_VALUE = 2.0**100
 """A larger value counts as infinite, so that no sum of values overflows float32."""
-
-
-def on_mesh(mesh: jax.sharding.AbstractMesh | None, cache: T) -> T:
-    """Shards prompts over the mesh's data axis, and the heads of keys and values over its model axis."""
-    return jax.tree.map(lambda leaf: shard(mesh, leaf, DATA, MODEL if leaf.ndim == 5 else None), cache)
 
 
 def storable(keys: Array, values: Array, like: Vectors) -> tuple[Vectors, Vectors]:

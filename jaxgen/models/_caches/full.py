@@ -8,10 +8,11 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._core.mesh import mesh_of
+from jaxgen._core.mesh import mesh_of, on_mesh
 from jaxgen._core.pytree import take_hypotheses
+from jaxgen._protocols.cache import PageTable
 from jaxgen._protocols.visit import NO_VISIT, Visit
-from jaxgen.models._caches.attention import AttentionCache, KeysAndValues, on_mesh, storable
+from jaxgen.models._caches.attention import AttentionCache, KeysAndValues, storable
 from jaxgen.models._kernels.int8_vectors import Vectors
 from jaxgen.models._kernels.paged_attention import attend_to_pages
 from jaxgen.models._kernels.segments import Pattern, Segment
@@ -118,21 +119,12 @@ class _BeamCache(AttentionCache):
 
 
 class PagedCache(KeysAndValues):
-    """A `FullCache` in pages, for the engine. A page holds a stretch of one row. A pass feeds each row one token."""
+    """A `FullCache` in the engine's pages, whose arrays are shaped `[pages, heads, 1, slots, size]`."""
 
-    _table: Int[Array, "2 pages"] | None = None
+    _table: PageTable | None = None
 
-    def with_table(self, table: Int[Array, "2 pages"] | None) -> Self:
-        """For a pass: each page's row (-1 if it is free), and the position of its first slot."""
+    def with_table(self, table: PageTable | None) -> Self:
         return self.replace(_table=table)
-
-    def take(self, rows: Int[Array, " rows"]) -> Self:
-        """Picks or repeats pages."""
-        return on_mesh(mesh_of(self), super().take(rows))
-
-    def put(self, pages: Int[Array, " count"], other: Self) -> Self:
-        """Overwrites these pages with those of `other`. An index past the end is skipped."""
-        return on_mesh(mesh_of(self), self._mapped(lambda held, new: held.at[pages].set(new, mode="drop"), other._held))
 
     def to_row(self, length: Int[Array, " 1"]) -> FullCache:
         """The pages in turn, as the cache of one row that holds `length` tokens."""
@@ -142,11 +134,11 @@ class PagedCache(KeysAndValues):
 
     def attend(
         self,
-        queries: Float[Array, "batch 1 1 heads size"],
-        keys: Float[Array, "batch 1 1 kv_heads key"],
-        values: Float[Array, "batch 1 1 kv_heads value"],
-        positions: Int[Array, "batch 1 1"],
-        mask: Bool[Array, "batch 1 1"],
+        queries: Float[Array, "rows 1 new heads size"],
+        keys: Float[Array, "rows 1 new kv_heads key"],
+        values: Float[Array, "rows 1 new kv_heads value"],
+        positions: Int[Array, "rows 1 new"],
+        mask: Bool[Array, "rows 1 new"],
         *,
         scale: float | None = None,
         window: int | None = None,
@@ -155,23 +147,13 @@ class PagedCache(KeysAndValues):
         visit: Visit = NO_VISIT,
         sinks: Float[Array, " heads"] | None = None,
         latent: bool = False,
-    ) -> tuple[Float[Array, "batch 1 1 heads value"], Self]:
-        """As `FullCache.attend`. A request for attention patterns is never put in pages."""
-        assert self._table is not None and not visit.keys_wanted("pattern")
-        (owners, starts), (pages, heads, _, slots, _) = self._table, self._keys.shape
-        rows, position = jnp.arange(len(queries))[:, None], positions[:, 0]
-        is_target = (owners == rows) & (starts == position - position % slots) & mask[:, 0]
-        page = jnp.where(is_target.any(axis=1, keepdims=True), is_target.argmax(axis=1, keepdims=True), pages + rows)
-
-        def written(held: Array, new: Array) -> Array:
-            # One index for each head, for the reason given in `AttentionCache._written`.
-            at = held.at[page, jnp.arange(heads), 0, position % slots]
-            return at.set(new[:, :, 0, 0], mode="drop", unique_indices=True, wrap_negative_indices=False)
-
-        cache = self.with_table(None)._mapped(written, storable(keys, values, self._keys))
-        cache = on_mesh(mesh_of(queries), cache).with_table(self._table)
-        segment = Segment(*cache._held, starts[:, None] + jnp.arange(slots), jnp.ones((1, 1, slots), bool))
+    ) -> tuple[Float[Array, "rows 1 new heads value"], Self]:
+        """As `FullCache.attend`."""
+        assert self._table is not None
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
-        pattern = Pattern(True, window, bias, soft_cap, sinks, latent)
-        mixed = attend_to_pages(queries, positions, segment, owners, pattern)[..., : values.shape[-1]]
-        return mixed.astype(queries.dtype), cache
+        pattern, new = Pattern(True, window, bias, soft_cap, sinks, latent), storable(keys, values, self._keys)
+        wanted = visit.keys_wanted("pattern")
+        pool, mixed, weights = attend_to_pages(self._held, new, queries, positions, mask, self._table, pattern, wanted)
+        if weights is not None:
+            visit("pattern", weights)
+        return mixed[..., : values.shape[-1]].astype(queries.dtype), self.replace(_keys=pool[0], _values=pool[1])

@@ -1,6 +1,6 @@
 """The cache of a cross-attention layer."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -16,6 +16,8 @@ class SourceCache(Cache):
     """The keys and values of an encoded source. They never change, and all of a prompt's hypotheses share them."""
 
     _segment: Segment
+
+    is_constant: ClassVar[bool] = True
 
     @classmethod
     def of(

@@ -77,7 +77,7 @@ def _by_rows(queries: Array, positions: Array, segments: list[Segment], pattern:
     """
     *others, last = segments
     assert last.filled is not None
-    batch, rows = len(queries), grouped(queries, last)
+    batch, rows = len(queries), grouped(queries, last.keys)
     per_slot = 2 * last.keys.dtype.itemsize * last.keys.size // (batch * last.slots)
     size = min(power_of_two(_BYTES_PER_BLOCK // per_slot, _LEAST_SPAN), last.slots // 2)
     blocks = -(-last.slots // size)

@@ -68,7 +68,7 @@ class Pattern(PyTree):
 
 def plain(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
     """One softmax over every slot of the segments."""
-    top, total, mixed = weigh(grouped(queries, segments[0]), positions, segments, pattern)
+    top, total, mixed = weigh(grouped(queries, segments[0].keys), positions, segments, pattern)
     return ungrouped(normalized(top, total, mixed, pattern))
 
 
@@ -80,10 +80,10 @@ def normalized(top: Array, total: Array, mixed: Array, pattern: Pattern) -> Arra
     return mixed / total * jax.nn.sigmoid(top + jnp.log(total) - sinks)
 
 
-def grouped(queries: Array, segment: Segment) -> Float[Array, "batch kv_heads n group new size"]:
+def grouped(queries: Array, keys: Vectors) -> Float[Array, "batch kv_heads n group new size"]:
     """Query heads that share a key head become more queries of it, so keys are read once and never repeated."""
-    split = queries.reshape(*queries.shape[:3], segment.keys.shape[1], -1, queries.shape[-1])
-    return split.transpose(0, 3, 1, 4, 2, 5).astype(segment.keys.dtype)
+    split = queries.reshape(*queries.shape[:3], keys.shape[1], -1, queries.shape[-1])
+    return split.transpose(0, 3, 1, 4, 2, 5).astype(keys.dtype)
 
 
 def ungrouped(mixed: Float[Array, "batch kv_heads n group new size"]) -> Float[Array, "batch n new heads size"]:
@@ -106,7 +106,7 @@ def weights_by_position(
 ) -> Float[Array, "batch n new heads keys"]:
     """The weights of `plain`'s softmax, for the positions from 0 to `keys`, whichever slots hold them."""
     segments = [segment for segment in segments if segment.slots]
-    rows = grouped(queries, segments[0])
+    rows = grouped(queries, segments[0].keys)
     top, total, _ = weigh(rows, positions, segments, pattern)
     add = jax.vmap(lambda sums, at, part: sums.at[..., at].add(part, mode="drop", wrap_negative_indices=False))
     weights = jnp.zeros((*rows.shape[:-1], keys))

@@ -10,14 +10,14 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float
 
-from jaxgen._core.mesh import mesh_of
+from jaxgen._core.mesh import mesh_of, on_mesh
 from jaxgen._core.programs import Program
 from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.visit import SiteShapes, Visit
 from jaxgen.models._caches import Caches, SourceCache
-from jaxgen.models._caches.attention import in_int8, on_mesh
+from jaxgen.models._caches.attention import in_int8
 from jaxgen.models._caches.trees import LazyFork
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.attention import CrossAttention

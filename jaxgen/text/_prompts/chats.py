@@ -11,8 +11,8 @@ from typing import Any, Self, TypeAlias
 
 import jinja2
 
+from jaxgen._core.sequences import common_length
 from jaxgen._core.warn import warn
-from jaxgen.decode._engine.store import common_length
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
 Message: TypeAlias = Mapping[str, Any]

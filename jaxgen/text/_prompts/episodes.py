@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxgen._core.arguments import whole_number
 from jaxgen._core.buckets import bucket
-from jaxgen.decode._engine.store import common_length
+from jaxgen._core.sequences import common_length
 from jaxgen.text._prompts.chats import Chat, Message
 from jaxgen.text._results import GeneratedText, Result, plain
 

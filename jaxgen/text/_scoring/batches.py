@@ -12,8 +12,9 @@ from jaxgen import decode
 from jaxgen._core.buckets import power_of_two
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import check_prompt_count
-from jaxgen.decode._engine.store import Store, can_share, common_start, shared_starts
-from jaxgen.decode._prefilling.feed import completed
+from jaxgen.decode._engine.pool import KeptPool
+from jaxgen.text._running import kept_prefix
+from jaxgen.text._shared_starts import can_share, common_start, shared_starts
 
 CALL_OVERHEAD = 64
 """A call that scores a few short rows takes about as long as prefilling so many more tokens."""
@@ -51,15 +52,15 @@ class _Row:
 
 
 def score_pairs(
-    model: Model, pairs: Sequence[Pair], batch_size: int, store: Store | None = None, **arguments: Any
+    model: Model, pairs: Sequence[Pair], batch_size: int, kept: KeptPool | None = None, **arguments: Any
 ) -> Iterator[tuple[int, PairScores]]:
     """Yields each pair's index with its scores. `arguments` go to `decode.score`.
 
-    A start that contexts share is prefilled once, and so is a context that several targets follow. A session's `store`
+    A start that contexts share is prefilled once, and so is a context that several targets follow. A session's pool
     keeps the start that all of them share.
     """
     rows, longest = _rows(pairs, batch_size), max((len(pair.targets) for pair in pairs), default=0)
-    for prefix, start, indices in after_shared_starts(model, [row.context for row in rows], longest, store):
+    for prefix, start, indices in after_shared_starts(model, [row.context for row in rows], longest, kept):
         rests = [_Row(rows[index].context[start:], rows[index].targets) for index in indices]
         for batch in _batches(rests, batch_size):
             width = max(len(row.targets) for row in batch)
@@ -69,22 +70,34 @@ def score_pairs(
 
 
 def after_shared_starts(
-    model: Model, contexts: Sequence[list[int]], more: int = 0, store: Store | None = None
+    model: Model, contexts: Sequence[list[int]], more: int = 0, kept: KeptPool | None = None
 ) -> Iterator[tuple[decode.Prefix | None, int, list[int]]]:
     """Prefills each start that contexts share. Yields its prefix, its length, and the indices of those contexts.
 
     `more` is the most tokens that will follow a context.
     """
     check_prompt_count(model, None)
-    shelf = (store or Store()).shelf_for(model)
-    by_start: dict[tuple[tuple[int, ...], ...], list[int]] = {((), ()): list(range(len(contexts)))}
-    if can_share(model, max(map(len, contexts), default=0) + more):
-        by_start, kept = collections.defaultdict(list), () if store is None else (common_start(contexts),)
-        for index, lengths in enumerate(shared_starts(contexts, CALL_OVERHEAD)):
-            by_start[tuple(contexts[index][: max((0, *kept, *lengths))]), (*kept, *lengths)].append(index)
-    # In this order, a start is still kept when those that go on from it are prefilled.
-    for start, lengths in sorted(by_start):
-        yield completed(shelf.prefill(model, list(start), lengths))[0], len(start), by_start[start, lengths]
+    if not can_share(model, max(map(len, contexts), default=0) + more):
+        yield None, 0, list(range(len(contexts)))
+        return
+    common = 0 if kept is None else common_start(contexts)
+    by_start = collections.defaultdict(list)
+    for index, lengths in enumerate(shared_starts(contexts, CALL_OVERHEAD)):
+        ends = sorted({common, *(length for length in lengths if length > common)} - {0})
+        by_start[tuple(tuple(contexts[index][:end]) for end in ends)].append(index)
+    # In this order, only the starts of the latest context need to be held.
+    held: dict[tuple[int, ...], decode.Prefix | None] = {(): None}
+    for starts in sorted(by_start):
+        held = {start: held[start] for start in ((), *starts) if start in held}
+        for before, start in itertools.pairwise(((), *starts)):
+            if start in held:
+                continue
+            if kept is not None and len(start) == common:
+                held[start] = kept_prefix(model, list(start), kept)
+            else:
+                held[start] = decode.prefill(model, [list(start[len(before) :])], prefix=held[before])
+        longest = starts[-1] if starts else ()
+        yield held[longest], len(longest), by_start[starts]
 
 
 def _rows(pairs: Sequence[Pair], most: int) -> list[_Row]:

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from jaxgen.decode._engine.store import common_length
+from jaxgen._core.sequences import common_length
 from jaxgen.text._prompts.chats import Chat, text_of
 from jaxgen.text._prompts.episodes import RecordedChat
 from jaxgen.text._prompts.intake import Checked, Intake

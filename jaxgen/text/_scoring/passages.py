@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from jaxgen._core.arguments import whole_number
 from jaxgen._protocols.model import Model
-from jaxgen.decode._engine.store import Store, can_share, shared_starts
+from jaxgen.decode._engine.pool import KeptPool
 from jaxgen.text._prompts.chats import Chat, require_unicode
 from jaxgen.text._prompts.forms import Prompt, blame, each_prompt
 from jaxgen.text._prompts.intake import Checked, Intake
@@ -14,6 +14,7 @@ from jaxgen.text._results import ScoredText
 from jaxgen.text._running import progress_bar
 from jaxgen.text._scoring.batches import CALL_OVERHEAD, Pair, PairScores, score_pairs
 from jaxgen.text._scoring.continuations import split
+from jaxgen.text._shared_starts import can_share, shared_starts
 from jaxgen.text._tokens.detokenize import texts_in_place, token_texts
 
 
@@ -57,7 +58,7 @@ def passages(
 def score_passages(
     intake: Intake,
     texts: Sequence[Passage],
-    store: Store | None,
+    kept: KeptPool | None,
     batch_size: int,
     top_logprobs: int | None,
     progress: bool,
@@ -71,7 +72,7 @@ def score_passages(
 
     scores = {}
     with progress_bar(progress, sum(counts), "token") as bar:
-        for index, scored in score_pairs(intake.model, list(pairs.values()), batch_size, store, **arguments):
+        for index, scored in score_pairs(intake.model, list(pairs.values()), batch_size, kept, **arguments):
             scores[keys[index]] = scored
             bar.update(counts[index])
     return [_scored(intake, passage, [scores[_key(pair)] for pair in passage.pairs]) for passage in texts]

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jaxgen.decode._engine.passes import paged_pass
 from support import toys
 from support.compiled.abstract import abstract_weight
 from support.compiled.hlo import Program
@@ -19,7 +20,6 @@ from jaxgen import decode
 from jaxgen import transforms as tx
 from jaxgen.decode._decoding.prediction import Feed
 from jaxgen.decode._engine.pages import split
-from jaxgen.decode._engine.passes import paged_pass
 from jaxgen.decode._request.outputs import Layers
 from jaxgen.models._checkpoints.blueprint import blueprint
 from jaxgen.models._formats.saved import NAMES

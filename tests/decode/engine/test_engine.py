@@ -18,8 +18,7 @@ from support.requests import assert_as_alone, result_of, run
 
 from jaxgen import decode, models
 from jaxgen import transforms as tx
-from jaxgen.decode._engine import passes, runner
-from jaxgen.decode._engine.scheduler import Scheduler
+from jaxgen.decode._engine import footprint
 
 MODEL = toys.transformer(num_hidden_layers=1)
 TRIGRAM = toys.trigram(toys.trigram_table(8))
@@ -37,16 +36,8 @@ def request(length, budget, seed=0, **options):
 @pytest.fixture(autouse=True, scope="module")
 def _small_pages():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(runner, "page_size", lambda: 8)
+        patch.setattr(footprint, "page_size", lambda: 8)
         yield
-
-
-@pytest.fixture
-def paused(monkeypatch):
-    """Every request that has had to give up its pages."""
-    jobs, original = [], Scheduler.overflow
-    monkeypatch.setattr(Scheduler, "overflow", lambda self: (jobs.append(job) or job for job in original(self)))
-    return jobs
 
 
 SETTINGS = [
@@ -57,33 +48,60 @@ SETTINGS = [
     },
     lambda x: {"strategy": decode.Beam(2, length_penalty=x)},
     lambda x: {"draft": decode.PromptLookup(2), **ENDLESS},
+    lambda x: {"generation_config": {"guidance_scale": 1 + x}, **ENDLESS},
 ]
 
 
 @st.composite
-def requests(draw):
-    options = draw(st.sampled_from(SETTINGS))(draw(st.sampled_from([0.25, 1.0])))
-    return request(draw(st.integers(1, 24)), draw(st.integers(0, 24)), draw(st.integers(0, 2)), **options)
+def requests(draw, settings=SETTINGS):
+    options = draw(st.sampled_from(settings))(draw(st.sampled_from([0.25, 1.0])))
+    start, rest = (
+        ids(24)[: draw(st.sampled_from([0, 16, 19, 24]))],
+        ids(draw(st.integers(0, 9)), draw(st.integers(0, 1))),
+    )
+    return request(0, draw(st.integers(0, 24)), draw(st.integers(0, 2)), **options) | {"input_ids": start + rest or [5]}
 
 
-@settings(max_examples=15)
-@given(
-    st.lists(requests(), min_size=3, max_size=7),
-    st.lists(st.integers(0, 12), min_size=7, max_size=7),
-    st.dictionaries(st.integers(0, 6), st.integers(0, 10), max_size=2),
-)
-def test_any_requests_arrivals_and_cancellations_in_a_small_pool(asked, arrivals, cancellations):
-    updates = run(decode.Engine(MODEL, batch_size=4, cache_tokens=104), asked, arrivals, cancellations)
+def scenarios(settings=SETTINGS):
+    return st.tuples(
+        st.lists(requests(settings), min_size=3, max_size=7),
+        st.lists(st.integers(0, 12), min_size=7, max_size=7),
+        st.dictionaries(st.integers(0, 6), st.integers(0, 10), max_size=2),
+        st.integers(0, 40),
+    )
+
+
+def check_scenario(model, engine, scenario):
+    """The update on the way brings equal weights, so that it drops every kept page and changes no result."""
+    asked, arrivals, cancellations, updated_at = scenario
+    updates = run(
+        engine, asked, arrivals, cancellations, lambda step: step == updated_at and engine.update_weights(model)
+    )
     for index, (one, own) in enumerate(zip(asked, updates, strict=True)):
         if index not in cancellations:
-            assert_as_alone(MODEL, [one], [own])
+            assert_as_alone(model, [one], [own])
             continue
-        steps = decode.stream(MODEL, **one)
+        steps = decode.stream(model, **one)
         for _ in zip(range(int(np.max(result_of(own).lengths))), steps, strict=False):
             pass
         steps.close()
         # Beams that had ended may be shorter than the search, so only their own updates can be compared.
         assert isinstance(one.get("strategy"), decode.Beam) or result_of(own).tolist() == steps.result().tolist()
+    answers = [result_of(own).tolist()[0][0] for own in updates]
+    turns = [
+        one | {"input_ids": (one["input_ids"] + new + [7])[:36]}
+        for one, new in zip(asked[-2:], answers[-2:], strict=True)
+    ]
+    assert_as_alone(model, turns, run(engine, turns))
+    engine.update_weights(new := tuned(model))
+    assert engine.stats().kept_tokens == 0
+    assert_as_alone(new, turns, run(engine, turns))
+
+
+@settings(max_examples=15)
+@given(scenarios())
+def test_any_requests_arrivals_cancellations_turns_and_weights_in_a_small_pool(scenario):
+    check_scenario(MODEL, decode.Engine(MODEL, batch_size=4, cache_tokens=104), scenario)
 
 
 KINDS = {
@@ -97,10 +115,19 @@ KINDS = {
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_other_kinds_of_model_and_a_request_that_is_paused(kind, paused):
+def test_other_kinds_of_model_and_a_request_that_is_preempted(kind):
     model, asked = KINDS[kind](), [request(3 + 5 * n, 30 - n, n, **ENDLESS) for n in range(4)]
-    assert_as_alone(model, asked, run(decode.Engine(model, batch_size=4, cache_tokens=80), asked, [0, 0, 2, 3]))
-    assert bool(paused) == model.resizable_cache
+    engine = decode.Engine(model, batch_size=4, cache_tokens=128 if kind == "encoder-decoder" else 96)
+    assert_as_alone(model, asked, run(engine, asked, [0, 0, 2, 3]))
+    assert bool(engine.stats().preemptions) == model.resizable_cache
+
+
+@pytest.mark.parametrize("kind", ["window", "window and state"])
+@settings(max_examples=6)
+@given(st.data())
+def test_any_scenario_with_a_state_in_rows(kind, data):
+    model, scenario = KINDS[kind](), data.draw(scenarios(SETTINGS if kind == "window" else SETTINGS[:3] + SETTINGS[4:]))
+    check_scenario(model, decode.Engine(model, batch_size=4, cache_tokens=200 if kind == "window" else 600), scenario)
 
 
 @pytest.mark.parametrize(
@@ -114,21 +141,9 @@ def test_other_kinds_of_model_and_a_request_that_is_paused(kind, paused):
     ],
     ids=["diverse", "stochastic", "particles", "draft model", "guidance", "records"],
 )
-def test_every_way_to_decode_takes_turns_with_a_plain_request(options):
+def test_every_way_to_decode_runs_beside_a_plain_request(options):
     asked = [request(6, 8, **options), request(4, 30, **ENDLESS), request(11, 7, 1, **options)]
     assert_as_alone(MODEL, asked, run(decode.Engine(MODEL, batch_size=3), asked, [0, 0, 2]))
-
-
-def test_a_pass_by_blocks_gives_way_to_a_whole_one(monkeypatch, compilations):
-    monkeypatch.setattr(passes, "_SHALLOW", 0)
-    monkeypatch.setattr(passes, "_STEPS_BY_BLOCK", 5)
-    model, asked = toys.transformer(hidden_size=16), [request(4, 12, n, **ENDLESS) for n in range(2)]
-    engine = decode.Engine(model, batch_size=2)
-    run(engine, [one | {"max_new_tokens": 4} for one in asked])
-    assert "jit(paged_pass)" not in compilations
-    updates = run(engine, asked)
-    assert "jit(paged_pass)" in compilations
-    assert_as_alone(model, asked, updates)
 
 
 def test_new_rules_and_numbers_share_the_pass(compilations):
@@ -159,17 +174,6 @@ def test_a_returned_prefix_goes_on_and_prefixes_of_any_size_join():
         decode.Prefix.join([joined, decode.prefill(TRIGRAM, [[1]])])
 
 
-def test_many_requests_hold_a_long_start_once():
-    asked = [request(0, 5, n) | {"input_ids": ids(140) + ids(n + 1)} for n in range(6)]
-    # There is room for fewer than four copies of it.
-    updates = run(engine := decode.Engine(MODEL, batch_size=4, cache_tokens=1200), asked)
-    assert_as_alone(MODEL, asked, updates)
-    for one in asked[:4]:
-        engine.submit(**one)
-    engine.step()
-    assert [job.shared for job in engine._runner.running] == [139] * 4
-
-
 def poisoned(hidden, layer, positions):
     return jnp.where(positions[..., None] == 25, jnp.nan, hidden)
 
@@ -192,6 +196,16 @@ def test_a_nan_or_an_exception_harms_no_other_request_nor_the_next_owner_of_its_
     assert_as_alone(model, sound, [first, second, third, fourth, fifth])
 
 
+def test_a_nan_does_not_reach_a_request_that_shares_the_start_before_it():
+    model, start = models.intervene(toys.transformer(), poisoned), ids(40)
+    asked = [request(0, 2, **ENDLESS) | {"input_ids": start[:length]} for length in (40, 24, 23, 28)]
+    engine = decode.Engine(model, batch_size=4)
+    for _ in range(2):  # Side by side, and then from the pages that are kept.
+        updates = run(engine, asked)
+        assert [result_of(own).lengths.item() for own in updates] == [0, 2, 2, 0]
+        assert_as_alone(model, asked[1:3], updates[1:3])
+
+
 def test_new_weights_compile_nothing_and_no_old_cache_is_kept(compilations):
     new, one = tuned(MODEL), request(20, 6, **ENDLESS)
     engine = decode.Engine(MODEL, batch_size=1)
@@ -212,17 +226,21 @@ def test_new_weights_compile_nothing_and_no_old_cache_is_kept(compilations):
         engine.update_weights(TRIGRAM)
 
 
-def test_on_a_mesh(tmp_path):
-    models.save_model(MODEL, tmp_path)
+@pytest.mark.parametrize("kind", ["pages", "window"])
+def test_on_a_mesh(kind, tmp_path):
+    models.save_model(MODEL if kind == "pages" else KINDS[kind](), tmp_path)
     model = models.load_model(tmp_path, mesh=jax.make_mesh((2, 2), ("data", "model")))
-    asked = [request(3 + 7 * n, 12 - n, n, strategy=decode.Sample()) for n in range(3)]
-    assert_as_alone(MODEL, asked, run(decode.Engine(model, batch_size=2), asked))
+    asked = [
+        request(0, 12 - n, n, **each(1.0)) | {"input_ids": ids(19) + ids(7 * n)} for n, each in enumerate(SETTINGS)
+    ]
+    asked += [request(5, 4, return_prefix=True), request(3, 4, prefix=decode.prefill(model, [ids(11)]))]
+    assert_as_alone(model, asked, run(decode.Engine(model, batch_size=4), asked))
 
 
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
-        ({"max_new_tokens": 200}, ValueError, "cache of 203 tokens, and there is room for 100"),
+        ({"max_new_tokens": 200}, ValueError, "cache of 204 tokens, and there is room for 100"),
         ({"input_ids": [[1], [2]]}, ValueError, "one sequence"),
         ({"strategy": decode.Sample(), "key": None}, ValueError, "pass key"),
         ({"temperature": 0.5}, TypeError, "unexpected argument temperature"),

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from jaxgen.decode._engine.store import SHORTEST_START, Store, common_length, shared_starts
 from support import toys
 from support.own_models import Counting, count_fed, mixer
 from support.requests import assert_as_alone, result_of, run
 
 from jaxgen import decode
-from jaxgen.decode._engine.store import SHORTEST_START, Store, common_length, shared_starts
 from jaxgen.decode._prefilling.feed import completed
 
 PARTS = [np.random.default_rng(size).integers(4, 8, size).tolist() for size in (60, 50, 40)] + [[1], [2]]

@@ -1,0 +1,77 @@
+"""Warm cases that are timed beside the jaxgen of another checkout. Each has a process, and they take turns."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from benchmarks.engines import use_baseline
+from benchmarks.processes import fresh_process, timed
+from benchmarks.workloads import SMOLLM2
+
+HEADER = ["Case", "jaxgen", "baseline", "Ratio", "Equal tokens"]
+Case = Callable[[], list[Any]]
+
+_made: dict[str, Case] = {}
+
+
+def _drained(engine: Any) -> list[Any]:
+    results = {}
+    while engine.pending:
+        results |= {update.ticket: update.result for update in engine.step() if update.result is not None}
+    return [tokens for ticket in sorted(results) for tokens in results[ticket].tolist()[0]]
+
+
+def groups() -> Case:
+    """SmolLM2-135M: 8 samples for each of 4 prompts of 600 to 1,200 tokens that share 512; 32 tokens of a budget of 2,048"""
+    import jax
+
+    import jaxgen
+    from jaxgen import decode
+
+    model, rng = jaxgen.load_model(SMOLLM2), np.random.default_rng(0)
+    start = rng.integers(4000, 30000, 512).tolist()
+    prompts = [start + rng.integers(4000, 30000, length - 512).tolist() for length in (600, 800, 1000, 1200)]
+
+    def has_enough(context: Any) -> Any:
+        return context.num_generated >= 32
+
+    def run() -> list[Any]:
+        engine = decode.Engine(model, batch_size=4)
+        for index, prompt in enumerate(prompts):
+            options = {"strategy": decode.Sample(8), "key": jax.random.key(index), "stop_when": has_enough}
+            engine.submit(prompt, max_new_tokens=2048, eos_token_id=(), **options)
+        return _drained(engine)
+
+    return run
+
+
+def uneven() -> Case:
+    """SmolLM2-135M: 48 uneven rollouts with nothing in common, 16 at a time"""
+    import jaxgen
+    from benchmarks import rollouts
+
+    model = jaxgen.load_model(SMOLLM2)
+    return lambda: rollouts.many(model, *rollouts.uneven(48, 30, 500, 30000))
+
+
+CASES: dict[str, Callable[[], Case]] = {case.__name__.replace("_", "-"): case for case in (groups, uneven)}
+
+
+def compare(name: str, rounds: int) -> list[str]:
+    """A row of the table. Each is credited with its best run after the first."""
+    with contextlib.ExitStack() as stack:
+        processes = [stack.enter_context(fresh_process()) for _ in range(2)]
+        processes[1].submit(use_baseline).result()
+        turns = [[process.submit(_run, name).result() for process in processes] for _ in range(1 + rounds)]
+    ours, theirs = (min(seconds for seconds, _ in runs[1:]) for runs in zip(*turns, strict=True))
+    pairs = list(zip(turns[-1][0][1], turns[-1][1][1], strict=True))
+    figures = f"{ours:.3g} s", f"{theirs:.3g} s", f"{theirs / ours:.2f}"
+    return [str(CASES[name].__doc__), *figures, f"{sum(a == b for a, b in pairs)} of {len(pairs)}"]
+
+
+def _run(name: str) -> tuple[float, list[Any]]:
+    if name not in _made:
+        _made[name] = CASES[name]()
+    return timed(_made[name])

@@ -1,0 +1,191 @@
+"""The model as the engine holds it, and its pass over the pool."""
+
+import dataclasses
+import functools
+from collections.abc import Hashable
+from typing import Any, NamedTuple, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jaxtyping import Array, Int
+
+from jaxgen._core.mesh import DATA, data_shards, mesh_of, on_mesh, shard, spans_hosts, spec
+from jaxgen._core.programs import Program
+from jaxgen._core.snapshot import Snapshot
+from jaxgen._protocols.cache import Cache, PageTable
+from jaxgen._protocols.model import Model
+from jaxgen.decode._decoding.prediction import Prediction
+from jaxgen.decode._prefilling.feed import logits_of
+from jaxgen.decode._request.outputs import Layers
+from jaxgen.decode._request.prefix import Maker
+
+T = TypeVar("T")
+
+NOTHING = -1
+"""In a feed, no token or no page. The token `NOTHING - 1 - row` stands for the one last chosen for that row."""
+
+_SHALLOW = 48
+"""A model of up to so many arrays compiles as fast whole as by blocks."""
+
+_SHORT_JOB = 512
+"""On a CPU a pass by blocks is only a fifth slower than a whole one, and compiling takes cores from it. So a process
+that has made fewer steps than this, and has no lasting engine, compiles as little as it can.
+"""
+
+
+class Memory(NamedTuple):
+    """What a pass updates in place: the part of the cache that is in rows, the layers in pages, and the table."""
+
+    state: Cache
+    layers: list[Any]
+    table: PageTable
+
+
+@dataclasses.dataclass
+class History:
+    """What this process has run for models of one shape."""
+
+    steps: int = 0
+    row_counts: set[int] = dataclasses.field(default_factory=set)
+
+
+@functools.lru_cache(maxsize=16)
+def _history(maker: Maker) -> History:
+    return History()
+
+
+class Weights(Snapshot[Model]):
+    """A model as it is at one moment. NumPy arrays among its leaves are copied, since they could change.
+
+    Args:
+        is_lasting: Whether there will be so many steps that every compilation repays itself.
+    """
+
+    def __init__(self, model: Model, is_lasting: bool = True) -> None:
+        super().__init__(jax.tree.map(lambda x: jax.device_put(x.copy()) if isinstance(x, np.ndarray) else x, model))
+        self.model, self.maker = self.tree, Maker.of(self.tree)
+        self.history, self.shards = _history(self.maker), data_shards(mesh_of(self.leaves[:1]))
+        self._sharding = next((x.sharding for x in self.leaves if isinstance(x, jax.Array) and x.committed), None)
+        self.anchor = self.put(np.zeros((), np.int32))  # A program with no weight among its arguments is placed by it.
+        # Several hosts must run the same programs at the same time, whatever else each has run.
+        self.compiles_at_once = len(self.leaves) <= _SHALLOW or spans_hosts(self.leaves)
+        self._is_lasting = is_lasting or spans_hosts(self.leaves) or jax.default_backend() != "cpu"
+
+    @property
+    def is_lasting(self) -> bool:
+        return self._is_lasting or self.history.steps >= _SHORT_JOB
+
+    @property
+    def layout(self) -> Hashable:
+        """Weights with the same layout run on the same compiled programs."""
+        return jax.tree.structure(self.model), tuple((x.shape, x.dtype) for x in map(jax.typeof, self.leaves))
+
+    def put(self, tree: T, *axes: str) -> T:
+        """Uploads arrays to the devices of the weights, placed as results are, so that both fit one program."""
+        if not isinstance(own := self._sharding, NamedSharding):
+            return jax.device_put(tree, own)
+
+        def placed(array: np.ndarray) -> Array:
+            sharding = NamedSharding(own.mesh, spec(own.mesh, array.shape, axes))
+            return jax.make_array_from_callback(array.shape, sharding, array.__getitem__)
+
+        return jax.tree.map(placed, tree)
+
+    def run(
+        self, layers: Layers | None, feed: Array, chosen: Array | None, memory: Memory, page_size: int
+    ) -> tuple[Memory, Any]:
+        """One pass, which takes over `memory`. The arguments are those of `paged_pass`.
+
+        Until the whole pass has been compiled, in a thread, Python calls one compiled block for each layer.
+        """
+        arguments = self.model, layers, feed, chosen, memory
+        if self.compiles_at_once or run_paged_pass.is_compiled(*arguments, page_size=page_size):
+            return run_paged_pass(*arguments, page_size=page_size)
+        # A CPU spends so long on a chunk of a prompt that the calls of the blocks do not count.
+        if self.is_lasting and (layers is not None or jax.default_backend() != "cpu"):
+            run_paged_pass.compile_in_thread(*arguments, page_size=page_size)
+        last = self.model.max_positions
+        inputs, tables = _run_unpack(feed, chosen, memory.table, size=page_size, last=last, copies=len(memory.layers))
+        cache = merge(memory.state, [pages.with_table(own) for pages, own in zip(memory.layers, tables, strict=False)])
+        if layers is None:
+            return _after(self.model.call_compiled(*inputs, cache, hidden=False)[1], memory, tables[-1]), None
+        hidden, states, cache = layers.call_compiled(self.model, *inputs, cache)
+        return _after(cache, memory, tables[-1]), Prediction(_logits(self.model, hidden), states)
+
+
+def paged_pass(
+    model: Model,
+    layers: Layers | None,
+    feed: Int[Array, "rows columns"],
+    chosen: Int[Array, "2 many"] | None,
+    memory: Memory,
+    *,
+    page_size: int,
+) -> tuple[Memory, Prediction | None]:
+    """The model's pass for rows that each have their own pages.
+
+    Args:
+        layers: `None` for a prefill, which computes no logits.
+        feed: The step's one upload. For each row: its first position, its new tokens, and the page that each goes to.
+        chosen: Its first line has the token that was last chosen for each row, or `NOTHING` if the row has ended.
+    """
+    inputs, (table,) = _unpack(feed, chosen, memory.table, size=page_size, last=model.max_positions, copies=0)
+    cache = merge(memory.state, [pages.with_table(table) for pages in memory.layers])
+    hidden, states, cache = (layers or Layers()).call(model, *inputs, cache)
+    seen = None if layers is None else Prediction(logits_of(model, hidden), states)
+    mesh, (state, pool, table) = mesh_of(feed), _after(cache, memory, table)
+    return Memory(*on_mesh(mesh, (state, pool)), table), shard(mesh, seen, DATA)
+
+
+def _unpack(
+    feed: Array, chosen: Array | None, table: PageTable, *, size: int, last: int | None, copies: int
+) -> tuple[tuple[Array, Array, Array], list[PageTable]]:
+    """The model's inputs, and the table with the feed's pages in it: once, and a copy for each block to use up."""
+    start, (tokens, targets) = feed[:, :1], jnp.split(feed[:, 1:], 2, axis=1)
+    if chosen is not None:
+        tokens = jnp.where(tokens < NOTHING, jnp.take(chosen[0], NOTHING - 1 - tokens, mode="clip"), tokens)
+    positions = jnp.clip(start + np.arange(tokens.shape[1]), 0, None if last is None else last - 1)
+    columns = jnp.where(targets >= 0, positions // size, table.pages.shape[1])
+    pages = jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"))(table.pages, columns, targets)
+    inputs = jnp.maximum(tokens, 0)[:, None], positions[:, None], (tokens >= 0)[:, None]
+    table = table.replace(pages=pages, targets=targets)
+    return shard(mesh_of(feed), (inputs, [jax.tree.map(jnp.copy, table) for _ in range(copies + 1)]), DATA)
+
+
+def _after(cache: Cache, before: Memory, table: PageTable) -> Memory:
+    state, layers = split(cache, before.state) if before.layers else (cache, [])
+    return Memory(state, [pages.with_table(None) for pages in layers], table.replace(targets=None))
+
+
+run_paged_pass, _run_unpack, _logits = Program(paged_pass, donate=4), Program(_unpack), Program(logits_of)
+
+
+class _InPages(Cache):
+    """Stands in a cache where a layer's keys and values are in the pool."""
+
+
+def split(cache: Cache, like: Cache | None = None) -> tuple[Cache, list[Any]]:
+    """The cache without its pageable layers, and those layers. With `like`, the layers are where that lacks them."""
+    outline, structure = jax.tree.flatten(cache if like is None else like, is_leaf=_is_layer)
+    pairs = list(zip(map(_is_layer, outline), cast(Any, structure).flatten_up_to(cache), strict=True))
+    state = jax.tree.unflatten(structure, [_InPages() if is_layer else part for is_layer, part in pairs])
+    return state, [part for is_layer, part in pairs if is_layer]
+
+
+def split_for(model: Model, cache: Cache) -> tuple[Cache, list[Any]]:
+    """`split`, if the model lets its cache be paged."""
+    return split(cache) if model.resizable_cache else (cache, [])
+
+
+def merge(state: Cache, layers: list[Any]) -> Cache:
+    """The inverse of `split`."""
+    each = iter(layers)
+    if not layers:
+        return state
+    return jax.tree.map(lambda part: next(each) if _is_layer(part) else part, state, is_leaf=_is_layer)
+
+
+def _is_layer(part: object) -> bool:
+    return isinstance(part, _InPages) or (isinstance(part, Cache) and part.is_pageable)

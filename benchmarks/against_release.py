@@ -24,7 +24,7 @@ def _drained(engine: Any) -> list[Any]:
 
 
 def groups() -> Case:
-    """SmolLM2-135M: 8 samples for each of 4 prompts of 600 to 1,200 tokens that share 512; 32 tokens of a budget of 2,048"""
+    """SmolLM2-135M: 8 samples each for 4 prompts of 600 to 1,200 tokens that share 512; 32 new tokens of 2,048"""
     import jax
 
     import jaxgen

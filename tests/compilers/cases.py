@@ -6,19 +6,16 @@ import math
 import sys
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxgen.decode._engine.passes import paged_pass
 from support.compiled.abstract import abstract_weight
 from support.compiled.hlo import Program
+from support.compiled.pages import pass_arguments
 
 from benchmarks.report import line, table
 from benchmarks.workloads import CONFIGS, LLAMA_8B
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen.decode._decoding.prediction import Feed
-from jaxgen.decode._engine.pages import split
-from jaxgen.decode._engine.scheduler import PageTable
+from jaxgen.decode._engine.weights import paged_pass
 from jaxgen.decode._request.outputs import Layers
 from jaxgen.models._checkpoints.blueprint import blueprint
 from jaxgen.models._formats.fp8 import Fp8
@@ -90,9 +87,7 @@ class Case:
 
     @property
     def pages(self):
-        table = PageTable(PAGE, 2**30)
-        table.reserve(dict(enumerate(self.lengths)))
-        return table.size
+        return sum(-(-length // PAGE) for length in self.lengths)
 
 
 CASES = [
@@ -138,17 +133,13 @@ def abstract_result(make, model):
 
 
 def compiled_paged_pass(case, model):
-    def pool(model):
-        rest, layers = split(model.init_cache(case.batch, PAGE))
-        return rest, [layer.to_pages(PAGE).take(jnp.zeros(case.pages, int)) for layer in layers]
+    sizes = {"rows": case.batch, "pages": -(-case.pages // 8) * 8, "page_size": PAGE, "width": 8192 // PAGE}
+    arguments = abstract_result(lambda model: pass_arguments(model, **sizes), model)
 
-    def step(model, tokens, start, cache, table):
-        return paged_pass(model, Layers(), Feed(tokens, start, tokens >= 0), cache, table)
+    def step(model, feed, chosen, memory):
+        return paged_pass(model, Layers(), feed, chosen, memory, page_size=PAGE)
 
-    tokens, start, table = (
-        jax.ShapeDtypeStruct(s, "int32") for s in ((case.batch, 1, 1), (case.batch,), (2, case.pages))
-    )
-    return jax.jit(step, donate_argnums=3).lower(model, tokens, start, abstract_result(pool, model), table).compile()
+    return jax.jit(step, donate_argnums=3).lower(model, *arguments).compile()
 
 
 def compiled(case, model):

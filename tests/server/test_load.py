@@ -72,8 +72,8 @@ def test_memory_is_flat_over_ten_rounds(served, expected, compilations):
 @pytest.fixture
 def gate(monkeypatch):
     """The engine takes a step only for each release of this semaphore."""
-    gate, dispatch = threading.Semaphore(0), Runner.dispatch
-    monkeypatch.setattr(Runner, "dispatch", lambda self: gate.acquire(timeout=60) and dispatch(self))
+    gate, step = threading.Semaphore(0), Runner.step
+    monkeypatch.setattr(Runner, "step", lambda self: gate.acquire(timeout=60) and step(self))
     return gate
 
 
@@ -82,7 +82,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_row(pipe, gate,
     with serving(pipe, batch_size=1, max_queue=1, eos_token_id=()) as served:
         runner = served.app.state.engine._runner
         with contextlib.closing(served.send("/v1/completions", {**LONG, "stream": stream})):
-            gate.release(2)
+            gate.release(3)  # The first step only prefills.
             wait_until(lambda: runner.running and runner.running[0].steps == 2)
             [job] = runner.running
             with pytest.raises(openai.RateLimitError, match="the queue is full"):

@@ -4,11 +4,15 @@ import itertools
 
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.text import families
 from support.text.counted import counted, fed
 from support.text.spelling import as_joined, joined
 
 from jaxgen import decode
+from jaxgen._core.sequences import common_length
+from jaxgen.text._shared_starts import SHORTEST_START, shared_starts
 
 NEW = 4
 RNG = np.random.default_rng(0)
@@ -104,3 +108,16 @@ def test_a_start_is_not_shared_where_what_follows_changes_how_it_is_read(pipe, m
     for limit, expected in ((62, 0), (63, 3 * 60)):
         monkeypatch.setattr(type(pipe.model), "rope_switch_length", limit)
         assert cached(pipe) == expected
+
+
+PARTS = [np.random.default_rng(size).integers(4, 8, size).tolist() for size in (60, 50, 40)] + [[1], [2]]
+ROWS = st.lists(st.sampled_from(PARTS), min_size=1, max_size=4).map(lambda parts: [*itertools.chain(*parts)])
+
+
+@given(st.lists(ROWS, max_size=20))
+def test_a_start_is_shared_and_no_long_one_is_missed(rows):
+    for index, starts in enumerate(shared_starts(rows)):
+        common = {0} | {common_length(rows[index], other) for at, other in enumerate(rows) if at != index}
+        assert set(starts) <= common
+        assert max(common) - max(starts, default=0) < SHORTEST_START
+        assert all(later - earlier >= SHORTEST_START for earlier, later in itertools.pairwise((0, *starts)))

@@ -7,17 +7,24 @@ from itertools import chain
 
 import jax
 import pytest
-from jaxgen.decode._engine.passes import Weights
 from support.text.spelling import as_joined, ids, joined, pipeline, reciting, tokenizer
+
+from jaxgen.decode._engine.weights import NOTHING, Weights
 
 ANSWER = " the cat END. sat on the mat"
 
 
 @pytest.fixture
 def steps(monkeypatch):
-    """For each pass of the model, how many hypotheses it feeds."""
+    """For each pass of the model after the prefill, how many hypotheses it feeds."""
     taken, original = [], Weights.run
-    monkeypatch.setattr(Weights, "run", lambda *given: taken.append(given[2].mask.sum()) or original(*given))
+
+    def run(weights, layers, feed, *rest):
+        if layers is not None:
+            taken.append(int((feed[:, 1] != NOTHING).sum()))
+        return original(weights, layers, feed, *rest)
+
+    monkeypatch.setattr(Weights, "run", run)
     return taken
 
 
@@ -64,9 +71,9 @@ def test_a_stop_string_ends_the_text_and_the_work(stop, text, tokens, steps):
     [[result]] = out.generations
     assert (result.text, len(result.tokens), result.finish_reason, result.finished) == (text, tokens, "stop", True)
     assert result.score == pytest.approx(sum(result.logprobs), abs=1e-6)
-    assert len(steps) == tokens
+    assert len(steps) == tokens + 1  # The next pass was sent off before the host read the stop.
     assert joined(pipe.stream("a", max_new_tokens=40, stop=stop)) == as_joined(out)
-    assert len(steps) == 2 * tokens
+    assert len(steps) == 2 * (tokens + 1)
 
 
 def test_stop_is_one_string_and_not_its_letters():
@@ -87,7 +94,7 @@ def test_text_that_is_held_back_is_let_go_when_the_budget_ends():
 def test_a_stop_string_ends_only_its_own_row(steps):
     out = reciting("small", {"a": ANSWER, "b": " on the mat the cat sat"})(["a", "b"], max_new_tokens=16, stop="cat")
     assert [results[0].text for results in out.generations] == [" the ", " on the mat the "]
-    assert steps == [2, 2, 1, 1, 1]
+    assert steps == [2, 2, 2, 1, 1, 1]
 
 
 def test_stop_strings_come_from_the_call_then_the_config():

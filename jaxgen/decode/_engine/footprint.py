@@ -53,6 +53,7 @@ class Footprint:
         most_bytes: Those that one request may take, if it runs alone.
         pages: The shapes of the pool's layers, with one page for each shard.
         pool_sizes: The numbers of pages in a shard that the pool may grow through.
+        first_pool: The size to start with. The smaller ones are for requests whose states leave little room.
         usual_pool: The largest of those that leaves room for the rows' states.
         most_slots: A state with so many slots can take any number of tokens.
     """
@@ -87,7 +88,10 @@ class Footprint:
         first = max(min(_FIRST_POOL // self.page_size, most // 16), 1) if layers else 64
         steps = [first * _GROWTH**power for power in range(12) if first * _GROWTH**power < self.usual_pool]
         is_known = cache_tokens is not None and layers and not model.is_encoder_decoder
-        self.pool_sizes = sorted({*([] if is_known else steps), self.usual_pool or most, most})
+        sizes = {*([] if is_known else steps), self.usual_pool or most, most}
+        self.first_pool = min(sizes)
+        smaller = (_GROWTH**power for power in range(12) if _GROWTH**power < self.first_pool)
+        self.pool_sizes = sorted(sizes.union(smaller if self.has_state else ()))
         # A pool may outlive these weights, and must not keep them in memory.
         self._model = jax.tree.map(_shape_of, model) if self.has_state else None  # type: ignore[assignment]
 

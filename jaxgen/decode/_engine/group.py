@@ -145,7 +145,7 @@ class Group:
             fresh = _on_host(self._begun(job)) if sizes != before else [None] * len(rows)
             for leaf, start, held in zip(rows, fresh, old, strict=True):
                 leaf[slot] = leaf[slot] if start is None else start[0]
-                both = tuple(map(slice, map(min, leaf.shape[1:], held.shape[1:])))
+                both: Any = tuple(map(slice, map(min, leaf.shape[1:], held.shape[1:])))
                 leaf[(slot, *both)] = held[(was, *both)]
             self.slots[job] = slot
         self._search = _like(like, self.weights.put(rows))

@@ -43,6 +43,7 @@ class PageAllocator:
 
     Args:
         sizes: The numbers of pages in a shard that the pool may grow through.
+        first: It skips the sizes below this one, where its limit allows.
         shortest: A start of fewer tokens is not worth sharing, unless it is a whole prompt.
         recent: The pool grows sooner than drop a page of the last so many requests.
 
@@ -52,10 +53,12 @@ class PageAllocator:
         clock: How many requests have ended.
     """
 
-    def __init__(self, page_size: int, shards: int, sizes: list[int], shortest: int = 1, recent: int = 0) -> None:
+    def __init__(
+        self, page_size: int, shards: int, sizes: list[int], first: int = 0, shortest: int = 1, recent: int = 0
+    ) -> None:
         self.page_size, self.shards, self.shortest = page_size, shards, min(shortest, page_size)
         self.size, self.limit, self.last_resort, self.clock = 0, sizes[-1], 0, 0
-        self._sizes, self._recent = sizes, recent
+        self._sizes, self._first, self._recent = sizes, first, recent
         self._free: list[list[int]] = [[] for _ in range(shards)]
         self._kept = [collections.OrderedDict[Page, None]() for _ in range(shards)]  # The least recently used first.
         self._children: dict[Hashable, list[Page]] = {}  # Each list is sorted by tokens.
@@ -76,15 +79,15 @@ class PageAllocator:
         return count <= unused + self._largest(max(self.limit, self.last_resort)) - self.size
 
     def grow_to(self, size: int) -> None:
-        """Grows to the largest size that is not more than this one, and to the first size at least."""
-        size = self._largest(max(size, self._sizes[0]))
+        """Grows to the largest size that is not more than this one."""
+        size = self._largest(size)
         for free in self._free:
             free[:0] = reversed(range(self.size, size))
         self.size = size
 
     def lookup(self, namespace: Hashable, tokens: list[int]) -> tuple[list[Page], int]:
         """The pages of the longest known start, and its length. The last page may agree only in part."""
-        pages, length, parent = [], 0, namespace
+        pages, length, parent = list[Page](), 0, namespace
         while length == len(pages) * self.page_size and length < len(tokens):
             parent, common = self._closest(parent, tuple(tokens[length : length + self.page_size]))
             if parent is None:
@@ -112,8 +115,10 @@ class PageAllocator:
         """A free page; else the least recently used of those that are kept, or one that the pool has grown by."""
         free, oldest = self._free[shard], next(iter(self._kept[shard]), None)
         if not free and (oldest is None or self.clock - oldest.released < self._recent):
-            limit = max(self.limit, self.last_resort) if oldest is None else self.limit
-            self.grow_to(min(limit, next((size for size in self._sizes if size > self.size), 0)))
+            larger = next((size for size in self._sizes if size > self.size), 0)
+            self.grow_to(min(self.limit, max(larger, self._first)))
+            if not free and oldest is None:
+                self.grow_to(min(self.last_resort, larger))
         if not free and oldest is None:
             raise MemoryError("the engine's cache is full")
         if not free:
@@ -124,8 +129,8 @@ class PageAllocator:
         """The pages to fill and to read for now, and how far. A page that awaits a copy is replaced by its source."""
         for column, page in enumerate(pages if self._awaiting_source else ()):
             if page.source is not None:
-                while page.source is not None:
-                    common, page = page.common, page.source
+                while (source := page.source) is not None:
+                    common, page = page.common, source
                 return [*pages[:column], page], column * self.page_size + common
         return pages, len(pages) * self.page_size
 

@@ -18,7 +18,7 @@ from jaxgen._core.programs import Program
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen.decode._engine.footprint import Footprint
-from jaxgen.decode._engine.job import StateSize
+from jaxgen.decode._engine.job import Job, StateSize
 from jaxgen.decode._engine.pages import Page, PageAllocator
 from jaxgen.decode._engine.weights import Memory, Weights
 
@@ -66,7 +66,9 @@ class Pool:
     def clear(self) -> None:
         """Frees everything. Sequences that held its pages must start again."""
         sizes = self.footprint
-        self.pages = PageAllocator(sizes.page_size, sizes.shards, sizes.pool_sizes, self._shortest, self.recent)
+        self.pages = PageAllocator(
+            sizes.page_size, sizes.shards, sizes.pool_sizes, sizes.first_pool, self._shortest, self.recent
+        )
         self.snapshots: list[StateSnapshot] = []
         self.free_arrays()
         self.is_changing = False
@@ -83,10 +85,14 @@ class Pool:
     def kept_bytes(self) -> int:
         return self.pages.kept * self.footprint.page_bytes + sum(each.row_bytes for each in list(self.snapshots))
 
-    @property
-    def crowds_out_states(self) -> bool:
-        """Whether a long request has made it grow into the room that other requests need for their rows."""
-        return self.footprint.has_state and self.pages.size > self.footprint.usual_pool > 0
+    def crowds_out(self, job: Job) -> bool:
+        """Whether it has grown into the room that this job, or any usual one, needs for its rows."""
+        footprint = self.footprint
+        if not (footprint.has_state and self.size_in_bytes):
+            return False
+        state = footprint.state(footprint.state_size(job), job.request.inputs.features)
+        left = footprint.room - len(job.sequences) * state.row_bytes * footprint.shards
+        return self.pages.size > footprint.usual_pool > 0 or self.size_in_bytes > left
 
     @property
     def table_width(self) -> int:

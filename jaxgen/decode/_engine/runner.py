@@ -204,7 +204,7 @@ class Runner:
         if not self._jobs:
             return
         with self._admission.pool.lock, self.weights.in_use(), self._compilations.counting():
-            if not (self._groups or self._ranked) and self._admission.pool.crowds_out_states:
+            if not (self._groups or self._ranked) and self._admission.pool.crowds_out(next(iter(self._jobs))):
                 self._admission.pool.clear()
             with self._changing():
                 self._read()  # There is something to read only after an interruption.
@@ -323,7 +323,8 @@ class Runner:
             self._end_lanes(job, range(job.width))
 
     def _decode(self) -> None:
-        admission = self._admission
+        if not (admission := self._admission).batches:
+            return
         for batch in admission.batches.values():
             batch.shrink(self.weights)
         has_room = all(map(admission.reserve, self._decoding()))
@@ -365,7 +366,8 @@ class Runner:
 
     def _read(self) -> None:
         """Waits for the reports and the results that have been sent off, and brings their jobs up to date."""
-        ranked, self._ranked = self._ranked, {}
+        ranked = dict(self._ranked)
+        self._ranked.clear()
         for job, result in ranked.items():
             with self._blaming([job]):
                 result = with_key_counts(jax.tree.map(np.asarray, result), job.request.key_counts)
@@ -396,7 +398,7 @@ class Runner:
             steps = job.steps
             for at in range(0, len(job.sequences), twins):
                 length, runs, _, _ = counts[lane := job.sequences[at].lane]
-                fields = [
+                fields: Any = [
                     field[slot][lane][: length - steps] for field in (report.tokens, report.logprobs, *report.tops)
                 ]
                 news[lane], job.steps = NewTokens(*fields), max(job.steps, length)

@@ -11,7 +11,7 @@ from jaxgen.decode._engine.batch import Batch
 from jaxgen.decode._engine.footprint import row_count
 from jaxgen.decode._engine.group import Group, Sizes, sizes_for
 from jaxgen.decode._engine.job import Job, StateSize
-from jaxgen.decode._engine.pool import Pool, copy_count
+from jaxgen.decode._engine.pool import Pool, StateSnapshot, copy_count
 from jaxgen.decode._engine.prefill import Prefiller
 from jaxgen.decode._engine.weights import Weights
 from jaxgen.decode._request.shapes import ROOMY
@@ -27,7 +27,9 @@ def warm_up(weights: Weights, pool: Pool, batch_size: int, make_job: Callable[[i
     job, model, footprint = make_job(1), weights.model, pool.footprint
     most_rows = batch_size * len(job.sequences)
     counts = sorted({row_count(rows) for rows in range(1, most_rows + 1)})
-    pool.pages.grow_to(min(footprint.usual_pool, most_rows * -(-(ROOMY + job.budget) // pool.pages.page_size) * 2))
+    likely = 2 * most_rows * -(-(ROOMY + job.budget) // pool.pages.page_size)
+    pages = footprint.usual_pool if footprint.is_bounded else min(footprint.usual_pool, likely)
+    pool.pages.grow_to(max(pages, footprint.first_pool))
     pool.prepare(weights)
     for count in {copy_count(copies) for copies in range(1, most_rows + 1)}:
         pool.copy(weights, [[(0, pool.pages.size)] * count] * weights.shards)
@@ -57,7 +59,7 @@ def warm_up(weights: Weights, pool: Pool, batch_size: int, make_job: Callable[[i
 
 def _passes(weights: Weights, pool: Pool, job: Job, sizes: list[StateSize], counts: list[int]) -> Iterator[Batch]:
     """Prefills and decodes with each size of state and each number of rows. It yields the batches as it goes."""
-    prefiller, one, smaller = Prefiller(weights, pool), job.sequences[0], []
+    prefiller, one, smaller = Prefiller(weights, pool), job.sequences[0], list[StateSnapshot]()
     for job.state_size in sizes:
         state, one.state = pool.footprint.state(job.state_size, job.request.inputs.features), None
         prefiller.warm_up(job, smaller)

@@ -76,6 +76,7 @@ def _on_one_device(
     pattern: Pattern,
     keys_wanted: int,
 ) -> tuple[Pool, Array, Array | None]:
+    assert table.targets is not None
     pool, size = _written(pool, new, jnp.where(mask[:, 0], table.targets, -1), positions[:, 0]), pool[0].shape[3]
     end = jnp.where(mask, positions // size + 1, 0).max(axis=(1, 2))
     first = jnp.zeros_like(end) if table.shared is None else table.shared

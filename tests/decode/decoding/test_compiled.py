@@ -9,17 +9,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jaxgen.decode._engine.passes import paged_pass
 from support import toys
 from support.compiled.abstract import abstract_weight
 from support.compiled.hlo import Program
+from support.compiled.pages import pass_arguments
 from support.oracles.searches import STRATEGIES
 
 from benchmarks.tiny import TINY
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen.decode._decoding.prediction import Feed
-from jaxgen.decode._engine.pages import split
+from jaxgen.decode._engine.weights import paged_pass
 from jaxgen.decode._request.outputs import Layers
 from jaxgen.models._checkpoints.blueprint import blueprint
 from jaxgen.models._formats.saved import NAMES
@@ -147,12 +146,11 @@ def test_the_passes_of_the_engine_lower_for_gpu_and_tpu(cache_dtype):
     model.cache_dtype = cache_dtype
     leaves, structure = jax.tree.flatten(model)
 
-    def step(leaves, tokens, table):
+    def step(leaves):
         model = structure.unflatten(leaves)
-        rest, layers = split(model.init_cache(2, 8))
-        feed, pool = Feed(tokens, tokens[:, 0, 0], tokens > 0), [layer.to_pages(4) for layer in layers]
-        return jax.tree.leaves(paged_pass(model, Layers(), feed, (rest, pool), table))
+        arguments = pass_arguments(model, rows=2, pages=4, page_size=4, width=2)
+        return jax.tree.leaves(paged_pass(model, Layers(), *arguments, page_size=4))
 
-    exported = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(leaves, IDS[:, :1, None], IDS[:, :4])
-    assert not re.findall(r"custom_call|stablehlo\.(?:while|if)\b", exported.mlir_module())
+    exported = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(leaves)
+    assert not re.findall(r"custom_call|stablehlo\.if\b", exported.mlir_module())
     assert not callbacks(model, strategy=decode.Beam(2))

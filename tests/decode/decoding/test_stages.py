@@ -63,8 +63,8 @@ def test_a_checkpoints_huge_length_costs_nothing_until_it_is_used(tmp_path, monk
         loop, "run_pass", lambda *given: held.append(jax.tree.leaves(given[3])[0].shape[3]) or original(*given)
     )
     options = {"generation_config": {}, "eos_token_id": (), "stop_when": lambda context: context.num_generated >= 3}
-    monkeypatch.setattr(memory, "device_memory", lambda: 2**28)
-    monkeypatch.setattr(footprint, "device_memory", lambda: 2**28)
+    monkeypatch.setattr(memory, "device_memory", lambda devices=None: 2**28)
+    monkeypatch.setattr(footprint, "device_memory", lambda devices=None: 2**28)
     assert decode.generate(model, [[5]], **options).lengths.item() == 3
     assert held == [1024] * 3
     with pytest.raises(ValueError, match="would need at least"):

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import toys
+from support.requests import result_of, run
 
 import jaxgen
 from jaxgen import decode
@@ -42,6 +43,20 @@ def test_generating(rows, quantize, tmp_path):
     expected = run(model, ids)
     with gpu_forms():
         toys.assert_same(run(model, ids), expected)
+
+
+def test_the_engine_with_shared_starts_and_a_nan():
+    def poisoned(hidden, layer, positions):
+        return jnp.where(positions[..., None] == 150, jnp.nan, hidden)
+
+    model, start = jaxgen.models.intervene(toys.transformer(), poisoned), np.arange(148) % 19 + 4
+    options = {"max_new_tokens": 6, "eos_token_id": (), "strategy": decode.Sample(3), "key": jax.random.key(0)}
+    asked = [{"input_ids": start[:length], **options} for length in (140, 148, 3, 70)]
+    expected = [decode.generate(model, **one) for one in asked]
+    with gpu_forms():
+        results = list(map(result_of, run(decode.Engine(model, batch_size=4), asked)))
+    assert [result.lengths.max() for result in results] == [6, 3, 6, 6]
+    toys.assert_same(results, expected)
 
 
 @pytest.mark.parametrize("rows", [1, 9])

@@ -107,7 +107,11 @@ class Pool:
         """
         pages, copies = self.pages, self.pages.take_copies()
         if not self.layers:
-            zeros = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), self.footprint.pages)
+            # A small first pool is uploaded, which saves a compilation. A large one is made on the device.
+            self._size = 1 if self.footprint.is_bounded or pages.size != self.footprint.first_pool else pages.size
+            zeros = jax.tree.map(
+                lambda x: np.zeros((self._size * x.shape[0], *x.shape[1:]), x.dtype), self.footprint.pages
+            )
             self.layers = weights.put(zeros, DATA)
         if self._size < pages.size:
             for at, layer in enumerate(self.layers):
@@ -166,8 +170,8 @@ class Pool:
 
 
 def copy_count(needed: int) -> int:
-    """4, 16, 64, ...: the numbers of copies that are compiled."""
-    return 4 ** max(-(-(needed - 1).bit_length() // 2), 1)
+    """16, 64, 256, ...: the numbers of copies that are compiled."""
+    return 4 ** max(-(-(needed - 1).bit_length() // 2), 2)
 
 
 def copied(layer: Any, moves: Int[Array, "shards count 2"]) -> Any:

@@ -144,11 +144,11 @@ def _unpack(
 ) -> tuple[tuple[Array, Array, Array], list[PageTable]]:
     """The model's inputs, and the table with the feed's pages in it: once, and a copy for each block to use up."""
     start, (tokens, targets) = feed[:, :1], jnp.split(feed[:, 1:], 2, axis=1)
-    if chosen is not None:
+    positions, pages = jnp.clip(start + np.arange(tokens.shape[1]), 0, None if last is None else last - 1), table.pages
+    if chosen is not None:  # A prefill's table is whole already.
         tokens = jnp.where(tokens < NOTHING, jnp.take(chosen[0], NOTHING - 1 - tokens, mode="clip"), tokens)
-    positions = jnp.clip(start + np.arange(tokens.shape[1]), 0, None if last is None else last - 1)
-    columns = jnp.where(targets >= 0, positions // size, table.pages.shape[1])
-    pages = jax.vmap(lambda row, at, new: row.at[at].set(new, mode="drop"))(table.pages, columns, targets)
+        for position, target in zip(positions.T[..., None], targets.T[..., None], strict=True):
+            pages = jnp.where((np.arange(pages.shape[1]) == position // size) & (target >= 0), target, pages)
     inputs = jnp.maximum(tokens, 0)[:, None], positions[:, None], (tokens >= 0)[:, None]
     table = table.replace(pages=pages, targets=targets)
     return shard(mesh_of(feed), (inputs, [jax.tree.map(jnp.copy, table) for _ in range(copies + 1)]), DATA)

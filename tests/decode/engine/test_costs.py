@@ -109,7 +109,7 @@ WARM = {
 )
 def test_nothing_compiles_after_warm_up(kind, compilations):
     (model, options), rng = WARM[kind], np.random.default_rng(0)
-    engine = decode.Engine(model, batch_size=3, cache_tokens=600)
+    engine = decode.Engine(model, batch_size=3, cache_tokens=1200 if model.is_encoder_decoder else 600)
     asked = [
         request(ids(30)[: rng.integers(30)] + ids(length, n), int(rng.integers(1, 41)), n, **options(0.5 + n % 2 / 4))
         for n, length in enumerate([1, 300, 20, 70, 140, 3, 200, 200])

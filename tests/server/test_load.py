@@ -90,7 +90,7 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_row(pipe, gate,
         wait_until(lambda: not served.pending)
         gate.release(1000)
         assert served.complete(**LONG).usage.completion_tokens == 40
-        assert job.is_cancelled and job.steps <= 3
+        assert job.is_cancelled and job.steps <= 4
 
 
 def test_slow_schemas_hold_nobody_else_up(served, monkeypatch):

@@ -119,3 +119,16 @@ def test_a_later_turn_uses_the_cache_until_the_weights_change(pipe):
         (after,) = engine.submit(prompt, **options).result()
     assert after.cached_tokens == 0
     assert after.logprobs == pytest.approx(new(prompt, **options).generations[0][0].logprobs, abs=1e-4)
+
+
+def test_nothing_compiles_after_warm_up_and_the_stats_count(pipe, compilations):
+    with pipe.engine(batch_size=2, cache_tokens=256) as engine:
+        engine.warm_up(**CALL)
+        compilations.clear()
+        futures = [engine.submit(prompt, **CALL | {"temperature": 0.5}) for prompt in ("a", CHAT, "the cat " * 9)]
+        results = [future.result()[0] for future in futures]
+    stats = engine.stats()
+    assert not compilations
+    assert (stats.running, stats.waiting, stats.used_tokens, stats.cache_tokens) == (0, 0, 0, 256)
+    assert stats.prompt_tokens == sum(len(result.prompt_tokens) for result in results)
+    assert stats.generated_tokens == sum(len(result.tokens) for result in results)

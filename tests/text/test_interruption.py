@@ -60,6 +60,7 @@ def test_a_stream_has_yielded_a_start_of_its_text_and_its_session_goes_on(pipe):
     session, expected, texts = pipe.session(), as_joined(pipe("a the")), set()
 
     def run():
+        session.reset()
         session("a", max_new_tokens=2)
         return session.stream("a")
 

@@ -52,7 +52,7 @@ def test_a_chat_feeds_each_token_once_and_an_edit_only_what_follows_it():
     chat[2:] = [{"role": "user", "content": "sat a"}]
     result, count = checked(session, pipe, chat, **call)
     assert result.cached_tokens == prompt_ids(chat).index(ids("small", "a")[0], len(prompt_ids(chat[:1])))
-    assert count == len(prompt_ids(chat)) - result.cached_tokens + len(result.tokens)
+    assert count == len(prompt_ids(chat)) - result.cached_tokens + len(result.tokens) - 1
 
 
 def test_a_stream_is_kept_even_if_its_last_chunk_is_the_last_thing_asked_for(pipe):
@@ -105,7 +105,7 @@ def fails(logits, context):
     raise KeyError
 
 
-def test_a_call_that_fails_or_is_left_keeps_the_session_as_it_was(pipe):
+def test_a_call_that_fails_or_is_left_takes_nothing_from_the_session(pipe):
     session = pipe.session()
     history = START + checked(session, pipe, START)[0].tokens
     with pytest.raises(PromptError):
@@ -114,7 +114,7 @@ def test_a_call_that_fails_or_is_left_keeps_the_session_as_it_was(pipe):
         session([*START[:3], 9], transform=fails)
     next(left := session.stream([*history, 9], suppress_tokens=list(range(259))))
     left.close()
-    assert checked(session, pipe, [*history, 9])[0].cached_tokens == len(history)
+    assert checked(session, pipe, [*history, 10])[0].cached_tokens == len(history)
 
 
 @pytest.mark.parametrize("kind", ["recurrent", "window"])

@@ -72,7 +72,7 @@ def test_under_jit_it_ends_where_the_pipeline_does_and_new_strings_compile_nothi
 
 
 def test_the_pipeline_refills_its_batch_under_stop_strings():
-    scripts = {"a": " the cat sat on the mat the cat END", "b": " END on", "the": " on END"}
+    scripts = {"a": " the cat sat on the mat the cat sat on the mat END", "b": " END on", "the": " on END"}
     pipe, prompts = reciting("small", scripts), ["a", "b", "the", "b", "the"]
     expected = pipe(prompts, max_new_tokens=16, stop="END")
     completed = list(pipe.as_completed(prompts, max_new_tokens=16, stop="END", batch_size=2))

@@ -165,7 +165,7 @@ def test_leaving_a_stream_stops_the_work_and_frees_its_arrays(how, steps):
             consume()
         gc.collect()
         counts.append(len(jax.live_arrays()))
-    assert len(steps) == 2
+    assert len(steps) == 2 * 2  # That for the first token, and the one that was sent off ahead.
     assert counts[0] == counts[1]
 
 

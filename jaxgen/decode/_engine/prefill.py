@@ -232,7 +232,8 @@ class Prefiller:
         length = min(common, snapshot.fed, self._in_pages(one))
         if length <= one.fed or (length < snapshot.fed and length < self._earliest(snapshot)):
             return
-        prefilled = max(one.fed - one.cached, 0)
+        # The token after a snapshot counts for the sequence that made it, as a prompt's last token does.
+        prefilled = one.fed + 1 - one.cached if one.fed > one.cached else 0
         one.fed, one.state, one.cached = length, snapshot, min(common, length + 1) - prefilled
         if snapshot in self._pool.snapshots:
             self._pool.snapshots.remove(snapshot)

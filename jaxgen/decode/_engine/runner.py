@@ -7,6 +7,7 @@ chosen. So the device never waits, and a stop that the host finds still reaches 
 import collections
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any, TypeVar
@@ -104,7 +105,8 @@ class Runner:
         self._cache_tokens = None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1)
         self.weights, self._recent, self._kept = Weights(model, is_lasting), recent, kept
         self.finished: collections.deque[Job] = collections.deque()
-        self._jobs: dict[Job, None] = {}
+        self._jobs: dict[Job, int] = {}  # Each has its place in the order of arrival.
+        self._arrivals = itertools.count()
         self._totals, self._compilations = collections.Counter[str](), Compilations()
         self._admission: Admission = None  # type: ignore[assignment]  # An encoder's cache has no shape before a job.
         self._clear_searches()
@@ -154,7 +156,7 @@ class Runner:
         return job
 
     def add(self, job: Job) -> None:
-        self._jobs[job], job.version = None, self._scheduler.version
+        self._jobs[job], job.version = next(self._arrivals), self._scheduler.version
         self._scheduler.waiting.append(job)
 
     def cancel(self, job: Job) -> None:
@@ -366,7 +368,7 @@ class Runner:
 
     def _read(self) -> None:
         """Waits for the reports and the results that have been sent off, and brings their jobs up to date."""
-        ranked = dict(self._ranked)
+        ranked = {job: self._ranked[job] for job in sorted(self._ranked, key=self._jobs.__getitem__)}
         self._ranked.clear()
         for job, result in ranked.items():
             with self._blaming([job]):
@@ -508,7 +510,7 @@ class Runner:
             pool.clear()
         if pool.pages is not self._admission.pages:
             self._clear_searches()
-            self._jobs = {job: None for job in self._jobs if job not in self.finished}
+            self._jobs = {job: place for job, place in self._jobs.items() if job not in self.finished}
             self._scheduler.running, self._scheduler.waiting = [], collections.deque(self._jobs)
             for job in self._jobs:
                 job.restart()

@@ -1,7 +1,6 @@
 """An answer that a real chat template has written is parsed back into its message, whole and streamed."""
 
 import pytest
-import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from support.text import chats
@@ -146,7 +145,7 @@ def test_a_continued_message_is_given_whole():
 
 
 def test_a_chat_needs_no_parser(monkeypatch):
-    monkeypatch.setattr(transformers, "__version__", "4.57.6")
+    monkeypatch.setattr("transformers.__version__", "4.57.6")
     assert task(chats.pipeline("qwen3")).reading is None
     with pytest.raises(ImportError, match=r"transformers 5\.27"):
         task(chats.pipeline("qwen3"), response_template=OWN)

@@ -184,7 +184,9 @@ class Program(Generic[T]):
             return function(*map(jax.tree.unflatten, structures, leaves), **static)
 
         flat.__name__ = flat.__qualname__ = function.__name__
-        return jax.jit(flat, donate_argnums=self._donate)
+        # JAX drops the weights that a program does not read. With them would go the mesh, so that a new cache would
+        # be made on one device, and a later call with another mesh would be taken for this one.
+        return jax.jit(flat, donate_argnums=self._donate, keep_unused=jax.device_count() > 1)
 
 
 def _operations(jaxpr: Jaxpr, counted: dict[int, int]) -> int:

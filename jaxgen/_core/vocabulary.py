@@ -8,6 +8,8 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
@@ -15,6 +17,7 @@ _SPACE_MARK = "\N{LOWER ONE EIGHTH BLOCK}"
 NEVER_FIRST = b"\xff"
 """Marks a token that may not start the text. UTF-8 never has this byte, and automata skip it except at the start."""
 
+_CONTINUATIONS = bytes(range(0x80, 0xC0))  # In UTF-8, the bytes that begin no character.
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 # Byte-level BPE writes a visible Latin-1 byte as itself, and the other bytes as the code points from 256 up.
@@ -78,6 +81,13 @@ class Vocabulary:
         }
 
     @functools.cached_property
+    def missing_bytes(self) -> np.ndarray:
+        """As `transforms.thinking_budget` takes them."""
+        table = np.zeros(max(self.pieces) + 1, np.int8)
+        table[list(self.pieces)] = list(map(_missing_bytes, self.pieces.values()))
+        return table
+
+    @functools.cached_property
     def _longest(self) -> int:
         return max(map(len, self.pieces.values()))
 
@@ -92,6 +102,14 @@ class Vocabulary:
     @functools.cached_property
     def _characters(self) -> set[str]:
         return set(b"\xff".join(self.pieces.values()).decode(errors="ignore"))
+
+
+def _missing_bytes(piece: bytes) -> int:
+    start = piece.rstrip(_CONTINUATIONS)
+    following = min(len(piece) - len(start), 3)
+    if not start:
+        return -following
+    return max(sum(start[-1] >= least for least in (0xC0, 0xE0, 0xF0)) - following, 0)
 
 
 _cache: weakref.WeakKeyDictionary[Any, tuple[Any, Vocabulary]] = weakref.WeakKeyDictionary()

@@ -8,10 +8,11 @@ from jaxgen._openai.values import RequestError, list_of, mapping, refuse, string
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 TOOL_MODES = ("auto", "none", "required")
+_MOST_MESSAGES, _MOST_PARTS = 4096, 1024
 
 
 def messages(name: str, value: Json) -> list[dict[str, Json]]:
-    return list_of(_message)(name, value) or refuse(name, "a list of one or more messages", value)
+    return list_of(_message, _MOST_MESSAGES)(name, value) or refuse(name, "a list of one or more messages", value)
 
 
 def tool(name: str, value: Json) -> dict[str, Json]:
@@ -45,12 +46,12 @@ def _message(name: str, value: Json) -> dict[str, Json]:
         if key in message:
             raise RequestError(f"{name}.{key} is not supported", f"{name}.{key}")
     content = message.get("content", "" if role == "assistant" else None)
-    read = list_of(_part) if isinstance(content, list) else string
+    read = list_of(_part, _MOST_PARTS) if isinstance(content, list) else string
     message |= {"role": _ROLES[role], "content": read(f"{name}.content", content)}
     if "reasoning" in message:
         message.setdefault("reasoning_content", message.pop("reasoning"))
     if "tool_calls" in message:
-        message["tool_calls"] = list_of(_call)(f"{name}.tool_calls", message["tool_calls"])
+        message["tool_calls"] = list_of(_call, _MOST_PARTS)(f"{name}.tool_calls", message["tool_calls"])
     return message
 
 

@@ -8,11 +8,12 @@ from jaxgen.config._read import suggestion
 MOST_RESULTS = 128
 _MOST_LOGPROBS = 20
 _MOST_IDS = 1024
+_MOST_PROMPTS, _MOST_TOOLS = 2**16, 512
 _MOST_STOPS, _LONGEST_STOP = 64, 256  # Stop strings are searched for in the thread that all requests share.
 
 
 def response_format(name: str, value: Json) -> dict[str, Json] | None:
-    """The JSON schema that it asks for, if any."""
+    """The JSON schema that it asks for, if any. A strict one keeps an envelope that says so."""
     match kind := mapping(name, value).get("type"):
         case "text":
             return None
@@ -21,7 +22,8 @@ def response_format(name: str, value: Json) -> dict[str, Json] | None:
             return mapping(f"{name}.schema", value.get("schema", {"type": "object"}))
         case "json_schema":
             envelope = mapping(f"{name}.json_schema", value.get("json_schema"))
-            return mapping(f"{name}.json_schema.schema", envelope.get("schema"))
+            schema = mapping(f"{name}.json_schema.schema", envelope.get("schema"))
+            return {"strict": True, "schema": schema} if envelope.get("strict") else schema
     refuse(f"{name}.type", "text, json_object or json_schema", kind)
 
 
@@ -32,7 +34,7 @@ def _prompts(name: str, value: Json) -> list[str | list[int]]:
         refuse(name, "a string, a list of token ids, or a list of either", value)
 
     is_many = isinstance(value, list) and value and isinstance(value[0], str | list)
-    return list_of(one)(name, value) if is_many else [one(name, value)]
+    return list_of(one, _MOST_PROMPTS)(name, value) if is_many else [one(name, value)]
 
 
 def _stops(name: str, value: Json) -> list[str]:
@@ -79,6 +81,7 @@ _SHARED: dict[str, Check] = {
     "repetition_penalty": number(0),
     "stop_token_ids": list_of(whole(0), _MOST_IDS),
     "return_token_ids": flag,
+    "skip_special_tokens": flag,
     "prompt_logprobs": whole(0, _MOST_LOGPROBS),
 }
 COMPLETION: dict[str, Check] = {**_SHARED, "prompt": _prompts, "echo": flag, "logprobs": whole(0, _MOST_LOGPROBS)}
@@ -88,9 +91,11 @@ CHAT: dict[str, Check] = {
     "max_completion_tokens": whole(0),
     "logprobs": flag,
     "top_logprobs": whole(0, _MOST_LOGPROBS),
-    "tools": list_of(chats.tool),
+    "tools": list_of(chats.tool, _MOST_TOOLS),
     "tool_choice": chats.tool_choice,
     "parallel_tool_calls": flag,
+    "add_generation_prompt": flag,
+    "continue_final_message": flag,
     "reasoning_effort": string,
     "thinking_token_budget": whole(0),
     "chat_template_kwargs": chats.template_variables,

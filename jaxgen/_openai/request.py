@@ -23,6 +23,7 @@ _ARGUMENTS = {
     "thinking_token_budget": "thinking_budget",
     "stop": "stop",
     "repetition_penalty": "repetition_penalty",
+    "skip_special_tokens": "skip_special_tokens",
 }
 
 
@@ -95,7 +96,8 @@ class Request:
         if self.top_logprobs:
             settings["top_logprobs"] = self.top_logprobs
         if self.is_chat:
-            settings |= self._template_arguments(pipe, arguments) | {"tool_choice": self._tool_choice(arguments)}
+            settings |= self._template_arguments(pipe, arguments) | self._call_rules(arguments) | self._last_turn()
+        self._require_enforceable()
         if rules := self._transforms(pipe.model.vocab_size, arguments.get("transform")):
             settings["transform"] = rules
         if fields.get("stop_token_ids"):
@@ -137,22 +139,45 @@ class Request:
         tools = {"tools": self.fields["tools"]} if "tools" in self.fields else {}
         return tools | ({"chat_template_kwargs": variables} if variables else {})
 
-    def _tool_choice(self, arguments: Mapping[str, Any]) -> str | None:
-        """The pipeline's, under which every call fits its schema. That is also what a `strict` tool asks for."""
-        fields = self.fields
+    def _last_turn(self) -> dict[str, bool]:
+        """Without either of vLLM's fields, the model goes on with a last message of the assistant's."""
+        adds, continues = (self.fields.get(name) for name in ("add_generation_prompt", "continue_final_message"))
+        if adds is not None and adds == continues:
+            message = "one of add_generation_prompt and continue_final_message must be true, and only one"
+            raise RequestError(message, "add_generation_prompt")
+        if continues is None and adds is not None:
+            continues = not adds
+        return {} if continues is None else {"continue_final_message": continues}
+
+    def _call_rules(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """A client's "auto" constrains nothing, but for `strict` tools and what its other fields ask for."""
+        fields, rules = self.fields, {"tool_choice": None, "parallel_tool_calls": True, "strict_only": False}
         if not fields.get("tools", arguments.get("tools")):
             if fields.get("tool_choice", "auto") not in ("auto", "none"):
                 raise RequestError("tool_choice asks for a call, and there are no tools", "tool_choice")
-            return None
-        is_strict = any(tool["function"].get("strict") for tool in fields.get("tools", ()))
-        choice = fields.get("tool_choice", arguments.get("tool_choice") or ("auto" if is_strict else None))
-        if fields.get("response_format") is not None and choice != "none":
-            message = 'response_format allows no call, so with tools it needs a tool_choice of "none"'
-            raise RequestError(message, "response_format")
-        if fields.get("parallel_tool_calls") is False and choice in (None, "auto", "required"):
-            message = 'parallel_tool_calls can be false only if tool_choice names a function, or is "none"'
-            raise RequestError(message, "parallel_tool_calls", code="unsupported_parameter")
-        return choice
+            return rules
+        rules |= {name: arguments[name] for name in rules if name in arguments}
+        rules["parallel_tool_calls"] = fields.get("parallel_tool_calls", rules["parallel_tool_calls"])
+        if fields.get("tool_choice", "auto") != "auto":
+            return rules | {"tool_choice": fields["tool_choice"]}
+        if rules["tool_choice"] == "auto" or (rules["tool_choice"] and "tool_choice" not in fields):
+            return rules
+        is_constrained = self._strict_tools or fields.get("response_format") or not rules["parallel_tool_calls"]
+        return rules | {"tool_choice": "auto" if is_constrained else None, "strict_only": bool(is_constrained)}
+
+    @property
+    def _strict_tools(self) -> list[dict[str, Json]]:
+        return [tool["function"] for tool in self.fields.get("tools", ()) if tool["function"].get("strict")]
+
+    def _require_enforceable(self) -> None:
+        """A pipeline only warns of what it cannot enforce, and `strict` asks for all of a schema."""
+        from jaxgen.constraints._compiler import unenforced
+
+        form = self.fields.get("response_format") or {}
+        schemas = [("tools", tool.get("parameters") or {}) for tool in self._strict_tools]
+        for name, schema in schemas + [("response_format", form)] * (form.get("strict") is True):
+            if reasons := unenforced(schema):
+                raise RequestError(f"{name} is strict, but {reasons[0]}", name)
 
     def _transforms(self, vocab_size: int, own: Any) -> Any:
         """The request's biases and penalties and then the caller's own transform; `None` if the request has none."""

@@ -51,6 +51,8 @@ class Model:
         source_vocab_size: The encoder's vocabulary, if it is not the decoder's.
         generation_config: The checkpoint's own generation settings.
         label_names: For a model that defines `label_logits`, the name of each output.
+        label_pad_token_id: An id that the head was never trained at. `classify` reads the last token before any run of
+            it at a text's end.
         predicts_tokens: False for a model that has only such a head, and no `logits`.
         hidden_state_widths: For a model that defines `call_layers`, the width of each state that it returns.
         site_shapes: For a model that defines `call_sites`, a dict for each block, from each of its sites to the shape
@@ -100,6 +102,7 @@ class Model:
     source_vocab_size: int | None = None
     generation_config: Mapping[str, Any] = MappingProxyType({})
     label_names: tuple[str, ...] | None = None
+    label_pad_token_id: int | None = None
     predicts_tokens: bool = True
     hidden_state_widths: tuple[int, ...] | None = None
     site_shapes: Sequence[SiteShapes] | None = None

@@ -46,6 +46,7 @@ class ModelWrapper(PyTree, Model):
     source_vocab_size = _of_model("source_vocab_size")
     generation_config = _of_model("generation_config")
     label_names = _of_model("label_names")
+    label_pad_token_id = _of_model("label_pad_token_id")
     predicts_tokens = _of_model("predicts_tokens")
     hidden_state_widths = _of_model("hidden_state_widths")
     site_shapes = _of_model("site_shapes")

@@ -107,6 +107,7 @@ def _shared_flags(command: argparse.ArgumentParser, noun: str) -> None:
     add("--json", action="store_true", help="write one line of JSON for each result, as it finishes")
     add("--output", metavar="FILE", help="write those lines to this file, which must be new or empty")
     add("--resume", action="store_true", help="do only what the file of --output lacks")
+    add("--same-model", action="store_true", help="resume a file from an earlier jaxgen, whose model cannot be checked")
     add("--show-scores", action="store_true", help=_SHOW_SCORES)
     progress = "show a progress bar on standard error (default: on a terminal, for several lines)"
     add("--progress", action=argparse.BooleanOptionalAction, help=progress)
@@ -165,6 +166,9 @@ def _serve_flags(command: argparse.ArgumentParser) -> None:
     add("--batch-size", metavar="N", type=_at_least(1), help="the most prompts that run at once (default: 16)")
     add("--cache-tokens", metavar="N", type=_at_least(1), help="the most tokens in all caches (default: what fits)")
     add("--max-queue", metavar="N", type=_at_least(1), help="the most results that run or wait (default: 1024)")
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    add("--allowed-origins", metavar="URL", help="the web pages that may call it (default: none)", **several)
+    add("--allowed-hosts", metavar="NAME", help="the names that clients may call it by, beside localhost", **several)
     _language_flags(add)
     _generation_flags(command)
 

@@ -45,7 +45,7 @@ def generate(args: argparse.Namespace) -> None:
     if args.output is not None:
         with results_file(args, asked, arguments) as file:
             pipe, prompts = _load(args, asked, arguments)
-            file.begin(pipe)
+            file.begin(pipe, args, len(prompts))
             with naming_lines(entries):
                 for index, results in _complete(pipe, prompts, file.missing(len(prompts)), arguments, progress):
                     file.write(_records(entries, index, results))
@@ -79,12 +79,15 @@ def _load(
 
 
 def _with_request(entry: Entry, pipe: "Pipeline", arguments: dict[str, Any]) -> Entry:
+    from jaxgen.text._seeds import NthSeed
+
     if (request := entry.request) is None:
         return entry
     with naming(entry.place):
         settings = request.settings(pipe, arguments)
     echo = {"include_prompt": request.fields["echo"]} if "echo" in request.fields else {}
-    return dataclasses.replace(entry, settings=settings | request.seed | echo)
+    seed = {"seed": NthSeed(request.fields["seed"], entry.index)} if request.seed else {}
+    return dataclasses.replace(entry, settings=settings | seed | echo)
 
 
 def _complete(

@@ -34,6 +34,7 @@ class Entry:
         metadata: The other keys of its JSON object.
         settings: Its own arguments of the pipeline.
         request: The request that it is a prompt of, if it is from one of OpenAI's batch files.
+        index: Its place among that request's prompts.
     """
 
     place: str
@@ -42,6 +43,7 @@ class Entry:
     metadata: dict[str, Json] = dataclasses.field(default_factory=dict)
     settings: dict[str, Json] = dataclasses.field(default_factory=dict)
     request: Request | None = None
+    index: int = 0
 
     def as_chat(self) -> "Entry":
         if _is_ids(self.prompt):
@@ -179,7 +181,7 @@ def _json_entries(place: str, record: Json, scoring: bool) -> list[Entry]:
     keys = [key for key in _PROMPT_KEYS if key in record]
     if not keys and not scoring and is_batch_line(record):
         request = batch_request(record)
-        return [Entry(place, prompt, metadata=record, request=request) for prompt in request.prompts]
+        return [Entry(place, one, metadata=record, request=request, index=i) for i, one in enumerate(request.prompts)]
     if len(keys) != 1:
         found = ", ".join(map(json.dumps, record)) or "no key"
         raise ValueError(f'it needs exactly one of "prompt", "messages" and "text", and has {found}')

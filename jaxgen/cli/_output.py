@@ -10,6 +10,8 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
+from jaxgen._core.errors import writing_to
+
 WRITING = threading.Lock()
 """Held during each write, so that Ctrl-C never cuts a line in half."""
 
@@ -20,7 +22,7 @@ _COLOURS = ((0.5, 32), (0.1, 33), (0.0, 31))  # From this probability up: green,
 
 def write(text: str) -> None:
     encoding = sys.stdout.encoding or "utf-8"
-    with _without_bars(), WRITING:
+    with _without_bars(), WRITING, writing_to("standard output"):
         sys.stdout.write(text.encode(encoding, "backslashreplace").decode(encoding))
         sys.stdout.flush()
 

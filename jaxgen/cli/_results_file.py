@@ -14,6 +14,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from jaxgen._core.errors import writing_to
 from jaxgen._core.json import Json
 from jaxgen.cli._input import Entry
 from jaxgen.cli._output import WRITING
@@ -22,7 +23,13 @@ if TYPE_CHECKING:
     from jaxgen.text import Pipeline
 
 _LINE_START = b'{"prompt_index": '
-_OTHER = {"input": "another input", "settings": "other settings", "model": "another model, dtype or chat template"}
+_OTHER = {"input": "another input", "settings": "other settings", "model": "another model, dtype or tokenizer"}
+
+_FORMAT = 2
+"""Format 1 has no such key, and its digest of the model covers only a part of the weights."""
+
+_PLACES = ("_name_or_path", "base_model_name_or_path", "revision", "transformers_version", "peft_version")
+"""The keys of a config that say where it comes from, and change no result."""
 
 
 class ResultsFile:
@@ -33,6 +40,7 @@ class ResultsFile:
         self._written: dict[int, set[int]] = collections.defaultdict(set)
         self._counts: dict[int, int] = {}
         self._models: dict[str, int] = {}  # The first line that each has made.
+        self._unchecked: int | None = None  # The first line whose model cannot be checked.
         self._end = 0
         file.seek(0)
         for number, line in enumerate(file, 1):
@@ -42,9 +50,15 @@ class ResultsFile:
         """The indices of the prompts that lack a result."""
         return [index for index in range(prompts) if len(self._written.get(index, ())) < self._counts.get(index, 1)]
 
-    def begin(self, pipe: "Pipeline") -> None:
+    def begin(self, pipe: "Pipeline", args: argparse.Namespace, prompts: int) -> None:
         """Checks the model, and drops a last line that was cut short."""
-        self._job["model"] = _model_digest(pipe)
+        if self._unchecked is not None and self.missing(prompts) and not args.same_model:
+            raise ValueError(
+                f"{self._name}, line {self._unchecked}: this result is from an earlier jaxgen, which did not record "
+                "enough to tell its model from another. If the weights, config and tokenizer have not changed since, "
+                "add --same-model; otherwise name another --output"
+            )
+        self._job["model"] = _model_digest(pipe, args)
         for model, number in self._models.items():
             self._require_same(number, "model", model)
         self._file.truncate(self._end)
@@ -54,13 +68,16 @@ class ResultsFile:
 
     def write(self, records: Sequence[dict[str, Any]]) -> None:
         """Takes all of one prompt's results, and appends those that the file lacks."""
-        job, written = {**self._job, "results": len(records)}, self._written.get(records[0]["prompt_index"], ())
+        job, written = (
+            {**self._job, "results": len(records), "format": _FORMAT},
+            self._written.get(records[0]["prompt_index"], ()),
+        )
         self._append(
             "".join(json.dumps({**one, "job": job}) + "\n" for n, one in enumerate(records) if n not in written)
         )
 
     def _append(self, text: str) -> None:
-        with WRITING:
+        with WRITING, writing_to(self._name):
             self._file.write(text.encode())
             self._file.flush()
 
@@ -79,7 +96,12 @@ class ResultsFile:
                 raise ValueError(f"{self._name}, line {number}: it is no result that --output wrote") from None
             for part in ("input", "settings"):
                 self._require_same(number, part, digests[part])
-            self._models.setdefault(digests["model"], number)
+            if job.get("format", 1) not in (1, _FORMAT):
+                raise ValueError(f"{self._name}, line {number}: it is in format {job['format']}; upgrade jaxgen")
+            if "format" in job:
+                self._models.setdefault(digests["model"], number)
+            else:
+                self._unchecked = self._unchecked or number
         self._end += len(line)
 
     def _require_same(self, number: int, part: str, digest: str) -> None:
@@ -100,9 +122,10 @@ def results_file(
     job = {"input": _digest(*map(Entry.content, entries)), "settings": _digest(args.command, settings)}
     with contextlib.ExitStack() as stack:
         try:
-            file = stack.enter_context(path.open("a+b"))
+            file = path.open("a+b")
         except OSError as error:
             raise ValueError(f"--output {args.output} cannot be written: {error.strerror}") from None
+        stack.callback(writing_to(args.output)(file.close))  # It tries again to write what a full disk has refused.
         _lock(file, args.output)
         if not args.resume and file.seek(0, os.SEEK_END):
             raise ValueError(f"--output {args.output} is not empty: pass --resume to go on with it, or delete it")
@@ -129,11 +152,30 @@ def _digest(*values: object) -> str:
     return digest.hexdigest()
 
 
-def _model_digest(pipe: "Pipeline") -> str:
-    """A name would not do: folders move, and training saves over them. One slice of each weight tells models apart."""
+def _model_digest(pipe: "Pipeline", args: argparse.Namespace) -> str:
+    """All that decides a result. A name would not do: folders move, and training saves over them."""
     import jax
     import numpy as np
 
-    weights = (np.asarray(x[..., :1] if np.ndim(x) > 1 else x).tobytes() for x in jax.tree.leaves(pipe.model))
-    config = sorted(pipe.model.generation_config.items())
-    return _digest(config, pipe.model.cache_dtype, pipe.tokenizer.chat_template, *weights)
+    weights, tokenizer = hashlib.sha256(), pipe.tokenizer
+    for weight in map(np.ascontiguousarray, jax.tree.leaves(pipe.model)):
+        weights.update(weight.reshape(-1).view(np.uint8).data)
+    if hasattr(tokenizer, "backend_tokenizer"):
+        rules = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+    else:
+        rules = sorted(tokenizer.get_vocab().items())
+    names = "chat_template", "response_template", "special_tokens_map", "clean_up_tokenization_spaces"
+    habits = [getattr(tokenizer, name, None) for name in names]
+    settings = sorted(pipe.model.generation_config.items()), pipe.model.cache_dtype, _configs(pipe, args)
+    return _digest(weights.digest(), rules, habits, settings)
+
+
+def _configs(pipe: "Pipeline", args: argparse.Namespace) -> list[Json]:
+    """Those of the model and of any adapter."""
+    from jaxgen.models._checkpoints.files import Files
+    from jaxgen.models._lora.peft import CONFIG
+
+    files = Files(args.model, args.revision, args.subfolder or "", cache_dir=args.cache_dir)
+    own = files.json("config.json") if args.bridge else json.loads(pipe.model.origin.config)  # type: ignore[attr-defined]
+    adapter = (files if args.adapter is None else Files(args.adapter, cache_dir=args.cache_dir)).json(CONFIG)
+    return [sorted(item for item in (config or {}).items() if item[0] not in _PLACES) for config in (own, adapter)]

@@ -27,7 +27,7 @@ def score(args: argparse.Namespace) -> None:
         file = None if args.output is None else stack.enter_context(results_file(args, entries, options))
         pipe, indices = load_pipeline(args), list(range(len(entries)))
         if file is not None:
-            file.begin(pipe)
+            file.begin(pipe, args, len(entries))
             indices = file.missing(len(entries))
         from tqdm import tqdm
 

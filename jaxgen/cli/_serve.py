@@ -12,7 +12,7 @@ from jaxgen.cli._interrupt import exit_on_interrupt
 from jaxgen.cli._loading import given, load_draft, load_pipeline
 from jaxgen.cli._output import complain
 
-_PASSED_ON = ("batch_size", "cache_tokens", "max_queue", "src_lang", "tgt_lang")
+_PASSED_ON = ("batch_size", "cache_tokens", "max_queue", "allowed_origins", "allowed_hosts", "src_lang", "tgt_lang")
 
 
 def serve(args: argparse.Namespace) -> None:
@@ -28,7 +28,11 @@ def serve(args: argparse.Namespace) -> None:
     # The port is taken first, so that a mistake in it does not wait for the model to load.
     with _listen(args.host, args.port) as listener:
         host, port = listener.getsockname()[:2]
-        if api_key is None and not ipaddress.ip_address(host).is_loopback:
+        address = f"[{host}]" if ":" in host else host
+        if api_key is None and ipaddress.ip_address(host).is_loopback:
+            # A web page can point a name of its own at this address.
+            arguments["allowed_hosts"] = [address, args.host, "localhost", *arguments.get("allowed_hosts", ())]
+        elif api_key is None:
             complain("warning", f"whoever can reach {host} can use the model; pass --api-key to ask for a key")
         with exit_on_interrupt():
             pipe, name = load_pipeline(args), args.served_model_name or args.model
@@ -37,7 +41,7 @@ def serve(args: argparse.Namespace) -> None:
             from jaxgen.server import _process, create_app
 
             app = create_app(pipe, name=name, api_key=api_key, **arguments)
-        url = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+        url = f"http://{address}:{port}/v1"
         _process.run(app, listener, lambda: complain("serving", f"{name} at {url}"))
 
 

@@ -4,6 +4,8 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+import jax
+
 from jaxgen import transforms as tx
 from jaxgen._core.arguments import whole_number
 from jaxgen._core.warn import warn
@@ -14,6 +16,7 @@ from jaxgen.strategies._diverse_beam import DiverseBeam
 from jaxgen.strategies._greedy import Greedy, GreedyCopies
 from jaxgen.strategies._sample import Sample
 from jaxgen.transforms._forced import beside_forced
+from jaxgen.transforms._truncation import Temperature, TopK, Truncation
 
 _Fields = Mapping[str, Any]
 
@@ -61,6 +64,18 @@ def warn_of_unused(given: _Fields, strategy: Strategy, chosen_by_config: bool) -
     if ignored := [f"{name}={given[name]!r}" for name in unused if given.get(name, DEFAULTS[name]) != DEFAULTS[name]]:
         advice = "check do_sample and num_beams" if chosen_by_config else "it does not sample"
         warn(f"{type(strategy).__name__} ignores {', '.join(ignored)}; {advice}")
+
+
+def warn_of_unused_truncations(own: tx.Transform, strategy: Strategy) -> None:
+    """For a strategy that the caller has left to the config."""
+
+    def is_for_sampling(part: object) -> bool:
+        return isinstance(part, Temperature | TopK | Truncation)
+
+    parts = [part for part in jax.tree.leaves(own, is_leaf=is_for_sampling) if is_for_sampling(part)]
+    if parts and isinstance(strategy, Greedy):
+        names = ", ".join(dict.fromkeys(type(part).__name__ for part in parts))
+        warn(f"greedy search takes the likeliest token whatever {names} does in the transform; set do_sample=True")
 
 
 def _penalties(fields: _Fields) -> dict[str, Callable[[Any], tx.Transform]]:

@@ -8,14 +8,16 @@ from typing import Any
 
 from jaxgen._core.json import read_json
 from jaxgen._core.warn import warn
-from jaxgen.config._fields import IGNORED, KNOWN, REFUSED, RIVALS, SUPPORTED, WHISPER
+from jaxgen.config._fields import IGNORED, KNOWN, REFUSED, RIVALS, SUPPORTED, WHISPER, WHISPER_PROMPT
 
 
-def read_config(config: Any, *, of_checkpoint: bool = False, excused: Collection[str] = ()) -> dict[str, Any]:
+def read_config(
+    config: Any, *, of_checkpoint: bool = False, excused: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
     """The fields that are set and that matter, parsed. Reading the result again gives the same result.
 
     An unknown field is an error, since it is likely a typo. In a checkpoint's config, which the caller did not write
-    and which may hold fields for other engines, it is a warning. One that is `excused` is left out.
+    and which may hold fields for other engines, it is a warning. One that is copied from `excused` is left out.
     """
     origin = "the checkpoint's generation config" if of_checkpoint else "the generation config"
     if isinstance(config, str | os.PathLike):
@@ -30,7 +32,10 @@ def read_config(config: Any, *, of_checkpoint: bool = False, excused: Collection
     if "no_timestamps_token_id" in config:
         ignored |= WHISPER | {"forced_decoder_ids"}
     for name, value in config.items():
-        if name in ignored or str(name).startswith("_") or (name in excused and name not in KNOWN):
+        is_copied = excused is not None and name in excused and name not in KNOWN and value in (None, excused[name])
+        if name in WHISPER_PROMPT and value and not (of_checkpoint or is_copied):
+            raise ValueError(f"{origin} sets {name}={value!r}; put Whisper's token for that in decoder_input_ids")
+        if name in ignored or str(name).startswith("_") or is_copied:
             continue
         if name not in KNOWN and not of_checkpoint:
             raise ValueError(f"{origin} has the unknown field {name!r}{suggestion(name)}")

@@ -5,7 +5,7 @@ from typing import Any
 
 from jaxgen._core.arguments import check_in_vocabulary, token_ids, whole_number
 from jaxgen._protocols.model import Model
-from jaxgen.config._build import build_chain, build_strategy, warn_of_unused
+from jaxgen.config._build import build_chain, build_strategy, warn_of_unused, warn_of_unused_truncations
 from jaxgen.config._fields import DEFAULTS, LENGTHS
 from jaxgen.config._read import read_config, refuse_unsupported, showing_through
 from jaxgen.strategies._base import Strategy
@@ -52,7 +52,8 @@ def resolve(
         inherited = read_config(showing_through(given, model.generation_config), of_checkpoint=True)
         refuse_unsupported(given, model.cache_dtype)
         refuse_unsupported(inherited, model.cache_dtype, "the checkpoint's generation config")
-        fields |= inherited | given
+        # transformers' top-k of 50 belongs to its own sampling, and not to a strategy that the caller brings.
+        fields |= ({} if strategy is None else {"top_k": 0}) | inherited | given
         fields |= {name: DEFAULTS[name] for name in DEFAULTS if fields[name] is False}
         if fields["stop_strings"]:
             raise ValueError(
@@ -80,6 +81,8 @@ def resolve(
     transform = as_transform("transform", transform)
     if generation_config is not None:
         warn_of_unused(given, chosen, chosen_by_config=strategy is None)
+        if strategy is None:
+            warn_of_unused_truncations(transform, chosen)
         transform = build_chain(fields, chosen, transform, len(ends))
 
     return Resolved(

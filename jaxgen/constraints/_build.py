@@ -11,6 +11,7 @@ from jaxgen._core.buckets import power_of_two
 from jaxgen._core.vocabulary import vocabulary_of
 from jaxgen._core.warn import warn
 from jaxgen.constraints._compiler import (
+    Allowed,
     CallSyntax,
     Compiled,
     compile_calls,
@@ -100,12 +101,9 @@ def json_schema(
     return _on_device(compile_schema(schema, vocabulary_of(tokenizer), max_depth))
 
 
-def tool_calls(
-    tokenizer: "PreTrainedTokenizerBase", syntax: CallSyntax, schemas: Mapping[str, Any], *, is_required: bool
-) -> Transform:
+def tool_calls(tokenizer: "PreTrainedTokenizerBase", syntax: CallSyntax, allowed: Allowed) -> Transform:
     """Makes each call that is begun name one of the tools and fit its schema. A pipeline's `tool_choice` uses it."""
-    vocabulary = vocabulary_of(tokenizer)
-    return _on_device(compile_calls(syntax, schemas, vocabulary, _DEEPEST_ARGUMENT, is_required=is_required))
+    return _on_device(compile_calls(syntax, allowed, vocabulary_of(tokenizer), _DEEPEST_ARGUMENT))
 
 
 def _on_device(compiled: Compiled) -> Transform:

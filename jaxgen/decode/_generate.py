@@ -23,7 +23,7 @@ from jaxgen.decode._request.drafts import Draft
 from jaxgen.decode._request.inputs import Batch, checked_model
 from jaxgen.decode._request.plan import Plan, make_plan
 from jaxgen.decode._request.prefix import Prefix
-from jaxgen.decode._request.request import choose_layout, make_request, parse_call
+from jaxgen.decode._request.request import choose_layout, make_request, parse_call, refuse_new_rotation
 from jaxgen.strategies._base import Strategy
 from jaxgen.transforms._base import TransformLike
 from jaxgen.transforms._context import Context
@@ -156,6 +156,8 @@ def init(model: Model, input_ids: Any = None, **arguments: Any) -> State:
     """
     model, plan, batch = parse_call(model, input_ids, arguments)
     request = make_request(model, plan, batch)
+    if (lengths := request.inputs.known_lengths) is not None:
+        refuse_new_rotation(model, lengths, request.budgets, "by step")
     begin, layout = start_traced if request.is_traced else start, choose_layout(model, plan, request, is_stepped=True)
     return begin(model, plan.for_device, request.replace(steps=0), layout=layout).replace(_steps=request.steps)
 

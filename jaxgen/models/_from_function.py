@@ -5,11 +5,13 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jaxtyping import Array, Int
 
 from jaxgen._core.arguments import token_ids, whole_number
 from jaxgen._core.pytree import PyTree, static
 from jaxgen._core.types import Tree
+from jaxgen._core.warn import warn
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 
@@ -45,10 +47,20 @@ def from_function(
     if pad_token_id is not None:
         pad_token_id = whole_number("pad_token_id", pad_token_id, 0)
     probe = (3, min(2, max_positions or 2))
-    shape = getattr(logits := jax.eval_shape(fn, params, jax.ShapeDtypeStruct(probe, jnp.int32)), "shape", None)
+    jaxpr, logits = jax.make_jaxpr(fn, return_shape=True)(params, jax.ShapeDtypeStruct(probe, jnp.int32))
+    if _draws(jaxpr.jaxpr):
+        warn("fn draws random numbers, so a row's logits depend on its place in the batch; is dropout turned on?")
+    shape = getattr(logits, "shape", None)
     if shape is None or shape[:-1] != probe:
         raise ValueError(f"fn must return logits[rows, length, vocab]; for tokens of shape {probe} it gave {logits}")
     return _FunctionModel(params, fn, shape[-1], token_ids("eos_token_id", eos_token_id), pad_token_id, max_positions)
+
+
+def _draws(jaxpr: Jaxpr) -> bool:
+    return any(
+        equation.primitive.name == "random_bits" or any(map(_draws, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
 
 
 class _Sequences(Cache):

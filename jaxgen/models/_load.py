@@ -21,6 +21,7 @@ from jaxgen.models._checkpoints.heads import head_among, set_head
 from jaxgen.models._checkpoints.placement import read_weights
 from jaxgen.models._formats import QUANTIZERS, Quantizer
 from jaxgen.models._layers.transformer import checked_cache_dtype
+from jaxgen.models._lora.peft import CONFIG as ADAPTER_CONFIG
 from jaxgen.models._lora.peft import base_and_adapter, source_of
 
 _DTYPES = ("float32", "bfloat16", "float16")
@@ -84,7 +85,9 @@ def load_model(
             if value is not None:
                 raise ValueError(f"{argument}= does not work with bridge=True")
         files = Files(name, revision, subfolder, token, cache_dir)
-        files.require("config.json")  # A wrong name should fail before PyTorch is imported.
+        _refuse_modelopt(files, read_json(files.require("config.json")))  # Before PyTorch is imported.
+        if files.find(ADAPTER_CONFIG) is not None:
+            raise ValueError(f"{files.name} has an adapter beside its weights, which bridge=True cannot apply")
         location = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
         return _imported_bridge().load(files.folder or name, dtype_name, **location)
     if quantize not in (None, *QUANTIZERS):

@@ -28,7 +28,7 @@ def echoes(request: Request, tasks: Sequence[Task], pipe: Pipeline) -> list[Echo
     scored: dict[int, ScoredText] = {}
     if (top := request.prompt_top_logprobs) is not None and (long := [task for task in tasks if len(task.ids) > 1]):
         pipe = Pipeline(tasks[0].call.model, pipe.tokenizer)  # The engine may have been given new weights.
-        results = pipe.score([task.ids for task in long], top_logprobs=top or None, batch_size=len(long))
+        results = pipe.score([task.ids for task in long], top_logprobs=max(top, 1), batch_size=len(long))
         scored = {task.index: result for task, result in zip(long, results, strict=True)}
     return [_echo(task, request.prompts[task.index], scored.get(task.index)) for task in tasks]
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import json
 import logging
 from collections.abc import AsyncGenerator, Callable
@@ -10,14 +11,16 @@ from typing import Any
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from jaxgen._openai.values import RequestError
 
 MOST_BYTES = 2**23
+PATIENCE = 30
+"""The seconds for which a client may send nothing of its body, or read nothing of a stream."""
 
-Replies = AsyncGenerator[dict[str, Any] | list[dict[str, Any]], None]
-"""Yields one whole response, or else lists of events. The first list, which may be empty, starts the stream."""
+Replies = AsyncGenerator[bytes | list[dict[str, Any]], None]
+"""Yields the JSON of one whole response, or lists of events. The first list, even if empty, starts the stream."""
 
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 _LOG = logging.getLogger("jaxgen.server")
@@ -25,7 +28,7 @@ _LOG = logging.getLogger("jaxgen.server")
 
 class JsonResponse(JSONResponse):
     def render(self, content: Any) -> bytes:
-        return _encoded(content)
+        return encoded(content)
 
 
 class Exchange(Response):
@@ -40,6 +43,7 @@ class Exchange(Response):
         self._has_body, self._is_started, self._is_stream = asyncio.Event(), False, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        send = functools.partial(_send_or_give_up, send)
         work = asyncio.create_task(self._work(scope, receive, send))
         leaving, stopping = asyncio.create_task(self._leaving(receive)), asyncio.create_task(self._stopped.wait())
         try:
@@ -55,24 +59,25 @@ class Exchange(Response):
         if not isinstance(error, Exception) or isinstance(error, ClientDisconnect):
             return
         response = error_response(error)
-        if self._is_stream:
-            await send({"type": "http.response.body", "body": b"data: %s\n\n" % response.body})
-        elif not self._is_started:
-            await response(scope, receive, send)
+        with contextlib.suppress(ClientDisconnect):
+            if self._is_stream:
+                await send({"type": "http.response.body", "body": b"data: %s\n\n" % response.body})
+            elif not self._is_started:
+                await response(scope, receive, send)
 
     async def _work(self, scope: Scope, receive: Receive, send: Send) -> None:
         body = await _read_body(Request(scope, receive))
         self._has_body.set()
         async with contextlib.aclosing(self._replies(body)) as replies:
             async for reply in replies:
-                if isinstance(reply, dict):
-                    response, self._is_started = JsonResponse(reply), True
+                if isinstance(reply, bytes):
+                    response, self._is_started = Response(reply, media_type="application/json"), True
                     await response(scope, receive, send)
                     return
                 if not self._is_stream:
                     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                     self._is_stream = True
-                events = b"".join(b"data: %s\n\n" % _encoded(event) for event in reply)
+                events = b"".join(b"data: %s\n\n" % encoded(event) for event in reply)
                 await send({"type": "http.response.body", "body": events, "more_body": True})
         await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
@@ -98,18 +103,31 @@ def error_response(error: Exception) -> Response:
     return JsonResponse({"error": fields}, error.status, headers)
 
 
+async def _send_or_give_up(send: Send, message: Message) -> None:
+    try:
+        async with asyncio.timeout(PATIENCE):
+            await send(message)
+    except TimeoutError:
+        raise ClientDisconnect from None
+
+
 async def _read_body(request: Request) -> bytes:
     too_large = RequestError(f"the body is over the limit of {MOST_BYTES >> 20} MiB", status=413)
     if int(request.headers.get("content-length", 0)) > MOST_BYTES:
         raise too_large
     body = bytearray()
-    async for part in request.stream():
-        body += part
-        if len(body) > MOST_BYTES:
-            raise too_large
+    try:
+        async with asyncio.timeout(PATIENCE) as timeout:
+            async for part in request.stream():
+                body += part
+                if len(body) > MOST_BYTES:
+                    raise too_large
+                timeout.reschedule(asyncio.get_running_loop().time() + PATIENCE)
+    except TimeoutError:
+        raise RequestError(f"nothing of the body has come for {PATIENCE} seconds", status=408) from None
     return bytes(body)
 
 
-def _encoded(content: Any) -> bytes:
+def encoded(content: Any) -> bytes:
     """In ASCII, since some clients split a stream at U+2028, and a lone surrogate in an error has no UTF-8."""
     return json.dumps(content, allow_nan=False, separators=(",", ":")).encode()

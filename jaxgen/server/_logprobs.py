@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from jaxgen.server._echo import Echo
@@ -19,9 +19,13 @@ class _Token(NamedTuple):
     logprob: float
 
 
-def for_chat(part: Scored, count: int) -> dict[str, Any]:
+def for_chat(part: Scored, count: int, pieces: Mapping[int, bytes]) -> dict[str, Any]:
+    """`pieces` has each token's own bytes, which differ from its text's where a character spans tokens."""
+
     def entry(token: _Token) -> dict[str, Any]:
-        return {"token": token.text, "logprob": token.logprob, "bytes": list(token.text.encode())}
+        is_partial = "\ufffd" in token.text + pieces.get(token.id, b"").decode(errors="replace")
+        own = pieces[token.id] if is_partial and token.id in pieces else token.text.encode()
+        return {"token": token.text, "logprob": token.logprob, "bytes": list(own)}
 
     content = [{**entry(token), "top_logprobs": list(map(entry, top))} for token, top in _places(part, count)]
     return {"content": content, "refusal": None}
@@ -46,13 +50,13 @@ def for_echo(echo: Echo, count: int) -> dict[str, list[Any]]:
 
 
 def for_prompt(echo: Echo, count: int) -> list[dict[int, Any] | None]:
-    """vLLM's `prompt_logprobs`. A token that is not among the likeliest has no rank."""
+    """vLLM's `prompt_logprobs`."""
 
-    def entries(token: _Token, top: list[_Token]) -> dict[int, Any]:
-        ranked = [(None, token), *enumerate(top, 1)]
+    def entries(place: tuple[_Token, list[_Token]], rank: int) -> dict[int, Any]:
+        ranked = [(rank, place[0]), *enumerate(place[1], 1)]
         return {one.id: {"logprob": one.logprob, "rank": rank, "decoded_token": one.text} for rank, one in ranked}
 
-    return [None, *(() if echo.rest is None else itertools.starmap(entries, _places(echo.rest, count)))]
+    return [None, *(() if echo.rest is None else map(entries, _places(echo.rest, count), echo.rest.ranks or ()))]
 
 
 def _places(part: Scored, count: int) -> Iterator[tuple[_Token, list[_Token]]]:

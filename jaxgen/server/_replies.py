@@ -5,6 +5,7 @@ import collections
 import json
 import time
 import uuid
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from jaxgen._openai.request import Request
@@ -108,8 +109,9 @@ class CompletionReply(Reply):
 class ChatReply(Reply):
     _PREFIX, _OBJECTS = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, request: Request, model: str, prompts: list[Echo]) -> None:
+    def __init__(self, request: Request, model: str, prompts: list[Echo], pieces: Mapping[int, bytes]) -> None:
         super().__init__(request, model, prompts)
+        self._pieces = pieces
         self._calls = collections.Counter[int]()  # Of each choice so far.
 
     def whole(self, results: list[list[GeneratedText]]) -> Fields:
@@ -132,7 +134,7 @@ class ChatReply(Reply):
             message = {"role": "assistant", **message, "refusal": None}
             message["content"] = message.get("content") or (None if calls else "")
         fields: Fields = {"delta" if is_chunk else "message": message}
-        fields["logprobs"] = None if self._top is None else _logprobs.for_chat(part, self._top)
+        fields["logprobs"] = None if self._top is None else _logprobs.for_chat(part, self._top, self._pieces)
         return fields | ({"finish_reason": "tool_calls"} if part.finish_reason == "stop" and self._calls[index] else {})
 
     def _call(self, index: int, call: Fields, is_chunk: bool) -> Fields:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import fastapi
@@ -13,17 +13,19 @@ from jaxgen._core.json import parse_json
 from jaxgen._openai.request import Request
 from jaxgen._openai.values import RequestError
 from jaxgen.server._echo import Echo, echoes
-from jaxgen.server._http import Replies
-from jaxgen.server._replies import ChatReply, CompletionReply
+from jaxgen.server._http import Replies, encoded
+from jaxgen.server._replies import ChatReply, CompletionReply, Reply
+from jaxgen.server._run import Run
 from jaxgen.server._tasks import answers_to, check_defaults
-from jaxgen.text import GeneratedText, Pipeline, TextChunk
+from jaxgen.text import GeneratedText, Pipeline
 from jaxgen.text._answer import Answer
 
 T = TypeVar("T")
 
-_THREADS = {"checks": 4, "large": 2, "schemas": 4, "scores": 1}
+_THREADS = {"checks": 4, "large": 2, "schemas": 4, "scores": 1, "replies": 1}
 """Each kind of work has its own, so that a slow schema or a long text keeps no ordinary request waiting."""
 _LARGE = 2**18  # A body of more bytes may take seconds to tokenise, if only to be refused.
+_LONG_REPLY = 2**13  # A reply of more tokens and alternatives takes a while to write.
 
 
 class Service:
@@ -83,34 +85,28 @@ class Service:
             with self._queued(1):
                 request = await self._in_thread(kind, _parse, body, is_chat)
             self.require_model(request.fields.get("model", self._name))
-            stack.enter_context(self._queued(len(request.prompts) * request.n))
+            release = stack.enter_context(self._queued(len(request.prompts) * request.n))
             kind = "schemas" if request.is_constrained else kind
             answers = await self._in_thread(kind, answers_to, request, self._pipe, self._engine, self._arguments)
-            prompts = await self._echoes(request, answers)
-            reply = (ChatReply if is_chat else CompletionReply)(request, self._name, prompts)
-
-            arrivals: asyncio.Queue[TextChunk | Future[list[GeneratedText]]] = asyncio.Queue()
-            loop, futures = asyncio.get_running_loop(), []
-
-            def arrive(arrival: TextChunk | Future[list[GeneratedText]]) -> None:
-                loop.call_soon_threadsafe(arrivals.put_nowait, arrival)
-
-            for answer in answers:
-                futures.append(future := self._engine._start(answer, arrive if request.streams else None))
-                stack.callback(future.cancel)
-                future.add_done_callback(arrive)
-
+            reply = await self._in_thread(kind, self._reply, request, answers, await self._echoes(request, answers))
+            # A request has only a few prompts waiting in the engine, so that requests take turns.
+            run = stack.enter_context(contextlib.closing(Run(self._engine, answers, request, release)))
+            run.start(self._batch_size + self._batch_size // 4)
             if request.streams:
                 yield reply.opening()
-            unfinished = len(futures)
-            while unfinished:
-                if isinstance(arrival := await arrivals.get(), Future):
-                    unfinished -= 1
-                    _results(arrival)
-                elif arrival.sequence_index < request.n:
-                    yield [reply.event(arrival)]
-            results = [_results(future)[: request.n] for future in futures]
-            yield reply.closing(results) if request.streams else reply.whole(results)
+            async for chunk in run.chunks():
+                yield [reply.event(chunk)]
+            if request.streams:
+                yield reply.closing(run.results)
+            else:
+                size = sum(len(result.tokens) for some in run.results for result in some) * (request.top_logprobs or 1)
+                yield await self._in_thread("replies" if size > _LONG_REPLY else "checks", _whole, reply, run.results)
+
+    def _reply(self, request: Request, answers: list[Answer], prompts: list[Echo]) -> Reply:
+        if not request.is_chat:
+            return CompletionReply(request, self._name, prompts)
+        vocabulary = None if request.top_logprobs is None else answers[0].task.call.tokenizer.vocabulary
+        return ChatReply(request, self._name, prompts, {} if vocabulary is None else vocabulary.pieces)
 
     async def _echoes(self, request: Request, answers: list[Answer]) -> list[Echo]:
         """A batch at a time, so that requests take turns and one whose client has left is not scored to its end."""
@@ -126,17 +122,24 @@ class Service:
         return await asyncio.wrap_future(self._pools[kind].submit(function, *arguments))
 
     @contextlib.contextmanager
-    def _queued(self, results: int) -> Iterator[None]:
+    def _queued(self, results: int) -> Iterator[Callable[[int], None]]:
+        """Counts results as pending, and gives a function that releases some of them early."""
         if results > self._max_queue:
             raise RequestError(f"its prompts and n make {results:,} results, and the limit is {self._max_queue:,}", "n")
         if self.pending + results > self._max_queue:
             message = f"the queue is full: it has {self.pending:,} results, and the limit is {self._max_queue:,}"
             raise RequestError(message, status=429, code="rate_limit_exceeded")
+
+        def release(count: int) -> None:
+            nonlocal results
+            count = min(count, results)
+            self.pending, results = self.pending - count, results - count
+
         self.pending += results
         try:
-            yield
+            yield release
         finally:
-            self.pending -= results
+            release(results)
 
 
 def _parse(body: bytes, is_chat: bool) -> Request:
@@ -150,7 +153,5 @@ def _parse(body: bytes, is_chat: bool) -> Request:
         raise RequestError("the body is nested too deeply") from None
 
 
-def _results(future: Future[list[GeneratedText]]) -> list[GeneratedText]:
-    if future.cancelled():
-        raise RequestError("the engine has stopped", status=503)
-    return future.result()
+def _whole(reply: Reply, results: list[list[GeneratedText]]) -> bytes:
+    return encoded(reply.whole(results))

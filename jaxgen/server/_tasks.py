@@ -1,21 +1,21 @@
 """Makes the prompts of a request into jobs of the engine, or refuses them all."""
 
 import dataclasses
-import re
 from typing import Any
 
 import numpy as np
 
+from jaxgen._core.errors import TooLongError
 from jaxgen._openai.request import Request, configured
 from jaxgen._openai.values import RequestError
 from jaxgen.config._fields import LENGTHS
 from jaxgen.text import Engine, Pipeline, PromptError
 from jaxgen.text._answer import Answer
 from jaxgen.text._call import Task, overridden
+from jaxgen.text._messages.template import CALLS
 
 _COMPLETION_TOKENS, _CHAT_TOKENS = 16, 4096
-_FOR_CHATS = ("tools", "tool_choice", "chat_template_kwargs", "thinking_budget")
-_TOO_LONG = re.compile(r"the model has \d+ positions|leaves no room|may need a cache of|tokens, and the limit is")
+_FOR_CHATS = ("tools", "tool_choice", "chat_template_kwargs", "thinking_budget", "parallel_tool_calls", "strict_only")
 
 
 def check_defaults(pipe: Pipeline, arguments: dict[str, Any]) -> None:
@@ -36,17 +36,28 @@ def answers_to(request: Request, pipe: Pipeline, engine: Engine, arguments: dict
         settings = request.settings(pipe, arguments)
         has_length = "max_new_tokens" in settings or configured(pipe, arguments).keys() & set(LENGTHS)
         call = engine._call(overridden(arguments, settings) | request.seed)
-        tasks = [call.task(index, prompt) for index, prompt in enumerate(request.prompts)]
+        model, room = pipe.model, engine.stats().cache_tokens
+        most = (None if model.is_encoder_decoder else model.trained_positions) or room
+        tasks = [call.task(index, prompt, most) for index, prompt in enumerate(request.prompts)]
+        for task in tasks:
+            _require_known_calls(task)
         tasks = [_within_context(task if has_length else _with_budget(task, request), key) for task in tasks]
         return [engine._answer(task, streams=request.streams) for task in tasks]
     except RequestError:
         raise
     except PromptError as error:
         place = f"prompt[{error.index}]" if len(request.prompts) > 1 else key
-        code = "context_length_exceeded" if _TOO_LONG.search(error.reason) else None
+        code = "context_length_exceeded" if isinstance(error.__cause__, TooLongError) else None
         raise RequestError(f"{place}: {error.reason}", key, code=code) from error
     except (ValueError, TypeError, RecursionError) as error:
         raise RequestError(str(error)) from error
+
+
+def _require_known_calls(task: Task) -> None:
+    """A call in an unknown syntax would come back as text, and the client would take that for the answer."""
+    if task.reading is not None and task.reading.schemas and CALLS not in task.reading.template.fields:
+        message = "tools are not supported, since jaxgen does not know how this model writes a call"
+        raise RequestError(message, "tools", code="unsupported_parameter")
 
 
 def _with_budget(task: Task, request: Request) -> Task:

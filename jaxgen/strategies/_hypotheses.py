@@ -16,7 +16,7 @@ class FinishReason(enum.IntEnum):
 
     Attributes:
         STOP: It reached an end id, or a stopping rule ended it.
-        LENGTH: Its budget ran out, or the run was cut short.
+        LENGTH: Its budget ran out, or made a constraint end it early; or the run was cut short.
         ERROR: No token was allowed or the logits held NaN; or it is a spare lane that beam search could not fill.
     """
 
@@ -47,6 +47,7 @@ class Hypotheses(PyTree):
     totals: Float[Array, "batch n"]
     finish_reason: Int[Array, "batch n"]
     _path: Int[Array, "batch n slots"]  # For each token, the live lane whose logits it was chosen from.
+    _is_cut: Bool[Array, "batch n"]  # Whether it would have had other tokens with no budget.
 
     @property
     def running(self) -> Bool[Array, "batch n"]:
@@ -73,7 +74,7 @@ class Hypotheses(PyTree):
 
 def unstarted(batch: int, width: int, slots: int) -> Hypotheses:
     ints, floats = jnp.zeros((batch, width, slots), jnp.int32), jnp.zeros((batch, width, slots), jnp.float32)
-    return Hypotheses(ints, floats, floats, ints[..., 0], floats[..., 0], ints[..., 0], ints)
+    return Hypotheses(ints, floats, floats, ints[..., 0], floats[..., 0], ints[..., 0], ints, ints[..., 0] > 0)
 
 
 def newest(values: Array, lengths: Int[Array, "batch n"]) -> Array:

@@ -16,6 +16,7 @@ from jaxgen.text._prompts.forms import blame
 from jaxgen.text._results import ARRAYS, Ending, GeneratedText, TextChunk
 from jaxgen.text._tokens.detokenize import texts_in_place
 from jaxgen.text._tokens.transcript import Likeliest, Transcript
+from jaxgen.transforms._unhurried import may_cut_short
 
 
 class Answer:
@@ -28,6 +29,7 @@ class Answer:
     def __init__(self, runner: Runner, task: Task, *, streams: bool = False) -> None:
         call, strategy = task.call, task.plan.strategy
         self.task, self._outlets = task, dict[int, _Outlet]()
+        self._may_be_cut = may_cut_short(task.plan.transform)  # Only the result then says why a text has stopped.
         # Beams are cut at a stop string only afterwards, so that their scores stay those of the search.
         listens = streams or (bool(call.stops) and not strategy.reorders)
         # The likeliest tokens along a ranked result are known only at the end.
@@ -41,7 +43,8 @@ class Answer:
         """The text that has become final since the last time. Once the job has a result, that is all the rest."""
         if self.job.result is None:
             for outlet in self._outlets.values():
-                yield from outlet.drain("stop" if outlet.transcript.stopped else None)
+                if not (outlet.transcript.stopped and self._may_be_cut):
+                    yield from outlet.drain("stop" if outlet.transcript.stopped else None)
             return
         for n in range(self.job.result.lengths.shape[1]):
             outlet = self._outlet(n)
@@ -70,7 +73,10 @@ class Answer:
         ]
         transcript.extend(generation.tokens[rest].tolist(), generation.logprobs[rest].tolist(), map(Likeliest, *tops))
         transcript.close()
-        return "stop" if transcript.stopped else cast(Ending, FinishReason(generation.finish_reason[0, n]).name.lower())
+        is_whole = len(transcript.tokens) == generation.lengths[0, n]
+        if transcript.stopped and not (self._may_be_cut and is_whole):
+            return "stop"
+        return cast(Ending, FinishReason(generation.finish_reason[0, n]).name.lower())
 
     def _result(self, n: int) -> GeneratedText:
         generation: Any = self.job.result

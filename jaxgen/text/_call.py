@@ -13,6 +13,7 @@ from jaxtyping import Array
 from jaxgen import decode
 from jaxgen import transforms as tx
 from jaxgen._core.arguments import whole_number
+from jaxgen._core.errors import TooLongError
 from jaxgen._protocols.model import Model
 from jaxgen.config._fields import KNOWN, LENGTHS, RIVALS
 from jaxgen.config._read import overlay, read_config, suggestion
@@ -20,10 +21,10 @@ from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._request.drafts import Draft
 from jaxgen.decode._request.plan import Plan, make_plan
 from jaxgen.text._constraints import constrain, fingerprint
-from jaxgen.text._messages.reader import Reading
-from jaxgen.text._messages.rules import AnswerRules
+from jaxgen.text._messages.reader import Reader, Reading
+from jaxgen.text._messages.rules import AnswerRules, CallRules
 from jaxgen.text._messages.template import can_parse, template_of
-from jaxgen.text._messages.tools import schemas_of
+from jaxgen.text._messages.tools import functions_of, schemas_of
 from jaxgen.text._prompts.chats import Chat, Tool, template_arguments
 from jaxgen.text._prompts.episodes import Episode
 from jaxgen.text._prompts.forms import Prompt, blame, without_settings
@@ -72,7 +73,7 @@ class Task:
 
     def transcript(self) -> Transcript:
         """An empty text for one of its results."""
-        return self.call.transcript(self.plan, self.context)
+        return self.call.transcript(self.plan, self.context, self.reading)
 
 
 class Call:
@@ -114,6 +115,9 @@ class Call:
         json_schema: Mapping[str, Any] | str | type | None = None,
         thinking_budget: int | None = None,
         tool_choice: str | None = None,
+        parallel_tool_calls: bool = True,
+        strict_only: bool = False,
+        continue_final_message: bool | None = None,
         negative_prompt: Prompt | None = None,
         tools: Sequence[Tool] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -143,14 +147,16 @@ class Call:
         self.stops = _configured_stops(given, model.generation_config)
         # A special token is usually left out of the text, where no search for a stop string would find it.
         self._stop_tokens = {token for token, text in tokenizer.special.items() if text in self.stops}
-        self._intake = Intake(model, tokenizer, given, template_arguments(tools, chat_template_kwargs), languages)
+        variables = template_arguments(tools, chat_template_kwargs)
+        self._intake = Intake(model, tokenizer, given, variables, languages, continue_final_message)
 
         self._response_template = response_template
         if response_template is not None:
             template_of(tokenizer, response_template)
 
         constraint = constrain(tokenizer, choices, regex, json_schema)
-        self._answer_rules = AnswerRules(tokenizer, constraint, thinking_budget, tool_choice)
+        self._call_rules = CallRules(tool_choice, parallel_tool_calls, strict_only, json_schema)
+        self._answer_rules = AnswerRules(tokenizer, constraint, thinking_budget, self._call_rules)
         self._is_constrained = bool(constraint) or tool_choice is not None
         self._later_transforms = (*ban(tokenizer, bad_words), as_transform("transform", transform))
         self._has_own_rules = transform is not None or stop_when is not None  # They may use `Context.key`.
@@ -170,8 +176,11 @@ class Call:
         self._plans: dict[Hashable, Plan] = {}
         self._variants: collections.OrderedDict[Hashable, Call] = collections.OrderedDict()
 
-    def task(self, index: int, prompt: Prompt) -> Task:
-        """Checks and encodes a prompt, under its own settings if it has some."""
+    def task(self, index: int, prompt: Prompt, most: int | None = None) -> Task:
+        """Checks and encodes a prompt, under its own settings if it has some.
+
+        One that is far over `most` tokens is refused before all of it is tokenised.
+        """
         with blame(index):
             self.seeds.require_index(index)
             prompt, settings = without_settings(prompt)
@@ -181,9 +190,9 @@ class Call:
             except TypeError as error:
                 raise ValueError(str(error)) from error
             if seeds is None:
-                return call._task(index, prompt, functools.partial(self.seeds.key, index))
+                return call._task(index, prompt, functools.partial(self.seeds.key, index), most)
             seeds.require_count(1)
-            return call._task(index, prompt, functools.partial(seeds.key, 0))
+            return call._task(index, prompt, functools.partial(seeds.key, 0), most)
 
     def episode(self, messages: Prompt) -> Episode:
         if not isinstance(chat := self._intake.check(messages), Chat):
@@ -198,11 +207,12 @@ class Call:
         plan = self.plan.with_limits(max_new_tokens=budget, is_checkpoints=False)
         return Task(self, index, ids, plan, self._rules(self.plan), key)
 
-    def transcript(self, plan: Plan, context: Sequence[int]) -> Transcript:
+    def transcript(self, plan: Plan, context: Sequence[int], reading: Reading | None = None) -> Transcript:
         detokenizer = Detokenizer(
             self.tokenizer, context, skip_special=self._skip_special, tidy=not self._is_constrained
         )
-        return Transcript(detokenizer, self.stops, {*plan.eos_token_ids.tolist(), *self._stop_tokens})
+        thought = reading.tracker() if reading is not None and self.stops else None
+        return Transcript(detokenizer, self.stops, {*plan.eos_token_ids.tolist(), *self._stop_tokens}, thought)
 
     def stop_string(self, transcript: Transcript) -> str | None:
         """The one that has ended a text, which may be a special token."""
@@ -216,7 +226,11 @@ class Call:
             return plan, None
         arguments, special = {} if chat is None else chat.arguments, self.tokenizer.special
         template = template_of(self.tokenizer, self._response_template, arguments.get("chat_template"))
-        ends, schemas = plan.eos_token_ids.tolist(), schemas_of(arguments.get("tools"))
+        # SmolLM3's template takes its tools under a name of its own.
+        ends, functions = (
+            plan.eos_token_ids.tolist(),
+            functions_of(arguments.get("tools") or arguments.get("xml_tools")),
+        )
         prompt = "" if self.model.is_encoder_decoder or not template.reads_prompt else self.tokenizer.decode(ids)
         if chat is None:
             reading, thought = None, template.thought_of_text(prompt, special.values())
@@ -224,18 +238,33 @@ class Call:
             written, reasoning = chat.begun_answer()
             prefix, thought = template.turn(prompt, written)
             reasoning = "" if template.tags and template.tags[1] in prefix else reasoning
-            last_tokens = {*ends, *self._stop_tokens}
-            reading = Reading(template, schemas, prefix, reasoning, special, last_tokens, not rules.constraint)
-        if (key := rules.key(template, thought, schemas)) is None:
+            schemas = None if template.is_callers and not functions else schemas_of(functions)
+            offered, last_tokens = schemas if rules.allow_calls else {}, {*ends, *self._stop_tokens}
+            reading = Reading(template, offered, prefix, reasoning, special, last_tokens, thought)
+            if written.strip():
+                self._require_fresh_start(reading)
+        if (key := rules.key(template, thought, functions, chat)) is None:
             return plan, reading
         if (key := (key, plan)) not in self._plans:
-            transforms = rules.transforms(template, thought, schemas, chat, ends)
+            transforms = rules.transforms(template, thought, functions, chat, ends)
             self._plans[key] = self._completed(self._made(transforms, eos_token_id=ends))
         return self._plans[key], reading
 
-    def _task(self, index: int, prompt: Prompt, key: Callable[[], np.ndarray]) -> Task:
+    def _require_fresh_start(self, reading: Reading) -> None:
+        """A constraint begins with the new tokens, so it cannot finish a value or a call that the prompt has begun."""
+        if self._call_rules.choice is not None and Reader(reading).open_call is not None:
+            raise ValueError("its last message ends inside a call, which tool_choice cannot go on with")
+        if self._call_rules.content is not None:
+            (begun := Reader(reading)).close(None)
+            if begun.message["content"].strip():
+                raise ValueError(
+                    "its last message is the assistant's and has content, so it could not fit json_schema as a whole; "
+                    "leave that message out, or pass continue_final_message=False for a new turn"
+                )
+
+    def _task(self, index: int, prompt: Prompt, key: Callable[[], np.ndarray], most: int | None) -> Task:
         is_decoder, checked = not self.model.is_encoder_decoder, self._intake.check(prompt)
-        ids = self._intake.input_ids(checked, self.plan.limits.max_length if is_decoder else None)
+        ids = self._intake.input_ids(checked, most or (self.plan.limits.max_length if is_decoder else None))
         chat = checked if isinstance(checked, Chat) else None
         plan, reading = self._plan_and_reading(chat, ids)
         self._require_room(plan, len(ids) if is_decoder else 1)
@@ -301,7 +330,7 @@ class Call:
         if (total := plan.limits.max_length) is not None and total <= length:
             limit = "max_length" if self._has_length else "the model's context"
             advice = "" if self._has_length or self.model.max_positions else "; pass max_new_tokens to go past it"
-            raise ValueError(f"it has {length} tokens, so {limit} ({total}) leaves no room for more{advice}")
+            raise TooLongError(f"it has {length} tokens, so {limit} ({total}) leaves no room for more{advice}")
         if (positions := self.model.max_positions) is not None:
             budget = plan.limits.within(positions, length).budgets(np.array([length])).item()
             self._intake.require_room(

@@ -5,7 +5,7 @@ import functools
 import queue
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
 from jaxgen._core.mesh import spans_hosts
@@ -60,6 +60,8 @@ class Engine:
         self._orders: dict[Job, _Order] = {}
         self._futures: set[Future[list[GeneratedText]]] = set()
         self._lock, self._is_closed = threading.Lock(), False
+        # Long results take seconds to make, and the engine's thread must not wait for that.
+        self._finishers = ThreadPoolExecutor(4, "jaxgen-results")
         self._thread = threading.Thread(target=self._serve, name="jaxgen-engine", daemon=True)
         self._thread.start()
 
@@ -156,7 +158,7 @@ class Engine:
         return Answer(self._runner, task, streams=streams)
 
     def _start(self, answer: Answer, on_chunk: Callable[[TextChunk], None] | None) -> Future[list[GeneratedText]]:
-        """`on_chunk` is called in the engine's thread, so it must not wait."""
+        """`on_chunk` is called in one of the engine's threads, so it must not wait."""
         order = _Order(answer, Future(), on_chunk)
         self._send(functools.partial(self._add, order), order.future)
         order.future.add_done_callback(functools.partial(self._forget, answer.job))
@@ -191,7 +193,9 @@ class Engine:
                     self._inbox.get()()
                 self._runner.step()
                 self._deliver()
+            self._finishers.shutdown()
         except BaseException as error:  # No caller may be left waiting.
+            self._finishers.shutdown()
             with self._lock:
                 self._is_closed, futures = True, list(self._futures)
             for future in futures:
@@ -203,18 +207,21 @@ class Engine:
         for job in self._runner.running:
             _send_chunks(self._orders[job])
         while self._runner.finished:
-            order = self._orders.pop(job := self._runner.finished.popleft())
-            if not order.future.set_running_or_notify_cancel():
-                continue
-            try:
-                if job.error is not None:
-                    raise job.error
-                _send_chunks(order)
-                results = order.answer.results()
-            except Exception as error:
-                order.future.set_exception(error)
-            else:
-                order.future.set_result(results)
+            self._finishers.submit(_finish, self._orders.pop(self._runner.finished.popleft()))
+
+
+def _finish(order: _Order) -> None:
+    if not order.future.set_running_or_notify_cancel():
+        return
+    try:
+        if order.answer.job.error is not None:
+            raise order.answer.job.error
+        _send_chunks(order)
+        results = order.answer.results()
+    except Exception as error:
+        order.future.set_exception(error)
+    else:
+        order.future.set_result(results)
 
 
 def _send_chunks(order: _Order) -> None:

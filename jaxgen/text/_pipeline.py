@@ -134,6 +134,9 @@ class Pipeline:
                 With this, or if the prompt ends inside a thought, a constraint holds for that answer.
             tool_choice (str): `"auto"`, `"none"`, `"required"` or a tool's name. Each call that is begun then names
                 one of `tools`, fits its schema, and is finished. By default nothing is constrained.
+            parallel_tool_calls (bool): With a `tool_choice`, false allows at most one call.
+            strict_only (bool): With a `tool_choice`, hold only the tools that are marked `strict` to their schemas.
+            continue_final_message (bool): False begins a new turn after a last message of the assistant's.
             negative_prompt (str | list): One prompt, from which `guidance_scale` steers all the others away.
             tools (list): JSON schemas or functions, for the chat template.
             chat_template_kwargs (dict): The template's other variables, such as `enable_thinking`.

@@ -32,7 +32,8 @@ class GeneratedText(Result):
         text: The new text, up to any stop string; with `include_prompt`, after the prompt.
         score: The sum of `token_scores`; for beams, the score that the search ranked it by.
         finished: Whether it ended by itself, with an end token or a stop string.
-        finish_reason: `"stop"`, `"length"`, or `"error"` if no token was allowed or the logits held NaN.
+        finish_reason: `"stop"`; `"length"` if the budget ran out, or made a constraint end the text early; or `"error"`
+            if no token was allowed or the logits held NaN.
         tokens: The new ids, up to and including the one that ended the text.
         token_texts: Each token's part of `text`. It is empty for an end token and inside a stop string. A character
             that spans tokens belongs to the last of them.
@@ -119,6 +120,7 @@ class ScoredText(Result):
         top_tokens: As in `GeneratedText`.
         top_texts: As in `GeneratedText`.
         top_logprobs: As in `GeneratedText`.
+        ranks: With `top_logprobs`, each token's place among the model's likeliest, from 1.
     """
 
     text: str
@@ -132,6 +134,7 @@ class ScoredText(Result):
     top_tokens: list[list[int]] | None = dataclasses.field(default=None, repr=False)
     top_texts: list[list[str]] | None = dataclasses.field(default=None, repr=False)
     top_logprobs: list[list[float]] | None = dataclasses.field(default=None, repr=False)
+    ranks: list[int] | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         vars(self).update(_derived(self))

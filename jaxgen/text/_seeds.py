@@ -1,5 +1,6 @@
 """Gives each prompt a random key that does not depend on how prompts are batched."""
 
+import dataclasses
 import functools
 import secrets
 from collections.abc import Iterable
@@ -16,12 +17,21 @@ from jaxgen._protocols.model import Model
 _LIMIT, _WORD = 2**63, 2**32
 
 
+@dataclasses.dataclass(frozen=True)
+class NthSeed:
+    """The seed of a prompt that is to draw as the one at this index would, in a call with `seed`."""
+
+    seed: int
+    index: int
+
+
 class Seeds:
     """One seed for all prompts, one for each, or none. With none, all of the model's hosts draw from the first's."""
 
     def __init__(self, seed: object, model: Model) -> None:
         if isinstance(seed, jax.Array) and jax.dtypes.issubdtype(seed.dtype, jax.dtypes.prng_key):
             raise TypeError("seed must be an int, or one per prompt; got a random key")
+        seed, self._first = (seed.seed, seed.index) if isinstance(seed, NthSeed) else (seed, 0)
         seed = seed.tolist() if hasattr(seed, "tolist") else seed
         self._each: list[int] | None = None
         if isinstance(seed, Iterable) and not isinstance(seed, str):
@@ -41,7 +51,9 @@ class Seeds:
         """The data of a prompt's key. On the host, keys are stacked with no compilation for each number of them."""
         seed = self._shared if self._each is None else self._each[index]
         high = 0 if -_WORD // 2 <= seed < _WORD else (seed // _WORD) % _WORD
-        return np.asarray(_key_data(np.array([high, seed % _WORD, index], np.uint32), folds=self._each is None))
+        return np.asarray(
+            _key_data(np.array([high, seed % _WORD, self._first + index], np.uint32), folds=self._each is None)
+        )
 
 
 @functools.partial(jax.jit, static_argnames="folds")

@@ -4,7 +4,7 @@
 prompt; a new value does not recompile.
 """
 
-from jaxgen.transforms._after import after, thinking_budget
+from jaxgen.transforms._after import after
 from jaxgen.transforms._bans import allow_tokens, bad_words, sequence_bias, suppress_at_start, suppress_tokens
 from jaxgen.transforms._base import Setup, Transform, chain
 from jaxgen.transforms._context import Context
@@ -18,6 +18,7 @@ from jaxgen.transforms._penalties import (
     source_no_repeat_ngram,
     source_repetition_penalty,
 )
+from jaxgen.transforms._thought import thinking_budget
 from jaxgen.transforms._truncation import epsilon, eta, min_p, temperature, top_h, top_k, top_p, typical
 
 __all__ = [

@@ -67,6 +67,8 @@ class Transform(Padded):
             ones. A subclass does not inherit it. A plain function can have it as an attribute.
         spells_text: Set it if the transform allows only the tokens of some text, as a constraint does. It is then left
             out where a config forces the first or the last token.
+        cuts_short: Set it if the transform ends a text early to fit `context.remaining`, as a constraint does. A result
+            that this has changed then ends with `LENGTH`, even if it has an end token.
         fewest_tokens: How many new tokens it needs to finish, as a constraint does. A thought leaves room for them.
 
     Example:
@@ -84,6 +86,7 @@ class Transform(Padded):
 
     hidden_layers = cast(Sequence[int], ())  # An annotation would put it first among a subclass's fields.
     spells_text: ClassVar[bool] = False
+    cuts_short: ClassVar[Any] = False
     fewest_tokens = cast(Any, 0)
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:

@@ -35,6 +35,7 @@ class _BesideForced(Transform):
     last: bool = static()
 
     takes_padding = property(lambda self: self.rule.takes_padding)
+    cuts_short = property(lambda self: self.rule.cuts_short)
     fewest_tokens = property(lambda self: self.rule.fewest_tokens + self.last)
 
     def __call__(self, logits: Logits, context: Any = None) -> Logits:

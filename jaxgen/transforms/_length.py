@@ -75,6 +75,8 @@ def force_last(eos_token_id: int | Iterable[int]) -> Transform:
 class ForceLast(Historic):
     tokens: TokenSet
 
+    cuts_short = True
+
     def apply(self, logits: Logits, context: Context) -> Logits:
         return force(logits, self.tokens.against(logits), context.remaining == 1)
 

@@ -1,12 +1,16 @@
 """Settings for one line, OpenAI's batch files, and jobs that resume."""
 
+import copy
+import dataclasses
 import fcntl
 import json
+import resource
 import shutil
 from pathlib import Path
 
 import jax
 import pytest
+import tokenizers
 from support.text.spelling import checkpoint, pipeline
 
 import jaxgen
@@ -125,12 +129,53 @@ def test_results_are_never_overwritten_or_mixed(run, model, monkeypatch):
         assert "another run" in refused("--resume")
 
     pipe = pipeline("small")
-    trained = jaxgen.Pipeline(jax.tree.map(lambda weight: weight * 1.001, pipe.model), pipe.tokenizer)
-    monkeypatch.setattr(jaxgen.Pipeline, "from_pretrained", lambda _: trained)
-    assert "another model" in refused("--resume")
+    weights, structure = jax.tree.flatten(pipe.model)
+    weights[-1] = weights[-1].at[..., -1].add(1)
+    configured, tokenizer = copy.copy(pipe.model), copy.deepcopy(pipe.tokenizer)
+    config = json.loads(configured.origin.config) | {"layer_norm_epsilon": 0.1}
+    configured.origin = dataclasses.replace(configured.origin, config=json.dumps(config))
+    tokenizer.backend_tokenizer.normalizer = tokenizers.normalizers.Lowercase()
+    for parts in (
+        (structure.unflatten(weights), pipe.tokenizer),
+        (configured, pipe.tokenizer),
+        (pipe.model, tokenizer),
+    ):
+        monkeypatch.setattr(jaxgen.Pipeline, "from_pretrained", lambda _, parts=parts: jaxgen.Pipeline(*parts))
+        assert "another model" in refused("--resume")
     for foreign in (b"notes", jsonl(LINES), b'{"prompt_index": 0\n'):
         OUT.write_bytes(foreign)
         assert "line 1: it is no result" in refused("--resume")
+
+
+def test_a_file_of_the_first_format_is_resumed_only_on_the_users_word(run, model):
+    Path("in.jsonl").write_bytes(jsonl(LINES))
+    lines = (Path(__file__).parents[1] / "released/results.jsonl").read_bytes().splitlines(keepends=True)
+    OUT.write_bytes(b"".join(lines))
+    assert run("generate", model, *JOB, "--resume").status == 0
+    whole = by_place(saved())
+    OUT.write_bytes(kept := b"".join(lines[:2]))
+    assert "add --same-model" in run("generate", model, *JOB, "--resume").err
+    assert "other settings" in run("generate", model, *JOB, "--resume", "--same-model", "--seed", 4).err
+    assert run("generate", model, *JOB, "--resume", "--same-model").status == 0
+    assert OUT.read_bytes().startswith(kept)
+    assert by_place(saved()).keys() == whole.keys()
+
+
+def test_a_write_that_fails_names_the_file(run, model):
+    Path("in.jsonl").write_bytes(jsonl(LINES))
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        ran = run("generate", model, *JOB)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert (ran.status, ran.err) == (1, "jaxgen: error: [Errno 27] File too large: 'out.jsonl'\n")
+
+
+def test_the_prompts_of_one_batch_line_draw_as_on_the_server(run, model):
+    line = {"url": "/v1/completions", "body": {"prompt": ["a", "a"], "seed": 1, "max_tokens": 8}}
+    records = run("generate", model, "--json", stdin=jsonl([line])).records
+    assert by_place(records) == expected(["a", "a"], do_sample=True, top_k=0, seed=1)
 
 
 def test_a_bad_line_is_found_before_any_work(run, model):

@@ -231,3 +231,25 @@ def test_sampling_keeps_50_tokens_by_default_and_new_values_compile_nothing(comp
         assert bool(compilations) == (index == 0)
         assert (np.isfinite(logits).sum(axis=-1) == kept).all()
         assert logits[0, 0, 0].max() == pytest.approx(TABLE[1, 2].max() / extra["temperature"])
+
+
+def test_a_strategy_of_the_callers_gets_no_top_k_that_nobody_asked_for():
+    assert numbers(settings({}, strategy=decode.Sample())) == numbers(settings({"do_sample": True, "top_k": 0}))
+    assert numbers(settings({}, {"top_k": 7}, strategy=decode.Sample())) == numbers(
+        settings({"do_sample": True, "top_k": 7})
+    )
+
+
+def test_sampling_transforms_under_a_configs_greedy_search_warn():
+    rules = tx.chain(tx.repetition_penalty(1.2), tx.top_p(0.9))
+    settings({"do_sample": True}, transform=rules)
+    with pytest.warns(UserWarning, match="whatever TopP does.*do_sample=True"):
+        settings({}, transform=rules)
+
+
+def test_whispers_choices_of_prompt_are_not_ignored():
+    whisper = {"no_timestamps_token_id": 9, "return_timestamps": False, "task": "transcribe"}
+    settings(whisper, whisper)
+    for config in ({"return_timestamps": True}, whisper | {"task": "translate"}):
+        with pytest.raises(ValueError, match="decoder_input_ids"):
+            settings(config, whisper)

@@ -78,3 +78,20 @@ def test_new_parameters_do_not_recompile(model, compilations):
 def test_bad_arguments(fn, options, error, message):
     with pytest.raises(error, match=message):
         from_function(fn, PARAMS, **options)
+
+
+def test_dropout_that_is_left_on_warns():
+    def dropping(params, tokens):
+        return params["token"][tokens] * jax.random.bernoulli(jax.random.key(0), 0.9, (*tokens.shape, VOCAB))
+
+    with pytest.warns(UserWarning, match="is dropout turned on"):
+        from_function(dropping, PARAMS)
+
+
+def test_a_model_may_hold_an_array_of_random_keys():
+    model = from_function(
+        running_sum, PARAMS | {"keys": jax.random.split(jax.random.key(0), 3)}, max_positions=POSITIONS
+    )
+    expected = decode.generate(model, PROMPTS[:1], max_new_tokens=3).tolist()
+    assert decode.generate(model, prefix=decode.prefill(model, PROMPTS[:1]), max_new_tokens=3).tolist() == expected
+    assert next(decode.generate_many(model, PROMPTS[:1], batch_size=1, max_new_tokens=3))[1].tolist() == expected

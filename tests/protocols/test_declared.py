@@ -30,8 +30,7 @@ def test_a_wrapper_keeps_all_that_its_model_offers():
     check_model(model := Cooler(MODEL, 2.0))
     engine = decode.Engine(model, batch_size=2)
     assert_as_alone(model, asked, run(engine, asked))
-    engine.submit(**asked[0])
-    assert engine._runner._scheduler.waiting[0].page_size
+    assert engine._runner._admission.pool.layers
     cooled = decode.score(MODEL, [[5]], [[6]], transform=tx.temperature(0.5))
     np.testing.assert_allclose(decode.score(model, [[5]], [[6]]).logprobs, cooled.token_scores, atol=1e-5)
 

@@ -118,6 +118,9 @@ def test_echo_has_the_scores_of_the_prompt_and_then_of_the_result(served, pipe, 
     rows = choice.prompt_logprobs[1:]
     assert [row[str(id)]["logprob"] for row, id in zip(rows, scored.tokens, strict=True)] == near(scored.logprobs)
     assert [row[str(top[0])]["rank"] for row, top in zip(rows, scored.top_tokens, strict=True)] == [1] * len(rows)
+    logits = decode.score(pipe.model, [pipe.tokenizer(prompt).input_ids], return_logits="raw").logits[0, 1:]
+    ranks = [1 + (own > own[id]).sum() for own, id in zip(logits, scored.tokens, strict=True)]
+    assert [row[str(id)]["rank"] for row, id in zip(rows, scored.tokens, strict=True)] == ranks
 
 
 def test_a_stream_adds_up_to_the_whole_response(served):
@@ -154,9 +157,25 @@ def test_a_chat_whole_and_streamed_from_the_async_client(served, pipe):
         assert choice.message.content == result.message["content"] == "".join(p.delta.content or "" for p in parts)
         assert (parts[0].delta.role, parts[-1].finish_reason) == ("assistant", result.finish_reason)
         for entries in (choice.logprobs.content, [entry for part in parts[1:] for entry in part.logprobs.content]):
-            assert b"".join(bytes(entry.bytes) for entry in entries) == result.text.encode()
+            assert b"".join(bytes(entry.bytes) for entry in entries).decode(errors="replace") == result.text
             assert [entry.logprob for entry in entries] == near(result.logprobs)
             assert [top.logprob for e in entries for top in e.top_logprobs] == near(sum(result.top_logprobs, []))  # noqa: RUF017
+
+
+def test_the_bytes_of_a_character_in_two_tokens_and_the_last_turn():
+    tok, begun = pipeline("small").tokenizer, [*CHAT, {"role": "assistant", "content": "a"}]
+    ids = [tok.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in (CHAT, begun)]
+    with serving(reciting("small", [(ids[0], "ø")]), do_sample=False) as served:
+        entries = served.chat(CHAT, logprobs=True, top_logprobs=1).choices[0].logprobs.content
+        assert [(entry.bytes, entry.top_logprobs[0].bytes) for entry in entries[:2]] == [([195],) * 2, ([184],) * 2]
+        shown = served.complete(ids[0], extra_body={"skip_special_tokens": False})
+        assert shown.choices[0].text == "ø</s>"
+        new, continued = (
+            served.chat(begun, max_tokens=0, extra_body={name: True, **IDS}).prompt_token_ids
+            for name in ("add_generation_prompt", "continue_final_message")
+        )
+    assert new == ids[1]
+    assert tok.decode(continued).endswith("[assistant]a")
 
 
 def test_a_schema_holds_and_is_built_once(served, monkeypatch):

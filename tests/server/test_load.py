@@ -1,5 +1,6 @@
 """Many clients at once: some leave, some are slow, and one's own code fails."""
 
+import asyncio
 import contextlib
 import gc
 import json
@@ -15,6 +16,9 @@ from support.text.serving import serving, wait_until
 
 from jaxgen import constraints
 from jaxgen.decode._engine.runner import Runner
+from jaxgen.server import _http, create_app
+from jaxgen.server._replies import Reply
+from jaxgen.text._answer import Answer
 from jaxgen.text._call import Call
 
 LONG = {"prompt": "a", "max_tokens": 40, "temperature": 0}
@@ -91,6 +95,63 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_row(pipe, gate,
         gate.release(1000)
         assert served.complete(**LONG).usage.completion_tokens == 40
         assert job.is_cancelled and job.steps <= 4
+
+
+def test_a_long_list_of_prompts_takes_turns_with_a_short_request(pipe, gate):
+    with serving(pipe, batch_size=4) as served, ThreadPoolExecutor(2) as clients:
+        long = clients.submit(served.complete, ["a"] * 320, max_tokens=2)
+        wait_until(lambda: served.pending == 320 and served.app.state.engine._futures)
+        short = clients.submit(served.complete, "b", max_tokens=2)
+        wait_until(lambda: len(served.app.state.engine._futures) == 6)
+        gate.release(12)
+        short.result(60)
+        assert not long.done()
+        gate.release(10_000)
+        assert len(long.result().choices) == 320
+
+
+def test_a_stream_that_is_never_read_frees_the_queue_and_times_out(pipe, monkeypatch):
+    async def unread(app):
+        messages = [{"type": "http.request", "body": json.dumps({**LONG, "n": 4, "stream": True}).encode()}]
+
+        async def receive():
+            return messages.pop() if messages else await asyncio.Future()
+
+        async with app.router.lifespan_context(app):
+            scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
+            exchange = asyncio.create_task(app(scope, receive, lambda message: asyncio.Future()))
+            while not app.state.engine.stats().generated_tokens or app.state.service.pending:
+                await asyncio.sleep(0.01)
+            assert not exchange.done()
+            exchange.cancel()
+            monkeypatch.setattr(_http, "PATIENCE", 0.1)
+            messages.append({"type": "http.request", "body": json.dumps({**LONG, "stream": True}).encode()})
+            await asyncio.wait_for(app(scope, receive, lambda message: asyncio.Future()), 60)
+
+    monkeypatch.setattr(_http, "PATIENCE", 600)
+    asyncio.run(unread(create_app(pipe)))
+
+
+@pytest.mark.parametrize("slow", [(Answer, "results"), (Reply, "whole")], ids=["results", "reply"])
+def test_a_result_that_is_slow_to_make_holds_nobody_else_up(served, monkeypatch, slow):
+    has_begun, may_end, make = threading.Event(), threading.Event(), getattr(*slow)
+
+    def slowly(*arguments):
+        if not has_begun.is_set():
+            has_begun.set()
+            may_end.wait(120)
+        return make(*arguments)
+
+    monkeypatch.setattr(*slow, slowly)
+    with ThreadPoolExecutor(1) as client:
+        first = client.submit(served.complete, **LONG)
+        try:
+            has_begun.wait(120)
+            assert list(served.complete(**LONG, stream=True))
+            assert served.ask("/health")[0] == 200
+            assert not first.done()
+        finally:
+            may_end.set()
 
 
 def test_slow_schemas_hold_nobody_else_up(served, monkeypatch):

@@ -30,7 +30,7 @@ def test_it_serves_on_the_loopback_address_and_ends_cleanly(pipe, stop):
             endless = {"prompt": ["a"] * 3000, "max_tokens": 16, "stream": True}
             with contextlib.closing(served.send("/v1/completions", endless, Authorization="Bearer key")) as connection:
                 response = connection.getresponse()
-                wait_until(lambda: served.pending == 3000)
+                wait_until(lambda: served.pending > 1000)
                 process.send_signal(stop)
                 last = response.read().decode().split("data: ")[-1]
             assert json.loads(last)["error"]["message"] == "the server is shutting down"

@@ -1,5 +1,6 @@
 """Bad requests, limits and the API key."""
 
+import contextlib
 import socket
 
 import openai
@@ -52,6 +53,9 @@ def with_schema(schema):
         ({"messages": CHAT, "tool_choice": "any"}, "tool_choice", "auto, none, required or a function"),
         ({"messages": CHAT, "tool_choice": {"function": {"name": "none"}}}, "tool_choice.function.name", "other than"),
         ({"messages": CHAT, "reasoning_effort": "low"}, "reasoning_effort", "makes no use of it"),
+        ({"messages": CHAT * 4097}, "messages", "the limit is 4,096"),
+        ({"messages": CHAT, "tools": [{}] * 513}, "tools", "the limit is 512"),
+        ({"messages": CHAT, "continue_final_message": True}, "messages", "last message of the assistant's"),
         ({"messages": CHAT, "modalities": ["audio"]}, "modalities", "not supported"),
         ({"messages": CHAT, "chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "cannot set"),
     ],
@@ -97,6 +101,30 @@ def test_a_text_that_is_too_long_has_openais_code(served):
                 with pytest.raises(openai.BadRequestError) as caught:
                     server.complete([200] * length, **fields)
                 assert caught.value.code == "context_length_exceeded"
+
+
+def test_a_huge_text_is_refused_before_it_is_tokenised(monkeypatch):
+    pipe, lengths = pipeline("smollm2"), []
+    encode = type(pipe.tokenizer).__call__
+    monkeypatch.setattr(type(pipe.tokenizer), "__call__", lambda *a, **k: lengths.append(len(a[1])) or encode(*a, **k))
+    text, call = "a " * 4_000_000, {"function": {"name": "f"}}
+    with serving(pipe) as served:
+        for path, body in (("", {"prompt": text}), ("chat/", {"messages": [{"role": "user", "content": text}]})):
+            assert served.ask(f"/v1/{path}completions", body)[1]["error"]["code"] == "context_length_exceeded"
+        assert served.ask("/v1/chat/completions", {"messages": CHAT, "tools": [call] * 50_000})[0] == 400
+    assert max(lengths) <= 2**17
+
+
+def test_only_the_pages_and_hosts_that_are_named_may_call(served, pipe):
+    body, page = {"prompt": "a", "max_tokens": 0}, "http://page.test"
+    status, reply = served.ask("/v1/completions", body, **{"Origin": page, "Content-Type": "text/plain"})
+    assert (status, reply["error"]["code"]) == (403, "origin_not_allowed")
+    with serving(pipe, allowed_origins=[page], allowed_hosts=["127.0.0.1"]) as other:
+        with contextlib.closing(other.send("/v1/completions", body, Origin=page)) as connection:
+            response = connection.getresponse()
+            assert (response.status, response.headers["access-control-allow-origin"]) == (200, page)
+        with contextlib.closing(other.send("/v1/completions", body, Host="page.test")) as connection:
+            assert connection.getresponse().status == 400
 
 
 def test_no_address_or_file_is_read_for_a_client(served, tmp_path):

@@ -16,6 +16,7 @@ from jaxgen import transforms as tx
 ADD = chats.tool("add", ["x", "y"], x={"type": "integer"}, y={"type": "integer"})
 PING = chats.tool("ping", ["at"], at={"const": 1})
 PING["function"]["parameters"]["additionalProperties"] = False
+ISBN = {"type": "string", "format": "isbn"}
 CALL = '<tool_call>\n{{"name": "add", "arguments": {{"x": {}, "y": 2}}}}\n</tool_call>'
 FIRST, SECOND = f"<think>\nAdd.\n</think>\n\n{CALL.format(40)}\n{CALL.format(1)}", "It is 42."
 
@@ -81,6 +82,11 @@ def test_a_message_that_is_sent_back_is_the_pipelines_own(served, pipe):
     [
         ({"tools": [ADD], "tool_choice": "none"}, []),
         ({"tools": [ADD], "tool_choice": "auto"}, [("add", {"x": 40, "y": 2}), ("add", {"x": 1, "y": 2})]),
+        ({"tools": [ADD], "parallel_tool_calls": False}, [("add", {"x": 40, "y": 2})]),
+        (
+            {"tools": [ADD], "response_format": {"type": "json_object"}},
+            [("add", {"x": 40, "y": 2}), ("add", {"x": 1, "y": 2})],
+        ),
         ({"tools": [ADD, PING], "tool_choice": PING, "parallel_tool_calls": False}, [("ping", {"at": 1})]),
     ],
 )
@@ -95,6 +101,28 @@ def test_a_required_call_and_a_strict_tool_fit_the_schema(served):
     for fields in ({"tools": [PING], "tool_choice": "required"}, {"tools": [strict]}):
         calls = calls_of(served.chat(chats.QUESTION, **fields).choices[0].message)
         assert calls and all(call == ("ping", {"at": 1}) for call in calls)
+
+
+def test_auto_holds_only_strict_tools_to_their_schemas(served):
+    reordered = chats.tool("add", y={"type": "integer"}, x={"type": "integer"})
+    strict = {**PING, "function": {**PING["function"], "strict": True}}
+    for tools in ([reordered], [reordered, strict]):
+        calls = calls_of(served.chat(chats.QUESTION, tools=tools, tool_choice="auto").choices[0].message)
+        assert calls == [("add", {"x": 40, "y": 2}), ("add", {"x": 1, "y": 2})]
+
+
+def test_with_tools_an_answer_that_calls_none_fits_the_response_format(served):
+    earlier = [{"role": "assistant", "content": "Hm."}, *chats.QUESTION]
+    form = {"type": "json_object", "schema": {"const": 42}}
+    assert (
+        served.chat([*chats.QUESTION, *earlier], tools=[ADD], response_format=form).choices[0].message.content == "42"
+    )
+
+
+def test_tools_in_an_unknown_syntax_are_refused():
+    with serving(chats.pipeline("smollm", "{{ tools }}{{ messages }}")) as served:
+        status, reply = served.ask("/v1/chat/completions", {"messages": chats.QUESTION, "tools": [ADD]})
+    assert (status, reply["error"]["param"]) == (400, "tools")
 
 
 def test_a_schema_follows_a_thought_that_has_a_budget(served):
@@ -112,9 +140,8 @@ def test_with_no_tools_a_choice_that_needs_none_changes_nothing(served):
     ("fields", "message"),
     [
         ({"tool_choice": PING}, "tool_choice is 'ping'"),
-        ({"parallel_tool_calls": False}, "parallel_tool_calls can be false only"),
-        ({"response_format": {"type": "json_object"}}, "response_format allows no call"),
-        ({"tools": [chats.tool("add", ["x"], x={"type": "cat"})], "tool_choice": "auto"}, "cat"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"strict": True, "schema": ISBN}}}, "'isbn'"),
+        ({"tools": [chats.tool("add", ["x"], x={"type": "cat"})], "tool_choice": "required"}, "cat"),
     ],
 )
 def test_what_cannot_be_held_to_is_refused(served, fields, message):

@@ -4,11 +4,19 @@ The rest of jaxgen uses only the names below: its functions, the syntax of tool 
 """
 
 from jaxgen.constraints._compiler.automata.pushdown import DEAD, ENDED, RETURN, START, UNCOUNTED
-from jaxgen.constraints._compiler.stages import Compiled, compile_calls, compile_choice, compile_regex, compile_schema
-from jaxgen.constraints._compiler.syntax import CallSyntax, Tags
+from jaxgen.constraints._compiler.stages import (
+    Compiled,
+    compile_calls,
+    compile_choice,
+    compile_regex,
+    compile_schema,
+    unenforced,
+)
+from jaxgen.constraints._compiler.syntax import CALL_ID, Allowed, CallSyntax, Tags
 from jaxgen.constraints._compiler.tables.layout import MOST_PARTS, NO_PART, NOWHERE, WORD_BITS, Action, Table
 
 __all__ = [
+    "CALL_ID",
     "DEAD",
     "ENDED",
     "MOST_PARTS",
@@ -19,6 +27,7 @@ __all__ = [
     "UNCOUNTED",
     "WORD_BITS",
     "Action",
+    "Allowed",
     "CallSyntax",
     "Compiled",
     "Table",
@@ -27,4 +36,5 @@ __all__ = [
     "compile_choice",
     "compile_regex",
     "compile_schema",
+    "unenforced",
 ]

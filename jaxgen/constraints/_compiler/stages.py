@@ -12,7 +12,7 @@ from jaxgen.constraints._compiler.automata.language import Language, one_of
 from jaxgen.constraints._compiler.automata.pushdown import START, Automaton
 from jaxgen.constraints._compiler.limits import MAX_DEPTH, MAX_STATES, too_large, within_limits
 from jaxgen.constraints._compiler.patterns.python import Nfa, full_matches
-from jaxgen.constraints._compiler.syntax import CallSyntax
+from jaxgen.constraints._compiler.syntax import Allowed, CallSyntax
 from jaxgen.constraints._compiler.tables.build import build_table
 from jaxgen.constraints._compiler.tables.distances import FURTHEST, UNREACHABLE, fewest_bytes
 from jaxgen.constraints._compiler.tables.layout import Table
@@ -67,30 +67,38 @@ def _quoted(text: str) -> str:
 def compile_schema(schema: Mapping[str, Any] | str | bool | type, vocabulary: Vocabulary, max_depth: int) -> Compiled:
     with _needing_extra():
         from jaxgen.constraints._compiler.grammars.values import Grammar
-        from jaxgen.constraints._compiler.schemas.document import Document
 
     if max_depth > MAX_DEPTH:
         raise ValueError(f"max_depth must be at most {MAX_DEPTH:,}, got {max_depth:,}")
     with within_limits("the schema"):
-        if isinstance(schema, type):
-            from jaxgen.constraints._compiler.schemas.pydantic import document_of
-
-            document = document_of(schema)
-        else:
-            document = Document.of(schema)
-        grammar = Grammar(document, vocabulary)
+        grammar = Grammar(_document(schema), vocabulary)
         return _compile_grammar(grammar.start, grammar.warnings, vocabulary, max_depth)
 
 
-def compile_calls(
-    syntax: CallSyntax, schemas: Mapping[str, Any], vocabulary: Vocabulary, max_depth: int, *, is_required: bool
-) -> Compiled:
+def compile_calls(syntax: CallSyntax, allowed: Allowed, vocabulary: Vocabulary, max_depth: int) -> Compiled:
     with _needing_extra():
         from jaxgen.constraints._compiler.grammars.calls import CallGrammar
 
     with within_limits("the tools"):
-        grammar = CallGrammar(syntax, schemas, vocabulary, is_required=is_required)
+        content = None if allowed.content is None else _document(allowed.content)
+        grammar = CallGrammar(syntax, allowed._replace(content=content), vocabulary)
         return _compile_grammar(grammar.start, grammar.warnings, grammar.vocabulary, max_depth)
+
+
+def unenforced(schema: Mapping[str, Any]) -> list[str]:
+    """What a schema seems to ask for and a constraint would not enforce. It builds no table."""
+    with _needing_extra(), within_limits("the schema"):
+        return _document(schema).warnings
+
+
+def _document(schema: Mapping[str, Any] | str | bool | type) -> Any:
+    from jaxgen.constraints._compiler.schemas.document import Document
+
+    if not isinstance(schema, type):
+        return Document.of(schema)
+    from jaxgen.constraints._compiler.schemas.pydantic import document_of
+
+    return document_of(schema)
 
 
 @contextlib.contextmanager

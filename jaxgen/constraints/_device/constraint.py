@@ -27,6 +27,7 @@ class Constraint(Transform):
     stack_size: int = static()
 
     spells_text = True
+    cuts_short = True
     takes_padding = True
     fewest_tokens = property(lambda self: self.matcher.table.distances[START])
 

@@ -12,6 +12,7 @@ from jaxtyping import Array
 from jaxgen._core.arguments import numpy_for
 from jaxgen._core.mesh import DATA, mesh_of, replicated, shard
 from jaxgen._core.programs import Program
+from jaxgen._core.pytree import pad_rows
 from jaxgen._core.snapshot import Snapshot
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
@@ -22,8 +23,11 @@ from jaxgen.decode._decoding.start import grown, start, start_traced
 from jaxgen.decode._decoding.state import State
 from jaxgen.decode._decoding.step import Carry, Correction, Progress, Rows, advance, conclude, next_feed
 from jaxgen.decode._request.drafts import guess_count
+from jaxgen.decode._request.outputs import Layers
 from jaxgen.decode._request.plan import Plan
-from jaxgen.decode._request.request import Layout, Request, Stage
+from jaxgen.decode._request.request import Layout, Request, Stage, steps_at_new_rotation
+
+_REREAD_AT_ONCE = 16
 
 
 @Program
@@ -90,6 +94,8 @@ class Run:
                 self.snapshot.tree, plan, request, layout=layout
             )
         self._stages, self._taken, self._most_steps = collections.deque(layout.stages), 0, request.steps
+        self._restart = functools.partial(start, self.snapshot.tree, plan, request, layout=layout)
+        self._rereads = steps_at_new_rotation(model, request)
 
     def to_end(self) -> State:
         """Sends off each step before the last is known not to have been the final one, so the device never waits.
@@ -120,6 +126,8 @@ class Run:
 
     def _step(self, feed: Feed, status: Array, choose: Program[tuple[Progress, Correction]]) -> None:
         reached = self._taken if self.state._plan.draft is None else _Status.of(status).most_steps
+        if self._taken in self._rereads:
+            self._prefill_again()
         self._taken += 1
         while len(self._stages) > 1 and reached >= self._stages[0].until:
             self.state = _next_stage(self.state, self._stages.popleft(), self._stages[0], self._vocab_size)
@@ -134,6 +142,21 @@ class Run:
             cache, seen = run_pass(self.snapshot.tree, plan.layers, feed, memory.cache)
         progress, correction = choose(plan, progress, seen, guesses, memory.rows)
         self.state = self.state.replace(_progress=progress, _memory=memory.replace(cache=corrected(cache, correction)))
+
+    def _prefill_again(self) -> None:
+        """Makes the cache anew from the text so far. LongRoPE rotates every key in another way past its limit."""
+        search, rows = self.state._progress.search, self.state._memory.rows
+        prompts, live, steps = jax.device_get((search.prompts.replace(keys=None), search.live, search.steps))
+        tokens = np.concatenate([prompts.last_token[:, None].repeat(live.tokens.shape[1], 1), live.tokens], axis=-1)
+        mask = live.running[..., None] & (np.arange(tokens.shape[-1]) < steps[:, None, None])
+        tokens, mask = (np.pad(x, [(0, 0), (0, 0), (0, _REREAD_AT_ONCE)]) for x in (tokens, mask))
+        with self.snapshot.in_use():
+            memory = self._restart(pad_rows(steps, rows.prompts))._memory
+            for at in range(0, self._taken, _REREAD_AT_ONCE):
+                part = ..., slice(at, at + _REREAD_AT_ONCE)
+                feed = rows.for_cache(Feed(tokens[part], prompts.lengths - 1 + at, mask[part]))
+                memory = memory.replace(cache=run_pass(self.snapshot.tree, Layers(), feed, memory.cache)[0])
+        self.state = self.state.replace(_memory=memory)
 
 
 def _steps_before_running_ahead() -> int:

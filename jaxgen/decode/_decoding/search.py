@@ -16,10 +16,12 @@ from jaxgen.decode._decoding.guidance import guided
 from jaxgen.decode._decoding.prediction import Prediction
 from jaxgen.decode._decoding.results import Generation, perplexity
 from jaxgen.decode._request.plan import Plan
+from jaxgen.strategies._base import Strategy
 from jaxgen.strategies._frontier import Frontier, usable
 from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest, unstarted
 from jaxgen.strategies._prompts import Endings, Prompts
 from jaxgen.transforms._base import apply, initial_state
+from jaxgen.transforms._unhurried import may_cut_short, unhurried
 
 T = TypeVar("T")
 
@@ -110,7 +112,11 @@ def choose(plan: Plan, search: Search, seen: Prediction, active: Bool[Array, " b
     context = endings.context(search.live).replace(state=search.transform_state, _layers=seen.states.hidden)
     processed = apply(plan.transform, logits, context)
     frontier = Frontier(search.live, usable(processed, search.live.running), raw, normalizer[..., 0], endings)
-    strategy_state, live = strategy.step(search.strategy_state, frontier)
+    if may_cut_short(plan.transform):
+        wanted = usable(apply(unhurried(plan.transform), logits, context), search.live.running)
+        strategy_state, live = _step_noting_cuts(strategy, search.strategy_state, frontier, wanted)
+    else:
+        strategy_state, live = strategy.step(search.strategy_state, frontier)
     if live.lengths.shape != search.live.lengths.shape:
         expected, got = search.live.lengths.shape, live.lengths.shape
         raise ValueError(
@@ -125,6 +131,17 @@ def choose(plan: Plan, search: Search, seen: Prediction, active: Bool[Array, " b
     entries = _entries(plan, seen.replace(logits=raw), processed)
     records = {name: write(record, entries[name], slot) for name, record in search.records.items()}
     return Search(search.prompts, live, search.steps + active, strategy_state, transform_state, records)
+
+
+def _step_noting_cuts(strategy: Strategy, state: Tree, frontier: Frontier, wanted: Array) -> tuple[Tree, Hypotheses]:
+    """The strategy's step. It marks the hypotheses that would have gone another way with the logits `wanted`."""
+    if strategy.ranks:  # Its hypotheses compete, so none has a token of its own to compare. The likeliest stands in.
+        is_cut = frontier.live._is_cut | (wanted.argmax(axis=-1) != frontier.logits.argmax(axis=-1))
+        return strategy.step(state, frontier.replace(live=frontier.live.replace(_is_cut=is_cut)))
+    other = strategy.step(state, frontier.replace(logits=wanted))[1]
+    state, live = strategy.step(state, frontier)
+    differs = newest(live.tokens, live.lengths) != newest(other.tokens, other.lengths)
+    return state, live.replace(_is_cut=live._is_cut | differs)
 
 
 def _without_overflow(logits: Array) -> Array:
@@ -148,6 +165,7 @@ def rank(plan: Plan, search: Search) -> Generation:
     along_path = jax.vmap(lambda record, path: record[path, jnp.arange(path.shape[-1])])
     records = {name: along_path(record, results._path) for name, record in search.records.items()}
     total = results.logprobs.sum(axis=-1)
+    ended_early = results._is_cut & (results.finish_reason == FinishReason.STOP)
     return Generation(
         tokens=jnp.where(mask, results.tokens, plan.pad_token_id),
         lengths=results.lengths,
@@ -157,7 +175,7 @@ def rank(plan: Plan, search: Search) -> Generation:
         scores=scores,
         total_logprob=total,
         perplexity=perplexity(total, results.lengths),
-        finish_reason=results.finish_reason,
+        finish_reason=jnp.where(ended_early, jnp.int32(FinishReason.LENGTH), results.finish_reason),
         **where_rows(mask, records, jax.tree.map(jnp.zeros_like, records)),
     )
 

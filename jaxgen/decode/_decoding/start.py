@@ -14,6 +14,7 @@ from jaxgen._core.mesh import DATA, mesh_of, shard
 from jaxgen._core.programs import Program
 from jaxgen._core.pytree import pad_rows
 from jaxgen._core.snapshot import one_weight
+from jaxgen._core.types import Tensor
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.guidance import paired
@@ -30,7 +31,7 @@ from jaxgen.decode._prefilling.feed import (
     take_rows,
 )
 from jaxgen.decode._request.drafts import guess_count
-from jaxgen.decode._request.inputs import Inputs
+from jaxgen.decode._request.inputs import Inputs, outgrows_rotation
 from jaxgen.decode._request.keys import keys_per_prompt
 from jaxgen.decode._request.plan import Plan
 from jaxgen.decode._request.prefix import Prefix
@@ -41,8 +42,8 @@ from jaxgen.strategies._prompts import Prompts
 from jaxgen.transforms._context import UNLIMITED
 
 
-def start(model: Model, plan: Plan, request: Request, *, layout: Layout) -> State:
-    """Prefills the prompts, and makes room for the hypotheses."""
+def start(model: Model, plan: Plan, request: Request, ahead: Tensor | int = 0, *, layout: Layout) -> State:
+    """Prefills the prompts, and makes room for the hypotheses. `ahead` is as for `prefill_prompts`."""
     if request.is_traced:
         model, plan, request = jax.lax.stop_gradient((model, plan, request))
     plan = plan.with_keys(request.key_counts)
@@ -51,6 +52,8 @@ def start(model: Model, plan: Plan, request: Request, *, layout: Layout) -> Stat
     xp, fed = numpy_for(in_prefix), fed_after_prefill(prompts.lengths, in_prefix)
     budgets = xp.clip(request.max_length - prompts.lengths, 0, pad_rows(request.max_new_tokens, shapes.rows))
     valid = prompts.valid & (np.arange(shapes.rows) < request.inputs.batch) & (prompts.lengths > fed)
+    if request.is_traced and model.rope_switch_length is not None:
+        valid &= ~outgrows_rotation(model, prompts.lengths, prompts.lengths, budgets)
     negative = negative_prompts(model, plan, request.negative, prompts, shapes)
     if negative is not None:
         room = min(model.max_positions or UNLIMITED, request.capacity or UNLIMITED)
@@ -63,7 +66,7 @@ def start(model: Model, plan: Plan, request: Request, *, layout: Layout) -> Stat
     beginning = one_weight(model), plan, *rows, keys
     # Whichever of the search and the cache cannot be made, it is refused before the other is compiled.
     _begin.trace(*beginning, slots=stage.search_slots, vocab=model.vocab_size)
-    cache = prefill_prompts(model, request.inputs, shapes, prompts, in_prefix)
+    cache = prefill_prompts(model, request.inputs, shapes, prompts, in_prefix, ahead)
     progress = _begin(*beginning, slots=stage.search_slots, vocab=model.vocab_size)
 
     kept, spread, is_forked = None, 1, forks(strategy, request.return_prefix)

@@ -71,11 +71,20 @@ class Admission:
         return self._scheduler.reserve(self.pages, job, 1 + job.rules.guesses) and not self.has_outgrown(job)
 
     def has_outgrown(self, job: Job) -> bool:
-        """Whether a job needs a larger state."""
+        """Whether a job must be prefilled again: into a larger state, or for a new rotation."""
+        if self._passes_rotation(job):
+            return True
         slots = job.state_size.slots
         if slots >= self._footprint.most_slots:
             return False
         return any(min(one.fed + 1 + job.rules.guesses, one.end) >= slots for one in job.sequences)
+
+    def prepare_new_rotation(self, job: Job) -> None:
+        """For a job that has been released. Past LongRoPE's limit, no key that it had is of use."""
+        if self._passes_rotation(job):
+            scope = object()
+            for one in job.sequences:
+                one.scope, one.expected = scope, len(one.tokens)
 
     def release(self, job: Job, sequences: list[Sequence], *, keeps_pages: bool, keeps_state: bool) -> None:
         """Frees the rows and the pages of some of a job's sequences, and keeps what later requests may use."""
@@ -112,6 +121,11 @@ class Admission:
     def used_bytes(self) -> int:
         rows = sum(len(batch.rows) * batch.row_bytes for batch in list(self.batches.values()))
         return self.pages.used * self._footprint.page_bytes + rows
+
+    def _passes_rotation(self, job: Job) -> bool:
+        one = job.sequences[0]
+        is_short = (one.expected or one.prompt_length) <= job.shared_length
+        return is_short and one.fed >= job.shared_length and not self.prefiller.weights.model.rope_is_dynamic
 
     def _state_bytes(self) -> int:
         return sum(batch.size * batch.row_bytes for batch in self.batches.values()) * self.pages.shards

@@ -74,6 +74,7 @@ class Batch:
         self._state: Any = None if jax.tree.leaves(state.shapes) else state.shapes
         self._has_state = self._state is None
         self._table: Any = None
+        self._feed: Any = None
         self.seen: Any = None
         self.chosen: Any = None
         self._nothing_chosen: Any = None
@@ -181,7 +182,7 @@ class Batch:
         if self._nothing_chosen is None or self._nothing_chosen.shape[1] < len(lines):
             many = max(len(lines), 1024)  # One size, so that the programs that choose do not depend on this batch's.
             self._nothing_chosen = weights.put(np.array([[NOTHING] * many, range(many)], np.int32))
-        self._feed: Any = weights.put(np.array(lines, np.int32), DATA)
+        self._feed = weights.put(np.array(lines, np.int32), DATA)
         if self.guesses and self._has_state:
             self._state = _rewind(self._state, self._feed)
         chosen = self._nothing_chosen if self.chosen is None else self.chosen

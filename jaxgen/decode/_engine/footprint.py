@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxgen._core.buckets import power_of_two
+from jaxgen._core.errors import TooLongError
 from jaxgen._core.memory import size_of
 from jaxgen._core.programs import Program
 from jaxgen._core.types import Tree
@@ -143,7 +144,7 @@ class Footprint:
             size = whole if self.most_bytes_of(job, whole) <= self.most_bytes else whole._replace(slots=slots)
         if (needed := self.most_bytes_of(job, size)) > self.most_bytes:
             tokens, room = math.ceil(needed / self.token_bytes), round(self.most_bytes / self.token_bytes)
-            raise ValueError(
+            raise TooLongError(
                 f"the prompt and its new tokens (max_new_tokens, max_length) may need a cache of {tokens:,} tokens, "
                 f"and there is room for {room:,} (cache_tokens, or the device's memory)"
             )

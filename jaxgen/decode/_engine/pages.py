@@ -128,10 +128,11 @@ class PageAllocator:
     def readable(self, pages: list[Page]) -> tuple[list[Page], int]:
         """The pages to fill and to read for now, and how far. A page that awaits a copy is replaced by its source."""
         for column, page in enumerate(pages if self._awaiting_source else ()):
-            if page.source is not None:
-                while (source := page.source) is not None:
-                    common, page = page.common, source
-                return [*pages[:column], page], column * self.page_size + common
+            first, common = page, 0
+            while first.source is not None:
+                common, first = first.common, first.source
+            if first is not page:
+                return [*pages[:column], first], column * self.page_size + common
         return pages, len(pages) * self.page_size
 
     def filled(self, pages: list[Page]) -> int:

@@ -136,7 +136,7 @@ class Prefiller:
         if one.state is None:
             return self._pool.footprint.state(job.state_size, None).shapes  # It has no array.
         state, shards = one.state.state, self.weights.shards
-        lengths = np.full((2, shards), [[one.fed], [one.prompt_length]], np.int32)
+        lengths = np.full((2, shards), [[one.fed], [one.expected or one.prompt_length]], np.int32)
         state = _copied(state, lengths, rewinds=one.fed < one.state.fed)
         if one.state.size.slots == job.state_size.slots:
             return state

@@ -359,6 +359,7 @@ class Runner:
                 self._totals["preemptions"] += 1
             self._admission.release(job, job.sequences, keeps_pages=True, keeps_state=True)
             self._admission.remove(job)
+            self._admission.prepare_new_rotation(job)
             self._scheduler.requeue(job)
             self._admission.limit_pool()
 

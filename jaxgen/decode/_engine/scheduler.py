@@ -16,6 +16,7 @@ class Sequence:
         tokens: Its prompt, and the new tokens that the host has seen.
         end: How many tokens it will have been fed if it uses its whole budget. The last new token is never fed.
         scope: Sequences share pages only if this is equal, and so are their weights and their shard.
+        expected: The length of text that its keys are rotated for, where that matters; 0 for its prompt's.
         is_beam: Whether it may take over another hypothesis's past, so that only its prompt stays as it is.
         namespace: That of its pages, or `None` if they must not be kept.
         fed: How many tokens its cache holds, after the passes that have been sent off.
@@ -29,6 +30,7 @@ class Sequence:
     lane: int = 0
     scope: Hashable = None
     is_beam: bool = False
+    expected: int = 0
     namespace: Hashable = None
     pages: list[Page] = dataclasses.field(default_factory=list)
     fed: int = 0

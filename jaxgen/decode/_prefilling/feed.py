@@ -18,7 +18,7 @@ from jaxgen._core.types import Tensor, Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.wrapper import ModelWrapper
-from jaxgen.decode._request.inputs import Inputs
+from jaxgen.decode._request.inputs import Inputs, outgrows_rotation
 from jaxgen.decode._request.shapes import FEW_ROWS, Shapes
 from jaxgen.strategies._prompts import Prompts
 
@@ -32,7 +32,11 @@ def padded_prompts(model: Model, inputs: Inputs, shapes: Shapes) -> tuple[Prompt
     inputs = inputs.with_rows(shapes.rows)
     if inputs.source is not None:
         inputs = inputs.replace(source=inputs.source.padded(shapes.source))
-    return inputs.joined(model, shapes.slots)
+    prompts, fed = inputs.joined(model, shapes.slots)
+    if inputs.prefix is not None and model.rope_switch_length is not None:  # Under `jit`, no error could say so.
+        kept = numpy_for(inputs.prefix.lengths).resize(inputs.prefix.lengths, shapes.rows)
+        prompts = prompts.replace(valid=prompts.valid & ~outgrows_rotation(model, kept, prompts.lengths))
+    return prompts, fed
 
 
 def prefill_prompts(

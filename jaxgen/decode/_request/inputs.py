@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 from numpy.typing import ArrayLike
 
 from jaxgen._core.arguments import check_in_vocabulary, is_traced, numpy_for, whole_number
+from jaxgen._core.errors import TooLongError
 from jaxgen._core.mesh import with_automatic_axes
 from jaxgen._core.pytree import PyTree, first
 from jaxgen._core.types import Tensor, Tree
@@ -207,31 +208,31 @@ def check_positions(model: Model, needed: Any, what: str) -> None:
             check_positions(member, needed + np.asarray(lengths).max(), f"a prefix given to combine, {what}")
     row, most = np.unravel_index(np.argmax(needed), needed.shape)[0], np.max(needed)
     if model.max_positions is not None and most > model.max_positions:
-        raise ValueError(f"in row {row}, {what} would take {most} positions, and the model has {model.max_positions}")
+        raise TooLongError(f"in row {row}, {what} would take {most} positions, and the model has {model.max_positions}")
     if model.trained_positions is not None and most > model.trained_positions:
         message = f"{what} may take {most} positions, past the {model.trained_positions} that the model was trained on"
         warn(message)
 
 
 def check_rotation(model: Model, prefix: Prefix | None, lengths: np.ndarray | None, budgets: Tensor | int = 0) -> None:
-    """Warns where keys that are kept were rotated for a shorter text. `lengths` are those of the tokens given."""
-    if (
-        (limit := model.rope_switch_length) is None
-        or lengths is None
-        or (prefix is not None and is_traced(prefix.lengths))
-    ):
+    """Raises where a prefix's keys were rotated for a shorter text. `lengths` are those of the tokens given."""
+    if model.rope_switch_length is None or prefix is None or lengths is None or is_traced(prefix.lengths):
         return
     lengths = lengths.reshape(len(lengths), -1).max(axis=1)
-    kept = lengths if prefix is None else np.asarray(prefix.lengths)
-    if model.rope_is_dynamic:  # New tokens leave the earlier ones as they are in transformers too.
-        passes = lengths > np.maximum(kept, limit)
-    else:
-        passes = (kept <= limit) & (lengths + budgets > limit)
-    if passes.any():
-        warn(
-            f"row {passes.argmax()} may pass the {limit} tokens at which this model changes its rotation, and its "
-            "earlier tokens would keep the old one; prefill the text again from its start to go on from there"
+    if (passes := outgrows_rotation(model, np.asarray(prefix.lengths), lengths, budgets)).any():
+        raise ValueError(
+            f"row {passes.argmax()} may pass the {model.rope_switch_length} tokens at which this model changes its "
+            "rotation, and its prefix has the old one; pass the whole text, with no prefix"
         )
+
+
+def outgrows_rotation(model: Model, kept: Any, lengths: Any, budgets: Any = 0) -> Any:
+    """For each row, whether keys that were rotated for `kept` tokens would be wrong before its end."""
+    if (limit := model.rope_switch_length) is None:
+        return lengths < 0
+    if model.rope_is_dynamic:  # New tokens leave the earlier ones as they are in transformers too.
+        return (lengths > kept) & (lengths > limit)
+    return (kept <= limit) & (lengths + budgets > limit)
 
 
 def checked_capacity(capacity: object, prefix: Prefix | None) -> int | None:

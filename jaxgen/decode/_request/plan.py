@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxgen._core.arguments import is_traced, whole_number
+from jaxgen._core.errors import TooLongError
 from jaxgen._core.pytree import PyTree, static
 from jaxgen._core.types import Tensor
 from jaxgen._protocols.model import Model
@@ -42,7 +43,9 @@ class Limits:
     def budgets(self, lengths: Int[np.ndarray, " batch"]) -> Int[np.ndarray, " batch"]:
         """How many tokens prompts of these lengths may get."""
         if self.max_length is not None and self.max_length <= lengths.max():
-            raise ValueError(f"max_length ({self.max_length}) leaves no room after a prompt of {lengths.max()} tokens")
+            raise TooLongError(
+                f"max_length ({self.max_length}) leaves no room after a prompt of {lengths.max()} tokens"
+            )
         return np.minimum(self.new_tokens(len(lengths)), min(self.max_length or UNLIMITED, UNLIMITED) - lengths)
 
     def new_tokens(self, batch: int) -> Int[np.ndarray, " batch"]:

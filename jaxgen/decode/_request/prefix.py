@@ -34,7 +34,8 @@ class Maker:
     @classmethod
     def of(cls, model: Model) -> Self:
         arrays = [leaf for leaf in jax.tree.leaves(model.cache_owner) if getattr(leaf, "shape", ())]
-        dtypes = sorted({jax.dtypes.canonicalize_dtype(dtype).name for dtype in {array.dtype for array in arrays}})
+        held = {array.dtype for array in arrays}
+        dtypes = sorted({str(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)) for dtype in held})
         shapes = [tuple(array.shape) for array in arrays]
         weights, checksum = sum(map(math.prod, shapes)), zlib.crc32(b"%a" % shapes)
         return cls(model.vocab_size, weights, " and ".join(dtypes), checksum, model.cache_dtype)

@@ -24,6 +24,7 @@ from jaxgen.decode._request.inputs import (
     checked_inputs,
     checked_model,
     checked_negative,
+    outgrows_rotation,
 )
 from jaxgen.decode._request.keys import checked_keys
 from jaxgen.decode._request.outputs import KeyCounts
@@ -70,6 +71,11 @@ class Request(PyTree):
     return_prefix: bool = static()
     is_traced: bool = static()
     key_counts: KeyCounts = static()
+
+    @property
+    def budgets(self) -> Int[np.ndarray, " batch"]:
+        """How many tokens each prompt may get, if the lengths are known."""
+        return np.minimum(self.max_new_tokens, self.max_length - np.asarray(self.inputs.known_lengths))
 
 
 class Stage(NamedTuple):
@@ -150,6 +156,11 @@ def make_request(model: Model, plan: Plan, batch: Batch, *, room: int | None = N
     if model.max_positions is None:
         check_positions(model, least + budgets, what)
     check_rotation(model, inputs.prefix, lengths, budgets)
+    if lengths is not None and (
+        traced or plan.draft is not None or plan.guidance_scale is not None or batch.return_prefix
+    ):
+        cause = "under jit" if traced else "with a draft, guidance or return_prefix"
+        refuse_new_rotation(model, lengths, budgets, cause)
     keys = checked_keys(batch.key, count, plan.strategy)
     plan.check(model, count, lengths, None if lengths is None else budgets)
 
@@ -157,6 +168,25 @@ def make_request(model: Model, plan: Plan, batch: Batch, *, room: int | None = N
     bounds: tuple[Any, Any] = limits.new_tokens(count), np.asarray(most, np.int32)
     inputs = bucketed(inputs) if traced else inputs
     return Request(inputs, *bounds, keys, negative, steps, capacity, batch.return_prefix, traced, key_counts)
+
+
+def refuse_new_rotation(model: Model, lengths: np.ndarray, budgets: np.ndarray, cause: str) -> None:
+    """For a run that cannot prefill its text again where LongRoPE changes its frequencies."""
+    if (passes := outgrows_rotation(model, lengths, lengths, budgets)).any():
+        raise ValueError(
+            f"row {passes.argmax()} may pass the {model.rope_switch_length} tokens at which this model changes its "
+            f"rotation. Its text would have to be prefilled again, which cannot be done {cause}: end the run there "
+            "with max_length, and go on from the longer prompt"
+        )
+
+
+def steps_at_new_rotation(model: Model, request: Request) -> set[int]:
+    """The steps before which a run from Python must prefill its text again, since a row passes LongRoPE's limit."""
+    if request.is_traced or (limit := model.rope_switch_length) is None:
+        return set()
+    lengths: Any = request.inputs.known_lengths
+    passes = outgrows_rotation(model, lengths, lengths, request.budgets - 1)  # The last token is never fed.
+    return set((limit + 1 - lengths[passes]).tolist())
 
 
 def _fitted(model: Model, plan: Plan, lengths: np.ndarray, capacity: int | None, room: int | None) -> Limits:
@@ -190,7 +220,7 @@ def choose_layout(model: Model, plan: Plan, request: Request, *, is_stepped: boo
     else:
         lengths: Any = inputs.known_lengths
         longer = 0 if request.negative is None else np.maximum(request.negative.known_lengths - lengths, 0)
-        steps, budgets = request.steps, np.minimum(request.max_new_tokens, request.max_length - lengths)
+        steps, budgets = request.steps, request.budgets
         longest = int((lengths + longer).max())
 
     def stage(budget: int) -> tuple[Shapes, Stage]:
@@ -216,6 +246,7 @@ def choose_layout(model: Model, plan: Plan, request: Request, *, is_stepped: boo
 
     drafter = None if plan.draft is None else plan.draft.draft_model
     is_fixed = is_stepped or request.capacity is not None or (is_forked and request.return_prefix)
+    is_fixed |= bool(steps_at_new_rotation(model, request))
     can_grow = model.resizable_cache and (drafter is None or drafter.resizable_cache) and not is_fixed
     early = stage_budgets(guesses if is_forked else longest + guesses, steps) if can_grow else []
     shapes, stages = zip(*map(stage, [*early, steps]), strict=True)

@@ -34,9 +34,10 @@ def classify(
         model: A reward or value model from `jaxgen.load_model` or `models.add_head`, or any model that has
             `label_names` and `label_logits`.
         input_ids: As for `generate`. After a prefix, rows may be empty, or it may be `None`.
-        attention_mask: 1 on the real tokens of `input_ids`. Only this marks padding; no id does.
+        attention_mask: 1 on the real tokens of `input_ids`. Only this marks padding.
         prefix: What comes before them, made by the same model. It is not read again.
-        per_token: Return the outputs at each token of `input_ids`, and not only at each row's last.
+        per_token: Return the outputs at each token of `input_ids`, and not only at each row's last. As in
+            transformers, that is the last one that is not the model's `label_pad_token_id`.
 
     Returns:
         Float32 `[batch, labels]` or, with `per_token`, `[batch, length, labels]`. Position i is the output after
@@ -66,7 +67,13 @@ def classify(
     traced = lengths is None or is_tracing() or is_traced(model, inputs)
     inputs = bucketed(inputs) if traced else inputs
     shapes = choose_shapes(model, inputs, Demand("prefill", traced))
-    hidden, counts, valid = (_read_traced if traced else _read)(model, inputs, shapes=shapes)
+    skipped = None if per_token else model.label_pad_token_id
+    hidden, counts, valid = (_read_traced if traced else _read)(model, inputs, shapes=shapes, skipped=skipped)
+    if not traced and not valid[: inputs.batch].all() and skipped is not None:
+        raise ValueError(
+            f"row {valid.argmin()} has only the pad id {skipped} after its prefix, and the head reads the token before "
+            "that; pass that token here, and not in the prefix"
+        )
     return _outputs(model, hidden, counts[: inputs.batch], valid[: inputs.batch], mask if per_token else None)
 
 
@@ -81,8 +88,13 @@ def checked_classifier(model: object) -> Model:
     return model
 
 
-def _read(model: Model, inputs: Inputs, *, shapes: Shapes) -> tuple[Tree, Int[Array, " rows"], Bool[Array, " rows"]]:
-    """The hidden states of the tokens that the prefix's cache lacks, how many those are, and which rows are valid."""
+def _read(
+    model: Model, inputs: Inputs, *, shapes: Shapes, skipped: int | None
+) -> tuple[Tree, Int[Array, " rows"], Bool[Array, " rows"]]:
+    """The hidden states of the tokens that the prefix's cache lacks, how many those are, and which rows are valid.
+
+    A run of the id `skipped` at a row's end does not count, unless it is the whole text. Then its first token does.
+    """
     prompts, fed = padded_prompts(model, inputs, shapes)
     most = inputs.prompt.ids.shape[1] + (0 if inputs.prefix is None else inputs.prefix._most_unfed)
     width = min(bucket(most) if most > 1 else 1, shapes.slots)
@@ -90,6 +102,9 @@ def _read(model: Model, inputs: Inputs, *, shapes: Shapes) -> tuple[Tree, Int[Ar
     tokens = xp.take_along_axis(prompts.tokens, xp.minimum(fed[:, None] + xp.arange(width), shapes.slots - 1), axis=1)
     cache, mask = new_cache(model, inputs, shapes, prompts, prompts.lengths), first(counts, width)[:, None]
     hidden, _ = model.call_compiled(tokens[:, None], positions_from(model, fed, mask), mask, cache, hidden=True)
+    if skipped is not None:
+        ends = xp.where(mask[:, 0] & (tokens != skipped), xp.arange(width) + 1, 0)
+        counts = xp.maximum(ends.max(axis=1), (fed == 0) & (counts > 0))
     return hidden, counts, prompts.valid & (counts > 0)
 
 

@@ -68,6 +68,8 @@ def per_token(
             **plan.recording.entries(raw, processed),
             **plan.layers.entries(layers),
         }
+        if plan.recording.top_logprobs:
+            fields["ranks"] = 1 + (raw > pick(raw, chosen)[..., None]).sum(axis=-1, dtype=jnp.int32)
         if entropy:
             fields["entropy"] = _entropy(log_softmax(processed))
         if reference is not None and other_states is not None:

@@ -25,6 +25,7 @@ class Scores(PyTree):
         hidden: With `return_hidden`, the float32 states from which each token is predicted.
         attention: With `return_attention`, the weights from which it is predicted. Key j is the row's j-th real token.
         cross_attention: For an encoder-decoder, the same for its attention to the source.
+        ranks: With `top_logprobs`, each token's place among the model's likeliest, from 1.
     """
 
     logprobs: Float[Array, "*rows steps"]
@@ -42,3 +43,4 @@ class Scores(PyTree):
     hidden: Float[Array, "*rows steps layers width"] | None = None
     attention: Float[Array, "*rows steps blocks heads keys"] | None = None
     cross_attention: Float[Array, "*rows steps blocks cross_heads source"] | None = None
+    ranks: Int[Array, "*rows steps"] | None = None

@@ -3,6 +3,7 @@
 import collections
 import hashlib
 import os
+import re
 from typing import Any
 
 import jax
@@ -20,6 +21,7 @@ from jaxgen.models._bridge.recording import record
 from jaxgen.models._bridge.stages import call_for, split
 
 _DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_COMPUTED = re.compile(r"\.(inv_freq|masked_bias|causal_mask|position_ids|(attn|attention)\.bias)$")
 
 
 def load(name: str | os.PathLike[str], dtype: str, **location: Any) -> BridgedModel:
@@ -33,7 +35,19 @@ def load(name: str | os.PathLike[str], dtype: str, **location: Any) -> BridgedMo
         raise ValueError(f"transformers could not load {name} as a causal model: {_first_line(error)}") from error
     if missing := sorted(report["missing_keys"]):  # transformers would go on with random weights.
         raise ValueError(f"the checkpoint {name} lacks the tensors {', '.join(missing[:5])}")
+    if dropped := sorted(key for key in report["unexpected_keys"] if _belongs_to(model, key)):
+        raise ValueError(
+            f"the checkpoint {name} holds {', '.join(dropped[:3])}, for which its config leaves no place; "
+            "if its weights are quantised, the bridge cannot read them"
+        )
     return convert(model)
+
+
+def _belongs_to(model: Any, key: str) -> bool:
+    """Whether a tensor that was left over is inside the model's own modules, and is no buffer that it computes."""
+    modules = {name for name, _ in model.named_modules()} | {name for name, _ in model.base_model.named_modules()}
+    path = key.removeprefix(f"{model.base_model_prefix}.").split(".")
+    return len(path) > 1 and path[0] in modules and not _COMPUTED.search(key)
 
 
 def convert(model: Any) -> BridgedModel:

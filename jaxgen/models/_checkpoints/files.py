@@ -62,6 +62,10 @@ class Files:
             warn(f"loading {self.name} without {filename}, which could not be fetched: {reason}")
         return None
 
+    @property
+    def has_weights(self) -> bool:
+        return any(self.find(whole + ending) for whole in _WEIGHTS for ending in ("", _INDEX))
+
     def weights(self, named: object = None) -> dict[Path, list[str] | None]:
         """The weight files, each with the tensors that the index places in it.
 

@@ -15,6 +15,8 @@ import safetensors.numpy
 from jax.experimental import multihost_utils
 from jax.typing import ArrayLike
 
+from jaxgen._core.errors import writing_to
+
 _PREFIX = ".saving-"
 
 
@@ -61,7 +63,8 @@ def write_folder(
         except safetensors.SafetensorError as error:
             raise OSError(f"could not write {folder / filename}: {error}") from error
         for name, content in configs.items():
-            (aside / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
+            with writing_to(folder / name):
+                (aside / name).write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
         shutil.copymode(aside / name, aside / filename)  # safetensors makes a file that only its owner can read.
 
 
@@ -78,7 +81,7 @@ def written_aside(folder: Path) -> Iterator[Path]:
         yield aside
         written = sorted(aside.iterdir(), reverse=True)
         for path in written:
-            with path.open("rb+") as file:
+            with writing_to(folder / path.name), path.open("rb+") as file:
                 os.fsync(file.fileno())
         for path in written:
             os.replace(path, folder / path.name)

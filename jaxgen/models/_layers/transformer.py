@@ -188,6 +188,12 @@ class Transformer(nnx.Module, Model):
     def label_names(self) -> tuple[str, ...] | None:  # type: ignore[override]
         return None if self.classifier is None else self.classifier.labels
 
+    @property
+    def label_pad_token_id(self) -> int | None:  # type: ignore[override]
+        """transformers' heads for whole sequences go by the model's config, and not by its generation config."""
+        is_for_sequences = self.classifier is not None and self.classifier.name == "score"
+        return json.loads(self.origin.config).get("pad_token_id") if is_for_sequences else None
+
     def label_logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows labels"]:
         if self.classifier is None:
             raise ValueError("this model has no classification head")

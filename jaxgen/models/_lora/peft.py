@@ -150,12 +150,10 @@ def base_and_adapter(
     """The checkpoint and the adapter that `load_model` was given. `files` may be an adapter's."""
     if adapter is not None:
         return files, Adapter(Files(adapter, token=token, cache_dir=cache_dir))
-    if files.find("config.json") is not None:
-        if files.folder is not None and files.find(CONFIG):
-            warn(f"loading {files.name} without the adapter beside it; to add that, pass it as adapter too")
-        return files, None
     if files.find(CONFIG) is None:
         return files, None
+    if files.find("config.json") is not None and files.has_weights:
+        return files, Adapter(files)
     base = (found := Adapter(files)).base
     try:
         of_base = Files(base.name, base.revision, token=token, cache_dir=cache_dir)

@@ -14,21 +14,22 @@ from jaxgen.constraints._compiler import CallSyntax, Tags
 from jaxgen.text._messages.delimiters import SLOTS, pattern_of, spellings
 from jaxgen.text._messages.reader import Reader, Reading
 from jaxgen.text._messages.template import CALLS, CONTENT, ResponseTemplate
+from jaxgen.text._messages.tools import has_bare_values
 
 _BLANK = ("", "\n", " ")
 _TAG = re.compile(r"<[^<>]+>|\[/?[A-Z_]+\]")
 _SCHEMAS = {"f": {"properties": {"a": {"type": "integer"}, "b": {"type": "string"}}}}
-_CALL: dict[str, Any] = {"type": "function", "function": {"name": "f", "arguments": {"a": 1, "b": "x"}}}
+_FUNCTION: dict[str, Any] = {"name": "f", "arguments": {"a": 1, "b": "x"}}
 
 
 def call_syntax(
-    template: ResponseTemplate, added: Mapping[str, int], ends: Sequence[str], *, is_written: bool
+    template: ResponseTemplate, special: Mapping[str, int], ends: Sequence[str], *, is_written: bool
 ) -> CallSyntax:
     """Raises if no call can be written so that the template parses it.
 
     Args:
         template: One that has a field for calls.
-        added: The tokenizer's added tokens, by their text.
+        special: The tokenizer's special tokens, by their text.
         ends: The texts of the end tokens.
         is_written: False if calls are only to be kept out, for which their openings are enough.
     """
@@ -44,18 +45,27 @@ def call_syntax(
             "between delimiters that are fixed texts"
         )
     syntax = syntax or CallSyntax(())
-    inner = [] if syntax.tags is None else [*syntax.tags.after_value, *(syntax.tags.quotes or ())]
-    in_content = " ".join(template.content_tags)
     delimiters = [pattern_of(one, side) for one in template.fields.values() for side in ("open", "close")]
+    inner = [] if syntax.tags is None else [*itertools.chain(*syntax.tags[:3]), *(syntax.tags.quotes or ())]
     written = " ".join([*inner, *(text for pattern in delimiters for text in spellings(pattern))])
-    tokens = {tag: id for tag, id in added.items() if _TAG.fullmatch(tag) and tag in written and tag not in ends}
+    tokens = {tag: id for tag, id in special.items() if _TAG.fullmatch(tag) and tag in written and tag not in ends}
+    in_content = " ".join(template.content_tags)
     starts = {_start(opening.partition(SLOTS["name"])[0], in_content) for opening in openings}
-    stops = {_start(text, "") for text in (*closings, *inner) if text.strip(" \n}]")}
+    others = {*(tag for tag in tokens if tag not in in_content), *(template.tags or ())[:1]}
     return syntax._replace(
-        not_in_text=tuple(sorted({*starts, *(tag for tag in tokens if tag not in in_content)} - {""})),
-        not_in_strings=tuple(sorted(stops | set(filter(_TAG.fullmatch, starts)))),
+        not_in_text=tuple(sorted((starts | others) - {""})),
+        not_in_strings=tuple(sorted(_not_in_strings(syntax.tags, starts))),
         tokens=tuple(tokens.items()),
     )
+
+
+def _not_in_strings(tags: Tags | None, starts: set[str]) -> set[str]:
+    """What would end a string that has no escapes, or begin another argument or call inside it."""
+    if tags is None or tags.quotes is None:
+        return set()
+    if tags.quotes[1]:
+        return {tags.quotes[1]}
+    return {*starts, *(text.strip() for text in (*tags.before_key, *tags.after_value))} - {""}
 
 
 def _start(delimiter: str, elsewhere: str) -> str:
@@ -78,7 +88,7 @@ def _guesses(field: Mapping[str, Any], openings: list[str], closings: list[str])
     options, (before, after) = field.get("content_args", {}), _split(openings, "name")
     if field.get("content") == "xml-inline":
         before_key, rest = _split(spellings(options.get("tag_pattern")), "key")
-        is_json = (options.get("value_parser") or {}).get("name") == "json"
+        is_json = not has_bare_values(options)
         tags = Tags(before_key, *_split(rest, "value"), _BLANK[:2], None if is_json else ("", ""))
         yield CallSyntax(before, _joined(after, _BLANK[:2]), (), _joined(_BLANK[:2], closings), tags)
     if field.get("content") != "json":
@@ -106,10 +116,12 @@ def _verified(template: ResponseTemplate, guess: CallSyntax, ends: Sequence[str]
     arguments = _arguments(guess.tags)
 
     def parses(start: str, middle: str, end: str, *between: str) -> bool:
-        reader = Reader(Reading(template, _SCHEMAS, "", "", {}, (), has_calls=True))
-        reader.read([0], [start + "".join(f"f{middle}{arguments}{tail}" for tail in (*between, end))])
+        reader = Reader(Reading(template, _SCHEMAS, "", "", {}, ()))
+        text = start + "".join(f"f{middle}{arguments}{tail}" for tail in (*between, end))
+        reader.read([0], [text.replace(SLOTS["id"], "a" * 9)])
         reader.close(None)
-        return reader.message.get(CALLS) == [_CALL] * (1 + len(between)) and not reader.message[CONTENT].strip()
+        functions = [call["function"] for call in reader.message.get(CALLS, ())]
+        return functions == [_FUNCTION] * (1 + len(between)) and not reader.message[CONTENT].strip()
 
     start, middle, end = (place[0] for place in places)
     if not parses(start, middle, end):
@@ -130,9 +142,9 @@ def _verified(template: ResponseTemplate, guess: CallSyntax, ends: Sequence[str]
 
 
 def _arguments(tags: Tags | None) -> str:
-    """Those of `_CALL`."""
+    """Those of `_FUNCTION`."""
     if tags is None:
-        return json.dumps(_CALL["function"]["arguments"])
+        return json.dumps(_FUNCTION["arguments"])
     values = {"a": "1", "b": "x".join(tags.quotes or '""')}
     return tags.separators[0].join(
         tags.before_key[0] + key + tags.before_value[0] + value + tags.after_value[0] for key, value in values.items()

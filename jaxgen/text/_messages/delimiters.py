@@ -7,9 +7,11 @@ from re import _constants as ops  # type: ignore[attr-defined]
 from re import _parser  # type: ignore[attr-defined]
 from typing import Any
 
+from jaxgen.constraints._compiler import CALL_ID
+
 _MOST_SPELLINGS = 512
 _BLANKS = ["\n", " "]
-SLOTS = {"name": "\ue000", "key": "\ue001", "value": "\ue002"}
+SLOTS = {"name": "\ue000", "key": "\ue001", "value": "\ue002", "id": CALL_ID}
 """What stands in a spelling for each named group that a call fills in."""
 
 

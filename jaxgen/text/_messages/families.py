@@ -9,8 +9,8 @@ _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{cont
 
 
 def _thought(opening: str, closing: str) -> Field:
-    """Only the start of an answer opens a thought. Later, the same tag is text."""
-    return {"open_pattern": rf"\A\s*{opening}", "close_pattern": rf"{closing}\s*"}
+    """A thought opens only at the start of an answer, or straight after another. Later, the same tag is text."""
+    return {"open_pattern": rf"(?:\A|(?<={closing}\s*))\s*{opening}", "close_pattern": rf"{closing}\s*"}
 
 
 def _calls(opening: str, closing: str, **others: Any) -> Field:
@@ -26,6 +26,11 @@ def _deepseek(head: str, tail: str) -> Field:
     return _calls(opening, rf"{tail}{tag('tool call end')}\s*(?:{tag('tool calls end')})?")
 
 
+_AFTER_JSON = r"(?<=[}\]])"  # A call that has no closing tag ends where its JSON does.
+_CHANNEL = r"(?:<\|channel\|>(?:commentary|analysis))?"
+_FORMAT = r" ?(?:<\|constrain\|>)?(?:json|code)?<\|message\|>"
+_LISTED = {"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}}
+
 _DEEPSEEK = "tool\u2581call\u2581begin"
 
 # In each table, the first row whose marks are all in the chat template is the family's.
@@ -38,13 +43,9 @@ _THOUGHTS: dict[tuple[str, ...], Field] = {
     ("[THINK]",): _thought(r"\[THINK\]", r"\[/THINK\]"),
     ("think>",): _thought("<think>", "</think>"),
 }
-_CALLS: dict[tuple[str, ...], Field | None] = {
+_CALLS: dict[tuple[str, ...], Field] = {
     # gpt-oss names the tool before its channel or after it.
-    ("<|channel|>analysis",): _calls(
-        rf"(?:<\|channel\|>commentary)? ?to=functions\.{_NAME}(?:<\|channel\|>commentary)? ?(?:<\|constrain\|>)?"
-        r"(?:json)?<\|message\|>",
-        r"<\|call\|>",
-    ),
+    ("<|channel|>analysis",): _calls(rf"{_CHANNEL} ?to=functions\.{_NAME}{_CHANNEL}{_FORMAT}", r"<\|call\|>"),
     ("<|tool_call>",): _calls(  # Gemma 4
         rf"<\|tool_call>call:{_NAME}",
         r"<tool_call\|>",
@@ -56,26 +57,30 @@ _CALLS: dict[tuple[str, ...], Field | None] = {
         content="xml-inline",
         content_args={"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
     ),
-    ("<tool_call>", "<arg_key>"): None,  # GLM has the next row's tags, with no JSON between them.
-    ("<tool_call>",): _calls(  # Qwen2.5, Qwen3 and SmolLM3
+    ("<tool_call>", "<arg_key>"): _calls(  # GLM
+        rf"\s*<tool_call>{_NAME}",
+        r"</tool_call>\s*",
+        content="xml-inline",
+        content_args={"tag_pattern": r"<arg_key>(?P<key>[^<\n]+)</arg_key>\n?<arg_value>(?P<value>.*?)</arg_value>"},
+    ),
+    ("<tool_call>",): _calls(  # Qwen2.5, Qwen3, SmolLM3 and Granite 4
         r"\s*<tool_call>", r"</tool_call>\s*", transform={"type": "function", "function": "{content}"}
     ),
-    ("[TOOL_CALLS]", "[ARGS]"): _calls(rf"\[TOOL_CALLS\]{_NAME}\[ARGS\]", r"(?=\[TOOL_CALLS\])|</s>"),
-    ("[TOOL_CALLS]",): _calls(  # Mistral's earlier models write one list.
-        r"\[TOOL_CALLS\]",
-        "</s>",
-        transform={"type": "function", "function": {"name": "{name}", "arguments": "{arguments}"}},
-        transform_each=True,
+    ("<|tool_call|>",): _calls(r"<\|tool_call\|>", _AFTER_JSON, transform=_LISTED, transform_each=True),  # Granite 3
+    ("[TOOL_CALLS]", "[CALL_ID]"): _calls(
+        rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\](?P<id>[a-zA-Z0-9]+))?\[ARGS\]", _AFTER_JSON
     ),
+    ("[TOOL_CALLS]", "[ARGS]"): _calls(rf"\[TOOL_CALLS\]{_NAME}\[ARGS\]", _AFTER_JSON),
+    # Mistral's earlier models write one list.
+    ("[TOOL_CALLS]",): _calls(r"\[TOOL_CALLS\]", _AFTER_JSON, transform=_LISTED, transform_each=True),
     (_DEEPSEEK, "```json"): _deepseek(rf"functionSEP{_NAME}\n```json\n", r"\n```"),
     (_DEEPSEEK,): _deepseek(f"{_NAME}SEP", ""),
     ("<|start_header_id|>", "ipython"): _calls(  # Llama 3.1 to 3.3
-        rf'(?:<\|python_tag\|>)?\{{(?:"type": "function", )?"name": ?"{_NAME}", ?"parameters":',
-        r"\}\s*(?:<\|eot_id\|>|<\|eom_id\|>|\Z)",
+        rf'(?:; ?)?(?:<\|python_tag\|>)?\{{(?:"type": "function", )?"name": ?"{_NAME}", ?"parameters":', r"\}"
     ),
 }
 _HEADERS: dict[tuple[str, ...], str] = {
-    ("<|channel|>analysis",): r"<\|channel\|>(?:final|commentary)<\|message\|>|<\|end\|><\|start\|>assistant",
+    ("<|channel|>analysis",): rf"<\|channel\|>(?:final|commentary){_FORMAT}|<\|end\|><\|start\|>assistant",
 }
 """What a family writes round its content."""
 

@@ -3,8 +3,10 @@
 import functools
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
+
+import regex
 
 from jaxgen.text._messages.delimiters import pattern_of, spellings
 from jaxgen.text._messages.families import Field, family_template
@@ -38,13 +40,17 @@ class ResponseTemplate:
         content_tags: What may end a part of the content.
         reads_prompt: Whether the prompt's text has a say in how an answer is read.
         splitter: For transformers' parser: a template that hands out each other field whole, with its delimiters, so
-            that a malformed one is neither lost nor an error.
+            that a malformed one is neither lost nor an error. Of calls it finds only the start.
+        call_opening: The delimiter before a call.
+        call_closing: That after it. It may also match inside the call, as in a string.
+        is_callers: Whether the caller gave it, and so may have told the model of tools in some other way.
+        thinks_first: Whether a thought can only come before the content.
     """
 
-    def __init__(self, spec: dict[str, Any], *, is_anchored: bool) -> None:
+    def __init__(self, spec: dict[str, Any], *, is_anchored: bool, is_callers: bool) -> None:
         from transformers.utils.chat_parsing.response_templates import load_response_template
 
-        self._load, self._is_anchored = load_response_template, is_anchored
+        self._load, self._is_anchored, self.is_callers = load_response_template, is_anchored, is_callers
         self._anchor = self._load(spec).start_anchor_re
         self.defaults: dict[str, Any] = {"role": "assistant", CONTENT: "", **spec.get("defaults", {})}
         self.fields: dict[str, Field] = {_ALIASES.get(name, name): field for name, field in spec["fields"].items()}
@@ -52,10 +58,15 @@ class ResponseTemplate:
             name for name, field in self.fields.items() if name in (CONTENT, REASONING) or not pattern_of(field, "open")
         }
         self.splitter = self._loaded({name: self._split(name) for name in self.fields})
-        self._alone = {name: self._loaded({name: field}) for name, field in self.fields.items()}
+        self._alone = {name: self._loaded({name: self._without_splitting(name)}) for name in self.fields}
+        self.call_opening, self.call_closing = (
+            regex.compile(pattern_of(self.fields.get(CALLS, {}), side) or r"\Z", regex.DOTALL)
+            for side in ("open", "close")
+        )
         thought = self.fields.get(REASONING, {})
         tags = [next(filter(str.strip, spellings(pattern_of(thought, side))), "") for side in ("open", "close")]
         self.tags = (tags[0], tags[1]) if tags[1] else None
+        self.thinks_first = r"\A" in (pattern_of(thought, "open") or "")
         self.content_tags = spellings(pattern_of(self.fields.get(CONTENT, {}), "close"))
         self.reads_prompt = is_anchored or self.tags is not None
 
@@ -86,12 +97,15 @@ class ResponseTemplate:
         _, found, rest = prompt.rpartition(opening) if opening else ("", "", "")
         return "inside" if found and not any(tag in rest for tag in (closing, *special)) else "before"
 
-    def parse(self, name: str, text: str, tools: Sequence[Mapping[str, Any]] = ()) -> Any:
-        """The value of a field in a text that holds nothing else; `None` if it is malformed."""
+    def parse(self, name: str, text: str) -> Any:
+        """The value of a field in a text that holds nothing else; `None` if it is malformed.
+
+        A call comes without its closing delimiter, and any JSON in it is plain.
+        """
         from transformers.utils.chat_parsing import parse_response
 
         try:
-            return parse_response(text, self._alone[name], prefix="", tools=list(tools)).get(name)
+            return parse_response(text, self._alone[name], prefix="").get(name)
         except (ValueError, KeyError, TypeError, RecursionError):
             return None
 
@@ -104,10 +118,19 @@ class ResponseTemplate:
     def _loaded(self, fields: dict[str, Field]) -> Any:
         return self._load({"start_anchor_pattern": r"\A", "fields": fields})
 
+    def _without_splitting(self, name: str) -> Field:
+        field = self.fields[name]
+        if name != CALLS:
+            return field
+        dropped = ("close", "close_pattern", *["content_args"] * (field.get("content") == "json"))
+        return {key: value for key, value in field.items() if key not in dropped}
+
     def _split(self, name: str) -> Field:
         field = self.fields[name]
         if name in self.texts:
             return {key: field[key] for key in field if key.startswith(("open", "close"))} | {"transform": "{content}"}
+        if name == CALLS:
+            return {"open_pattern": f"(?={pattern_of(field, 'open')})", "transform": "{content}"}
         # The empty group stands for the closing delimiter of a field that the text ends in.
         return {
             "open_pattern": f"(?P<opening>{pattern_of(field, 'open')})(?P<closing>)",
@@ -134,14 +157,14 @@ def template_of(tokenizer: Tokenizer, given: object, chat_template: object = Non
         # A template that is code, as Mistral's own is, shows its family only in its special tokens.
         marks = " ".join(source.values()) if isinstance(source, Mapping) else source or " ".join(tokenizer.added)
         thinks = "</think>" * ("</think>" in tokenizer.added)
-        return _compiled(json.dumps(family_template(f"{marks} {thinks}")), is_anchored=False)
+        return _compiled(json.dumps(family_template(f"{marks} {thinks}")), is_anchored=False, is_callers=False)
     try:
-        return _compiled(json.dumps(own), is_anchored=True)
+        return _compiled(json.dumps(own), is_anchored=True, is_callers=given is not None)
     except (TypeError, ValueError, re.error) as error:
         whose = "the tokenizer's " * (given is None)
         raise ValueError(f"{whose}response_template is not valid: {error}") from error
 
 
 @functools.lru_cache(maxsize=32)
-def _compiled(spec: str, *, is_anchored: bool) -> ResponseTemplate:
-    return ResponseTemplate(json.loads(spec), is_anchored=is_anchored)
+def _compiled(spec: str, *, is_anchored: bool, is_callers: bool) -> ResponseTemplate:
+    return ResponseTemplate(json.loads(spec), is_anchored=is_anchored, is_callers=is_callers)

@@ -45,11 +45,16 @@ def template_arguments(tools: Sequence[Tool] | None, others: Mapping[str, Any] |
 
 @dataclasses.dataclass(frozen=True)
 class Chat:
-    """Checked messages, with the template's other arguments."""
+    """Checked messages, with the template's other arguments.
+
+    Attributes:
+        begins_turn: Whether the model writes a new message even after one of the assistant's.
+    """
 
     tokenizer: Tokenizer
     messages: list[Message]
     arguments: dict[str, Any]
+    begins_turn: bool = dataclasses.field(default=False, kw_only=True)
 
     @classmethod
     def parse(cls, tokenizer: Tokenizer, prompt: object, arguments: Mapping[str, Any]) -> Self:
@@ -72,11 +77,20 @@ class Chat:
     @property
     def is_continued(self) -> bool:
         """Whether the model goes on with the last message, rather than writing a new one."""
-        return self.messages[-1]["role"] == "assistant"
+        return self.messages[-1]["role"] == "assistant" and not self.begins_turn
 
     @property
     def characters(self) -> int:
-        return sum(len(text_of(message)) for message in self.messages)
+        """About as many as its text has."""
+        return len(repr((self.messages, self.arguments)))
+
+    def continuing(self, continues: object) -> Self:
+        """The chat under this `continue_final_message`."""
+        if not isinstance(continues, bool | None):
+            raise ValueError(f"continue_final_message must be True or False, got {continues!r:.60}")
+        if continues and not self.is_continued:
+            raise ValueError("continue_final_message needs a last message of the assistant's")
+        return dataclasses.replace(self, begins_turn=continues is False)
 
     def ids(self) -> list[int]:
         """The prompt's ids. Encoding `text()` instead would turn a control token that a user typed into a real one."""
@@ -101,7 +115,7 @@ class Chat:
         if not self.is_continued:
             parts = _has_parts(self.messages[-1])
             answer = {"role": "assistant", "content": [{"type": "text", "text": text}] if parts else text}
-            return dataclasses.replace(self, messages=[*self.messages, answer])
+            return dataclasses.replace(self, messages=[*self.messages, answer], begins_turn=False)
         return self.with_last_text(text_of(self.messages[-1]) + text)
 
     def next_turn_start(self, ids: list[int]) -> int:
@@ -121,8 +135,11 @@ class Chat:
 
     def _apply(self, arguments: Mapping[str, Any], **output: Any) -> Any:
         ending = {"add_generation_prompt": not self.is_continued, "continue_final_message": self.is_continued}
+        messages = self.messages
+        if arguments.get("tools") and _needs_tools_described(self.tokenizer.wrapped, arguments):
+            messages = _with_tools_described(messages, self.tokenizer, arguments)
         try:
-            return self.tokenizer.wrapped.apply_chat_template(self.messages, **(ending | output), **arguments)
+            return self.tokenizer.wrapped.apply_chat_template(messages, **(ending | output), **arguments)
         except Exception as error:  # A template is a program, and may fail in any way.
             raise ValueError(f"the chat template refuses it: {error}") from error
 
@@ -160,8 +177,31 @@ def unused_variables(wrapped: Any, arguments: Mapping[str, Any]) -> list[str]:
         used = _variables(wrapped.get_chat_template(chosen, arguments.get("tools")))
     except (jinja2.TemplateSyntaxError, TypeError, ValueError) as error:
         raise ValueError(f"the chat template refuses it: {error}") from error
-    used |= {"chat_template", "sanitize_control_tokens"}
+    used |= {"chat_template", "sanitize_control_tokens", *["tools"] * _needs_tools_described(wrapped, arguments)}
     return [name for name, value in arguments.items() if value is not None and name not in used]
+
+
+def _needs_tools_described(wrapped: Any, arguments: Mapping[str, Any]) -> bool:
+    """DeepSeek's templates write calls, but leave it to the system message to say which tools there are."""
+    if getattr(wrapped, "backend", None) == "mistral_common":
+        return False
+    source = wrapped.get_chat_template(arguments.get("chat_template"), arguments.get("tools"))
+    return "tool\u2581call\u2581begin" in source and "tools" not in _variables(source)
+
+
+def _with_tools_described(messages: list[Message], tokenizer: Tokenizer, arguments: Mapping[str, Any]) -> list[Message]:
+    """Adds the tools to the system message, with a call as the template would write it."""
+    from transformers.utils.chat_template_utils import get_json_schema
+
+    call = {"type": "function", "function": {"name": "NAME", "arguments": {"ARGUMENT": "VALUE"}}}
+    question, answer = {"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}
+    shown = Chat.parse(tokenizer, [question, answer, question], {"chat_template": arguments.get("chat_template")})
+    example = re.search(r"<.tool.calls.begin.>.*(?:calls.end.>|call.end.>)", shown.text(), re.DOTALL)
+    tools = (tool if isinstance(tool, Mapping) else get_json_schema(tool) for tool in arguments["tools"])
+    lines = ["## Tools", *(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)]
+    lines += [f"To call one of these, write: {example[0]}"] if example else []
+    own = [text_of(messages[0])] if messages[0]["role"] == "system" else []
+    return [{"role": "system", "content": "\n\n".join([*own, *lines])}, *messages[len(own) :]]
 
 
 def text_of(message: Message) -> str:
@@ -210,6 +250,10 @@ def _as_taken(message: Message, template: str) -> Message:
     if "<tool_call>" in template and "tool_calls" not in template:  # SmolLM3 reads only the content.
         written = (f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>" for call in calls)
         return {**message, "content": "\n".join(filter(None, [text_of(message), *written]))}
+    if len(calls) > 1 and "only supports single tool-calls" in template:  # Llama 3 writes several all the same.
+        functions = ({"name": c["function"].get("name"), "parameters": c["function"].get("arguments")} for c in calls)
+        joined = "; ".join(json.dumps(function, ensure_ascii=False) for function in functions)
+        return {"role": message["role"], "content": text_of(message) + joined}
     if _ADDS_ARGUMENTS.search(template):
         return {**message, "tool_calls": [{**call, "function": _with_json_text(call["function"])} for call in calls]}
     return message

@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -145,28 +146,50 @@ class Episode(Result):
         return f"<Episode of {len(self._chat.messages)} messages and {len(self._logprobs)} tokens>"
 
     def _after_answer(self, history: list[Message], replies: list[Message], last: int) -> list[int]:
-        """The template's tokens from the end of an answer on.
-
-        They are what two chats end with that differ only in the last thing that the answer says.
-        """
+        """The template's tokens from the end of an answer on. `last` is the answer's last token."""
         tokenizer, (*before, answer) = self._chat.tokenizer, history
-        for stand_in in (_calling, _saying):
-            one, other = (
-                Chat.parse(tokenizer, [*before, stand_in(answer, mark), *replies], self._chat.arguments).ids()
-                for mark in "12"
-            )
-            if one != other:
-                break
-        else:
-            raise ValueError("the chat template leaves the answer out, so the tokens that follow it cannot be found")
-        tail = one[len(one) - common_length(one[::-1], other[::-1]) :]
+        if replies[0].get("role") == "tool" and not answer.get("tool_calls"):
+            # A reply may tell the model that its call was malformed, and a template drops a reply to no call.
+            answer = {
+                **answer,
+                "tool_calls": [_call_answered_by(reply) for reply in replies if reply["role"] == "tool"],
+            }
+        tail_with = functools.partial(self._tail, before, answer)
+        tail = tail_with(replies)
         end = next((at for at, token in enumerate(tail) if token in self._ends), None)
         if not answer.get("tool_calls") and (end is None or tokenizer.decode(tail[:end]).strip()):
-            return tail[1:] if tail[:1] == [last] and last in tokenizer.special else tail
+            if not tail or tail[0] not in tokenizer.special:
+                return tail
+            end = 0
         if end is None:
             raise ValueError("the chat template writes no end token after a tool call, so the turn's end is unknown")
-        # Up to there the tail closes the call, which the model has done. Its own end token stands for the template's.
-        return tail[end + (last in self._ends) :]
+        # Up to there the tail closes a call, which the model has done. Its own end token stands for the template's.
+        is_written = last == tail[end] or (last in self._ends and not self._opens_reply(tail[end], tail_with, replies))
+        return tail[end + is_written :]
+
+    def _tail(self, before: list[Message], answer: Message, replies: list[Message]) -> list[int]:
+        """What two chats end with that differ only in the last thing that the answer says."""
+        for stand_in in (_calling, _saying):
+            chats = [[*before, stand_in(answer, mark), *replies] for mark in "12"]
+            parsed = (Chat.parse(self._chat.tokenizer, chat, self._chat.arguments) for chat in chats)
+            one, other = (chat.ids() if replies else chat.closed_ids() for chat in parsed)
+            if one != other:
+                return one[len(one) - common_length(one[::-1], other[::-1]) :]
+        raise ValueError("the chat template leaves the answer out, so the tokens that follow it cannot be found")
+
+    def _opens_reply(self, token: int, tail_with: Callable[[list[Message]], list[int]], replies: list[Message]) -> bool:
+        """Whether an end token is the reply's own marker, as GLM's are: the answer has none, or each reply has one."""
+        if self._ends.isdisjoint(tail_with([])):
+            return True
+        try:
+            return [tail_with(replies[:1] * count).count(token) for count in (1, 2)] == [1, 2]
+        except ValueError:  # The template takes no two such replies in a row.
+            return False
+
+
+def _call_answered_by(reply: Message) -> Message:
+    function = {"name": reply.get("name", "tool"), "arguments": {}}
+    return {"type": "function", "id": reply.get("tool_call_id", "0" * 9), "function": function}
 
 
 def _calling(answer: Message, mark: str) -> Message:

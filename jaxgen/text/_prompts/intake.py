@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
+from jaxgen._core.errors import TooLongError
 from jaxgen._protocols.model import Model
 from jaxgen.text._prompts.chats import Chat, require_unicode
 from jaxgen.text._prompts.episodes import Episode
@@ -23,6 +24,7 @@ class Intake:
     Attributes:
         config: The generation config, which may name a start token.
         template_arguments: What a chat's template is given beside the messages.
+        continues: The call's `continue_final_message`.
     """
 
     model: Model
@@ -30,6 +32,7 @@ class Intake:
     config: Mapping[str, Any]
     template_arguments: Mapping[str, Any]
     languages: Languages
+    continues: bool | None = None
 
     @property
     def context(self) -> int | None:
@@ -46,10 +49,12 @@ class Intake:
                 raise ValueError(f"it is an episode, which keeps the {', '.join(other)} that it was made with")
             if not self.tokenizer.reads_alike(prompt._chat.tokenizer, prompt._chat.tokens):
                 raise ValueError("it is an episode of another tokenizer, so pass its messages")
+            if self.continues not in (None, prompt._chat.is_continued):
+                raise ValueError("it is an episode, whose own tokens say whether its last message goes on")
             return prompt._chat
         is_ids = isinstance(prompt, list | tuple) and bool(prompt) and all(map(is_id, prompt))
         if not (is_ids or isinstance(prompt, str)):
-            return Chat.parse(self.tokenizer, prompt, self.template_arguments)
+            return Chat.parse(self.tokenizer, prompt, self.template_arguments).continuing(self.continues)
         if given := [name for name, value in self.template_arguments.items() if value is not None]:
             raise ValueError(f"it is not a chat, so there is no template to take {', '.join(given)}")
         return require_unicode(prompt) if isinstance(prompt, str) else list(map(int, cast(Sequence[int], prompt)))
@@ -90,12 +95,15 @@ class Intake:
         limit = self.model.max_positions or max_length
         if limit is None or (prompt.characters if isinstance(prompt, Chat) else len(prompt)) <= _SHORT_TEXT:
             return
+        room = f"the model has {limit} positions" if self.model.max_positions else f"the limit is {limit}"
+        if isinstance(prompt, list) and len(prompt) > limit:
+            raise TooLongError(f"it has {len(prompt)} tokens, and {room}")
         text, size = "" if isinstance(prompt, list) else self.text(prompt), _SHORT_TEXT
         while size < len(text):
             # What follows can change the last tokens of a start, but not half of them.
             if (count := len(self.tokenizer.encode(text[:size]))) > 2 * limit:
-                room = f"the model has {limit} positions" if self.model.max_positions else f"the limit is {limit}"
-                raise ValueError(f"the first {size:,} of its {len(text):,} characters make {count} tokens, and {room}")
+                start = f"the first {size:,} of its {len(text):,} characters"
+                raise TooLongError(f"{start} make {count} tokens, and {room}")
             size *= 2
 
     def require_known(self, ids: list[int], vocab_size: int | None = None) -> None:
@@ -106,4 +114,4 @@ class Intake:
 
     def require_room(self, positions: int, what: str) -> None:
         if self.model.max_positions is not None and positions > self.model.max_positions:
-            raise ValueError(f"{what}, and the model has {self.model.max_positions} positions")
+            raise TooLongError(f"{what}, and the model has {self.model.max_positions} positions")

@@ -37,6 +37,7 @@ class PairScores(NamedTuple):
     is_greedy: bool
     top_tokens: list[list[int]] | None
     top_logprobs: list[list[float]] | None
+    ranks: list[int] | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,5 +126,6 @@ def _by_pair(batch: Sequence[_Row], scores: decode.Scores) -> Iterator[tuple[int
     for b, row in enumerate(batch):
         for n, (index, tokens) in enumerate(row.targets.items()):
             at = b, n, slice(len(tokens))
-            top = (None if field is None else field[at].tolist() for field in (scores.top_tokens, scores.top_logprobs))
+            fields = scores.top_tokens, scores.top_logprobs, scores.ranks
+            top = (None if field is None else field[at].tolist() for field in fields)
             yield index, PairScores(scores.logprobs[at].tolist(), bool(scores.is_greedy[b, n]), *top)

@@ -15,6 +15,9 @@ from jaxgen.text._scoring.batches import TOKENS_PER_BATCH, after_shared_starts
 def classify_texts(intake: Intake, prompts: object, batch_size: int, progress: bool) -> np.ndarray:
     model = checked_classifier(intake.model)
     rows = [_whole_ids(intake, index, prompt) for index, prompt in enumerate(each_prompt(prompts)[0])]
+    for row in rows:  # So that no row's last token that counts is inside a shared start.
+        while len(row) > 1 and row[-1] == model.label_pad_token_id:
+            row.pop()
     outputs = np.empty((len(rows), len(model.label_names or ())), np.float32)
     with progress_bar(progress, len(rows), "prompt") as bar:
         for prefix, start, indices in after_shared_starts(model, rows):

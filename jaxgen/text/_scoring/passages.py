@@ -178,4 +178,5 @@ def _scored(intake: Intake, passage: Passage, scores: list[PairScores]) -> Score
         top_tokens=top_tokens or None,
         top_texts=texts_in_place(intake.tokenizer, top_tokens, tokens, before) if top_tokens else None,
         top_logprobs=[row for part in scores for row in part.top_logprobs or ()] or None,
+        ranks=[rank for part in scores for rank in part.ranks or ()] or None,
     )

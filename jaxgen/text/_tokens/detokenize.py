@@ -122,7 +122,17 @@ def texts_in_place(
     """For each of the tokens, the text that some others would have had in its place."""
     history = [*after, *tokens]
     befores = (history[max(at - _LONGEST_WINDOW, 0) : at] for at in range(len(after), len(history)))
-    return [
-        [token_texts(tokenizer, [other], before)[0] for other in row]
-        for row, before in zip(others, befores, strict=True)
-    ]
+    return [_texts_after(tokenizer, row, before) for row, before in zip(others, befores, strict=True)]
+
+
+def _texts_after(tokenizer: Tokenizer, tokens: Sequence[int], before: Sequence[int]) -> list[str]:
+    """After an ASCII character, a token's text is its own bytes, which are quicker to look up than to decode."""
+    vocabulary = tokenizer.vocabulary
+    pieces = {} if vocabulary is None or vocabulary.strips else vocabulary.pieces
+    is_plain = bool(before) and pieces.get(before[-1], b"\xff")[-1:].isascii()
+
+    def text(token: int) -> str:
+        own = pieces[token].decode(errors="replace") if is_plain and token in pieces else _BROKEN
+        return token_texts(tokenizer, [token], before)[0] if _BROKEN in own else own
+
+    return list(map(text, tokens))

@@ -1,8 +1,11 @@
 """A transformers tokenizer, with its habits made explicit."""
 
+import functools
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
+
+from jaxgen._core.vocabulary import Vocabulary, vocabulary_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -38,6 +41,14 @@ class Tokenizer:
         self.tidies = bool(wrapped.clean_up_tokenization_spaces) and (
             wrapped.decode(spaced := self.encode("a . b")) != self.decode(spaced)
         )
+
+    @functools.cached_property
+    def vocabulary(self) -> Vocabulary | None:
+        """The bytes of its tokens, unless those depend on their neighbours."""
+        try:
+            return vocabulary_of(self.wrapped)
+        except ValueError:
+            return None
 
     def has(self, token: int) -> bool:
         """Whether it can decode this id. A model's vocabulary is often larger than its tokenizer's."""

@@ -1,6 +1,6 @@
 """The text of one result as it grows. Streams and plain calls both use it, which is why they agree."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from jaxgen.text._tokens.detokenize import Detokenizer
@@ -24,14 +24,20 @@ class Transcript:
         stopped: Whether one of those has ended the text.
     """
 
-    def __init__(self, detokenizer: Detokenizer, stops: Sequence[str], last_tokens: Container[int]) -> None:
+    def __init__(
+        self,
+        detokenizer: Detokenizer,
+        stops: Sequence[str],
+        last_tokens: Container[int],
+        thought: "ThoughtTracker | None" = None,
+    ) -> None:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.likeliest: list[Likeliest] = []
         self.texts: list[str] = []
         self.stopped = False
         self._detokenizer, self._scanner, self._last_tokens = detokenizer, StopScanner(stops), last_tokens
-        self._scanned = self._characters = 0
+        self._thought, self._scanned, self._characters = thought, 0, 0
 
     @property
     def stop_string(self) -> str | None:
@@ -62,7 +68,10 @@ class Transcript:
     def _scan(self) -> None:
         pieces = self._detokenizer.pieces
         while not self.stopped and self._scanned < self._detokenizer.settled:
-            self.stopped = self._scanner.finds_stop(pieces[self._scanned])
+            piece = pieces[self._scanned]
+            if self._thought is not None:
+                self._scanner.pass_over(self._thought.share(self.tokens[self._scanned], piece), self._thought.closing)
+            self.stopped = self._scanner.finds_stop(piece)
             self._scanned += 1
             if self.stopped:
                 del self.tokens[self._scanned :], self.logprobs[self._scanned :]
@@ -72,6 +81,37 @@ class Transcript:
                 return
             self.texts.append(piece[:room])
             self._characters += len(self.texts[-1])
+
+
+class ThoughtTracker:
+    """Says which text belongs to an answer's thought: that is all up to its closing tag, and the blanks after that.
+
+    Args:
+        tags: What opens and closes a thought.
+        is_open: Whether the prompt has opened it.
+        special: The text of each special token, which a tag may be made of.
+    """
+
+    def __init__(self, tags: tuple[str, str], is_open: bool, special: Mapping[int, str]) -> None:
+        self._opening, self.closing = (tag.strip() for tag in tags)
+        self._special, self._is_open, self._has_begun, self._is_over, self._text = special, is_open, is_open, False, ""
+
+    def share(self, token: int, piece: str) -> int:
+        """How many characters at the start of the next token's piece belong to it."""
+        if self._is_over:
+            return 0
+        self._text += piece or self._special.get(token, "")
+        while True:
+            if self._is_open:
+                _, found, rest = self._text.partition(self.closing)
+                self._text, self._is_open = rest if found else self._text[-len(self.closing) :], not found
+                if self._is_open:
+                    return len(piece)
+            self._text = self._text.lstrip()
+            if not (self._opening and self._text.startswith(self._opening)):
+                self._is_over = not self._opening.startswith(self._text)
+                return max(len(piece) - len(self._text), 0) * self._has_begun
+            self._text, self._is_open, self._has_begun = self._text.removeprefix(self._opening), True, True
 
 
 class StopScanner:
@@ -86,11 +126,19 @@ class StopScanner:
         self.safe = 0
         self.found: str | None = None
         self._stops, self._doubtful = stops, ""
+        self._thought_end, self._closing = 0, ""
+
+    def pass_over(self, characters: int, closing: str) -> None:
+        """The next piece begins with so many characters of a thought, which only its closing tag can stop."""
+        if characters:
+            self._thought_end, self._closing = self.safe + len(self._doubtful) + characters, closing
 
     def finds_stop(self, piece: str) -> bool:
         """Reads the next piece, and says whether it completes a stop string."""
         text = self._doubtful + piece
-        if starts := [(text.index(stop), stop) for stop in self._stops if stop in text]:
+        first = max(self._thought_end - self.safe, 0)
+        found = ((text.find(stop, 0 if self._closing in stop else first), stop) for stop in self._stops)
+        if starts := [(start, stop) for start, stop in found if start >= 0]:
             start, self.found = min(starts)
             self.safe += start
             return True

@@ -235,6 +235,13 @@ def test_a_checkpoint_that_lacks_a_tensor_is_refused(folder):
         jaxgen.load_model(folder, bridge=True)
 
 
+def test_a_checkpoint_whose_scales_would_be_dropped_is_refused(folder):
+    scale = "model.layers.0.self_attn.q_proj.weight_scale"
+    edit_tensors(folder, lambda tensors: tensors | {scale: tensors["model.norm.weight"][:1] * 2})
+    with pytest.raises(ValueError, match=f"holds {scale}"):
+        jaxgen.load_model(folder, bridge=True)
+
+
 def test_a_checkpoints_own_code_is_not_run(folder):
     (folder / "own.py").write_text("raise SystemExit('it was run')")
     edit_json(folder / "config.json", model_type="own", auto_map={"AutoConfig": "own.Config"})

@@ -141,3 +141,17 @@ def test_a_pipeline_classifies_whole_texts_and_chats(tmp_path):
         pipe.classify(["A", [9999]])
     with pytest.raises(ValueError, match="no classification head"):
         families.pipeline("bytes").classify("A")
+
+
+@torch.no_grad()
+def test_a_reward_is_read_before_the_pad_ids_at_the_end(tmp_path):
+    (theirs := classifier(config_of("llama", pad_token_id=4, eos_token_id=4))).save_pretrained(tmp_path)
+    ours, rows = jaxgen.load_model(tmp_path), [[5, 6, 4], [5, 4, 7, 4, 4], [4, 4], [4, 8]]
+    expected = np.concatenate([theirs(torch.tensor([row])).logits for row in rows])
+    for call in (decode.classify, jax.jit(decode.classify)):
+        np.testing.assert_allclose(call(ours, **toys.padded(rows)), expected, atol=1e-4)
+    np.testing.assert_allclose(
+        decode.classify(ours, [[4]], prefix=decode.prefill(ours, [[5, 6]])), expected[:1], atol=1e-4
+    )
+    with pytest.raises(ValueError, match="only the pad id 4 after its prefix"):
+        decode.classify(ours, prefix=decode.prefill(ours, rows[:1]))

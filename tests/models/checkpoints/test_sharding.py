@@ -109,3 +109,12 @@ def test_the_mesh_may_be_the_current_one(load):
     with jax.set_mesh(jax.make_mesh((2, 4), ("data", "model"))):
         result = decode.generate(load("llama", (2, 4), num_hidden_layers=2), PROMPTS, max_new_tokens=8)
     toys.assert_same(result, expected)
+
+
+def test_one_model_on_two_meshes_in_turn_and_each_new_cache_is_on_its_mesh(tmp_path):
+    jaxgen.save_model(model := toys.transformer(num_hidden_layers=1), tmp_path)
+    expected = decode.generate(model, [[5, 6]] * 4, max_new_tokens=2).tolist()
+    for shape in ((4, 2), (2, 4)):
+        sharded = jaxgen.load_model(tmp_path, mesh=jax.make_mesh(shape, ("data", "model")))
+        assert decode.generate(sharded, [[5, 6]] * 4, max_new_tokens=2).tolist() == expected
+        assert {len(leaf.devices()) for leaf in jax.tree.leaves(decode.prefill(sharded, [[5]] * 4)._cache)} == {8}

@@ -8,7 +8,8 @@ import pytest
 import torch
 import transformers
 from support.oracle import TINY, assert_matches, config_json, load_pair, logits_alone, random_reference
-from support.toys import VOCAB, row
+from support.requests import result_of, run
+from support.toys import VOCAB, assert_same, padded, row
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
 from jaxgen import decode
@@ -82,25 +83,50 @@ def test_short_and_long_rows_are_continued_as_each_is_alone(folder, beams, longe
         assert_matches(row(out, index), load_pair(folder).theirs, [prompt], 1e-3, num_beams=beams, max_new_tokens=8)
 
 
-def test_longrope_warns_when_a_row_may_pass_its_limit_on_the_way():
+@pytest.mark.filterwarnings("ignore:.*trained")
+@pytest.mark.parametrize("folder", ["longrope"], indirect=True)
+@pytest.mark.parametrize("strategy", [decode.Greedy(), decode.Beam(2, 2)], ids=["greedy", "beams"])
+def test_longrope_prefills_a_text_again_when_it_passes_the_limit(folder, strategy):
+    pair, prompts = load_pair(folder), ids(LIMIT + 1, LIMIT - 2, LIMIT - 5, 2)
+    options = {"max_new_tokens": 8, "eos_token_id": (), "strategy": strategy}
+    out = decode.generate(pair.ours, prompts, **options)
+    for prompt, results, logprobs in zip(prompts, out.tolist(), np.asarray(out.logprobs), strict=True):
+        new = results[-1]
+        alone = [logits_alone(pair.theirs, [*prompt, *new[:at]], new[at : at + 1])[0] for at in range(8)]
+        np.testing.assert_allclose(logprobs[-1], jax.nn.log_softmax(np.array(alone))[range(8), new], atol=1e-3)
+    engine, asked = decode.Engine(pair.ours, batch_size=4), [{"input_ids": prompt, **options} for prompt in prompts]
+    for _ in range(2):  # The second time, no page with the wrong rotation may be found.
+        for index, updates in enumerate(run(engine, asked)):
+            assert_same(result_of(updates), row(out, index))
+
+
+def test_where_it_cannot_be_prefilled_again_that_is_an_error():
     model = random_model(config_json("phi3", TINY["phi3"][1] | SETTINGS["longrope"][1]))
-    with pytest.warns(UserWarning, match=f"row 1 may pass the {LIMIT} tokens at which this model changes its rotation"):
-        jax.eval_shape(lambda: decode.generate(model, ids(LIMIT + 1, LIMIT - 2), max_new_tokens=8))
+    prompts, options = ids(LIMIT + 1, LIMIT - 2), {"max_new_tokens": 8}
+    for call in (
+        lambda: jax.eval_shape(lambda: decode.generate(model, prompts, **options)),
+        lambda: decode.generate(model, prompts, draft=decode.PromptLookup(2), **options),
+        lambda: decode.init(model, prompts, **options),
+    ):
+        with pytest.raises(ValueError, match=f"row 1 may pass the {LIMIT} tokens at which this model changes"):
+            call()
+    traced = jax.jit(functools.partial(decode.generate, model, **options))(**padded(prompts))
+    assert (traced.finish_reason[:, 0] == decode.FinishReason.ERROR).tolist() == [False, True]
 
 
 @pytest.mark.filterwarnings("ignore:.*trained")
 @pytest.mark.parametrize("call", [decode.prefill, decode.score, functools.partial(decode.generate, max_new_tokens=1)])
-def test_a_prefix_that_is_continued_past_the_limit_warns(folder, call):
+def test_a_prefix_that_is_continued_past_the_limit_is_an_error(folder, call):
     model = load_pair(folder).ours
     prefix = decode.prefill(model, ids(LIMIT - 2))
-    with pytest.warns(UserWarning, match=f"row 0 may pass the {LIMIT} tokens"):
+    with pytest.raises(ValueError, match=f"row 0 may pass the {LIMIT} tokens"):
         jax.eval_shape(lambda: call(model, ids(5), prefix=prefix))
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*trained")
 def test_a_draft_changes_nothing_past_the_limit(folder):
-    ours, prompts = load_pair(folder).ours, [[5, 6, 7] * 4, [8, 9] * 10]
+    ours, prompts = load_pair(folder).ours, [[5, 6, 7] * 6, [8, 9] * 10]
     ending = {"max_new_tokens": 12, "eos_token_id": ()}
     drafted = decode.generate(ours, prompts, draft=decode.PromptLookup(3), **ending)
     assert drafted.tolist() == decode.generate(ours, prompts, **ending).tolist()

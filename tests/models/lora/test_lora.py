@@ -89,11 +89,14 @@ def test_an_adapter_over_merged_weights_names_no_base(model, tmp_path):
         jaxgen.load_model(tmp_path)
 
 
-def test_an_adapter_in_a_checkpoints_own_folder_is_not_passed_over_in_silence(model, adapter):
+def test_an_adapter_in_a_checkpoints_own_folder_is_applied(model, adapter):
     jaxgen.save_model(toys.transformer(), adapter)
-    with pytest.warns(UserWarning, match="pass it as adapter"):
-        assert_same_weights(jaxgen.load_model(adapter), toys.transformer())
+    assert_same_weights(jaxgen.load_model(adapter), model)
     assert_same_weights(jaxgen.load_model(adapter, adapter=adapter), model)
+    with pytest.raises(ValueError, match="adapter beside its weights"):
+        jaxgen.load_model(adapter, bridge=True)
+    (adapter / "model.safetensors").unlink()
+    assert_same_weights(jaxgen.load_model(adapter), model)
 
 
 def descended(model):

@@ -19,9 +19,11 @@ ENDS = {
     "gptoss": ["<|return|>", "<|call|>"],
     "deepseek": ["<\uff5cend\u2581of\u2581sentence\uff5c>"],
     "smollm": ["<|im_end|>"],
+    "nemotron": ["<|im_end|>"],
+    "glm": ["<|endoftext|>", "<|user|>", "<|observation|>"],
 }
-_SPECIAL = re.compile(r'<[|\uff5c][\w"|\u2581\uff5c]+>|<\w+\|>|\[/?(?:INST|THINK|ARGS|TOOL_[A-Z]+)\]')
-_ORDINARY = re.compile("</?(?:think|tool_call)>")
+_SPECIAL = re.compile(r'<[|\uff5c][\w"|\u2581\uff5c]+>|<\w+\|>|\[/?(?:INST|THINK|ARGS|CALL_ID|TOOL_[A-Z]+)\]')
+_ORDINARY = re.compile("</?(?:think|tool_call|arg_key|arg_value)>")
 
 QUESTION = [{"role": "user", "content": "Go."}]
 
@@ -40,6 +42,10 @@ def call(name, **arguments):
 
 
 def template(name):
+    if name == "mistral_small_3_2":  # It differs from the later ones in giving each call an id.
+        source = template("mistral_medium_3_5")
+        assert source.count("[ARGS]") == 1
+        return source.replace("[ARGS]", "[CALL_ID]' + tool['id'] + '[ARGS]")
     return importlib.metadata.distribution("trl").locate_file(f"trl/chat_templates/{name}.jinja").read_text()
 
 
@@ -88,7 +94,7 @@ def written(pipe, message, **arguments):
     later = [*QUESTION, message, *[reply] * ("tool_calls" in message)]
     prompt = pipe._call(None, {**arguments, "include_prompt": True}).task(0, QUESTION).lead
     chat = pipe._call(None, arguments)._intake.check(later)
-    whole = pipe.tokenizer.apply_chat_template(chat.messages, tokenize=False, **chat.arguments)
+    whole = chat._apply(chat.arguments, tokenize=False, add_generation_prompt=False, continue_final_message=False)
     assert whole.startswith(prompt), "the next turn must begin with this one's prompt"
     return whole.removeprefix(prompt)
 

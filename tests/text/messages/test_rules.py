@@ -6,6 +6,8 @@ import jsonschema
 import pytest
 from support.text import chats
 from support.text.chats import QUESTION, Script, call, joined, tool
+from support.text.spelling import as_joined
+from support.text.spelling import joined as joined_chunks
 
 from jaxgen import decode
 from jaxgen import transforms as tx
@@ -50,6 +52,49 @@ def test_a_budget_closes_the_thought_and_changes_nothing_else():
 
 
 @pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Use <think> and then muse on.", "Use <think> and then muse on."),
+        ("\n<think>ABCDEF", "\n<think>ABCD</think>F"),
+        ("<think>ABC</think>\n<think>DEFG", "<think>ABC</think>\n<think>D</think>FG"),
+        ("<think>AB😀Z", "<think>AB</think>���Z"),
+    ],
+)
+def test_a_budget_counts_every_thought_and_nothing_else_and_splits_no_character(text, expected):
+    pipe = chats.pipeline("qwen3")
+    [[result]] = pipe(QUESTION, thinking_budget=4, transform=Script.of(pipe.tokenizer, text)).generations
+    assert result.text == expected
+
+
+LIST_OF_FIVE, TWO_CALLS = "[{},{},{},{},{}]", '<tool_call>{"name": "clock", "arguments": {}}</tool_call>' * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "arguments"),
+    [
+        ("qwen2_5", LIST_OF_FIVE, {"json_schema": {"type": "array"}}),
+        ("qwen2_5", LIST_OF_FIVE, {"json_schema": {"type": "array"}, "num_beams": 2}),
+        ("qwen2_5", TWO_CALLS, {"tools": TOOLS[2:], "tool_choice": "required"}),
+        ("qwen3_5_think", "ABCDEFGHIJKLMNOP</think>\n\nZ", {"regex": "ZZ?"}),
+        ("qwen2_5", "ABCDEFGHIJKLMNOP", {"forced_eos_token_id": chats.tokenizer("qwen2_5").eos_token_id}),
+    ],
+    ids=["schema", "beams", "calls", "thought", "forced end"],
+)
+def test_an_answer_that_the_budget_has_cut_says_so(name, text, arguments):
+    pipe = chats.pipeline(name)
+    arguments = arguments | {"transform": Script.of(pipe.tokenizer, text)}
+    needed = len(pipe.tokenizer.encode(text)) + 1
+    prompts = [{"messages": QUESTION, "max_new_tokens": needed - lack} for lack in range(8)]
+    out = pipe(prompts, **arguments)
+    assert [results[0].finish_reason for results in out.generations] == ["stop", *["length"] * 7]
+    assert (
+        any(results[0].tokens[-1] == pipe.tokenizer.eos_token_id for results in out.generations[1:])
+        or "regex" in arguments
+    )
+    assert joined_chunks(pipe.stream(prompts, **arguments)) == as_joined(out)
+
+
+@pytest.mark.parametrize(
     "search", [SAMPLES, *slow({"num_beams": 2, "num_return_sequences": 2}, {"draft": decode.PromptLookup(2)})]
 )
 def test_a_schema_follows_a_thought_that_the_template_has_opened(search):
@@ -70,7 +115,7 @@ def test_a_text_may_end_inside_a_thought_too():
     assert {result.text for results in others for result in results} == {"yes"}
 
 
-@pytest.mark.parametrize("name", slow("gptoss", "qwen3", "gemma4_v10", "mistral_medium_3_5"))
+@pytest.mark.parametrize("name", ["gptoss", *slow("qwen3", "gemma4_v10", "mistral_medium_3_5")])
 def test_with_a_budget_the_model_may_open_a_thought_or_answer_at_once(name):
     pipe = chats.pipeline(name)
     opening = pipe._call(None, THINK).task(0, QUESTION).reading.template.tags[0]
@@ -81,7 +126,12 @@ def test_with_a_budget_the_model_may_open_a_thought_or_answer_at_once(name):
     ):
         script = Script.of(pipe.tokenizer, text)
         result = pipe(QUESTION, choices=["yes"], thinking_budget=budget, transform=script, **THINK).generations[0][0]
-        assert (result.message.get("reasoning_content"), result.message["content"]) == (reasoning, "yes")
+        assert result.message["content"] == "yes"
+        if name == "gptoss":  # Its content needs a header, so with a budget it always thinks first.
+            assert "<|channel|>final<|message|>yes" in pipe.tokenizer.decode(result.tokens)
+            assert ("reasoning_content" in result.message) == bool(budget)
+        else:
+            assert result.message.get("reasoning_content") == reasoning
 
 
 OWN = {
@@ -98,6 +148,7 @@ OWN = {
     },
 }
 OTHERS = ["qwen2_5", "qwen3", "llama3_1", "mistral_medium_3_5", "gemma4_v10", "deepseekv3_v4", "deepseekv3_v5"]
+OTHERS += ["glm4_7", "mistral_small_3_2"]
 LIST = "{% for m in messages %}[INST]{{ m.content }}[/INST]{% endfor %}{# [TOOL_CALLS] #}"
 
 
@@ -125,11 +176,15 @@ def test_every_call_that_is_begun_is_valid_and_finished(name, source, template):
         )
 
 
-@pytest.mark.parametrize("name", ["qwen3_5_think", *slow("gptoss", *OTHERS)])
+@pytest.mark.parametrize("name", ["qwen3_5_think", "gemma4_v10", *slow("gptoss", *OTHERS)])
 def test_a_call_as_the_chat_template_writes_it_is_allowed(name):
-    pipe, calls = chats.pipeline(name), [call("add", a=3, unit="km"), call("add2", s='a "b"\nc')]
-    thought = {"reasoning_content": "Hm."} if name in ("qwen3", "qwen3_5_think", "gemma4_v10", "gptoss") else {}
-    message = {"role": "assistant", "content": "", **thought, "tool_calls": calls[name in ("llama3_1", "gptoss") :]}
+    pipe = chats.pipeline(name)
+    calls = [call("add", a=3, unit="km", exact=True), call("add2", s='a "b"\n</tool_call>', more=["x", "y"])]
+    calls = [one | {"id": "abcdefghi"} for one in calls] if name == "mistral_small_3_2" else calls
+    thought = (
+        {"reasoning_content": "Hm."} if name in ("qwen3", "qwen3_5_think", "gemma4_v10", "gptoss", "glm4_7") else {}
+    )
+    message = {"role": "assistant", "content": "", **thought, "tool_calls": calls[name == "gptoss" :]}
     arguments = {"tools": TOOLS, **THINK}
     script = Script.of(pipe.tokenizer, chats.written(pipe, message, **arguments))
     chunks = list(pipe.stream(QUESTION, tool_choice="auto", transform=script, **arguments))

@@ -1,6 +1,7 @@
 """An episode holds the tokens that were written, and between them those of the real template."""
 
 import json
+import re
 
 import numpy as np
 import pytest
@@ -54,6 +55,27 @@ def test_so_it_is_after_plain_text(name):
     for own in (tok.encode("AB"), [*tok.encode("AB"), tok.eos_token_id]):
         later = episode.extend(answer(episode, own, content="AB"), AGAIN)
         assert later.tokens == template_ids(pipe, later.messages)
+
+
+FAMILIES = ["qwen2_5", "llama3_1", "mistral_medium_3_5", "gemma4", "gptoss", "deepseekv3_v4", "glm4_7"]
+OPENS_A_REPLY = {"<|user|>", "<|observation|>", "<|tool_response>"}
+
+
+@pytest.mark.parametrize(("name", "end"), [(name, end) for name in FAMILIES for end in chats.ends(name)])
+@pytest.mark.parametrize("kind", ["text", "call", "malformed call"])
+def test_after_any_end_token_the_reply_follows_with_its_own_marker_once(name, end, kind):
+    pipe, reply = chats.pipeline(name), AGAIN if kind == "text" else REPLY
+    tok, calls = pipe.tokenizer, {"tool_calls": [call("add", a=1)]}
+    said = {"role": "assistant", **({"content": "AB"} if kind == "text" else {"content": "", **calls})}
+    whole = tok.decode(template_ids(pipe, [*QUESTION, said, reply], tools=TOOLS))
+    marks = "|".join(map(re.escape, [*chats.ends(name), "<|end|>"]))
+    marker, rest = re.fullmatch(rf".*(?:AB|add.*?1).*?({marks})(.*)", whole[whole.rindex("Go.") :], re.DOTALL).groups()
+
+    episode = pipe.episode(QUESTION, tools=TOOLS)
+    own = tok.encode(f"AB{end}")
+    later = episode.extend(answer(episode, own, **(calls if kind == "call" else {"content": "AB"})), reply)
+    added = tok.decode(later.tokens[len(episode.tokens) + len(own) :])
+    assert added == (marker + rest if marker in OPENS_A_REPLY - {end} else rest)
 
 
 def test_training_sees_what_was_sampled():

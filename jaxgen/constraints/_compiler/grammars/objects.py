@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from jaxgen.constraints._compiler.automata.characters import ALL, among
@@ -36,7 +36,7 @@ _BUCKETS = 8
 class _Members:
     """A listed property and all that follow it. Alternatives that end alike share these, and so share states."""
 
-    name: String
+    name: Symbol
     value: Symbol
     is_required: bool
     rest: "_Members | None"
@@ -48,6 +48,7 @@ class _Progress(NamedTuple):
 
     members: _Members | None
     others: tuple[tuple[Language, Symbol], ...]  # The names and the values of the properties that are not listed.
+    key: Callable[[Language], Symbol]  # How those names are written.
     missing: int  # How many more properties `minProperties` needs.
     room: float  # How many more `maxProperties` allows.
     free: float = math.inf  # How many more may come before the device has to count.
@@ -64,7 +65,7 @@ class ObjectGrammars:
 
     def build(self, shape: Shape) -> tuple[Container, list[Terms]]:
         """The object as a symbol, and the terms of its properties."""
-        grammar, names = self._grammar, shape.listed()
+        grammar, names = self._grammar, self._grammar.listed(shape)
         allowed = grammar.solver.shapes(shape.names)
         listed = {name: shape.member(name) for name in names}
         members = None
@@ -83,7 +84,11 @@ class ObjectGrammars:
         fixed = max(len(names) + shape.least, 1)
         is_bounded = shape.most < (math.inf if others else len(names))
         start = _Progress(
-            members, others, shape.least, min(shape.most, fixed + MOST_IN_STATES) if is_bounded else math.inf
+            members,
+            others,
+            grammar.names,
+            shape.least,
+            min(shape.most, fixed + MOST_IN_STATES) if is_bounded else math.inf,
         )
         container = Container("{", Rule(_body, (start,)))
         if is_bounded and shape.most > fixed + MOST_WRITTEN_OUT and shape.least <= 1:
@@ -153,7 +158,7 @@ def _member(progress: _Progress) -> Productions:
     after = after._replace(members=None, free=max(progress.free - 1, 0), buckets=frozenset())
     for names, value in progress.others:
         for some, counted in _by_bucket(names, progress, after):
-            yield [String(some, is_name=True), COLON, value, Rule(_after_member, (counted,))]
+            yield [progress.key(some), COLON, value, Rule(_after_member, (counted,))]
 
 
 def _by_bucket(names: Language, before: _Progress, after: _Progress) -> Iterator[tuple[Language, _Progress]]:

@@ -88,8 +88,14 @@ class Values(Protocol):
     def symbol(self, shape: Shape) -> Symbol:
         """Any value of one shape."""
 
-    def name(self, name: str) -> String:
+    def name(self, name: str) -> Symbol:
         """One property's name."""
+
+    def names(self, language: Language) -> Symbol:
+        """Any of some names of properties."""
+
+    def listed(self, shape: Shape) -> list[str]:
+        """The names of an object's listed properties, in the order in which they are written."""
 
     def strings(self, shape: Shape) -> Language:
         """The values of a string, ignoring its maximum length."""

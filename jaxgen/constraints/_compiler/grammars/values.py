@@ -37,7 +37,7 @@ class Grammar:
         self._symbols: dict[Shape, Symbol] = {}
         self._parts: dict[Container, list[Terms]] = {}
         self._path = "#"
-        self._names: dict[str, String] = {}
+        self._names: dict[str, Symbol] = {}
 
         root = document.root.terms()
         self.start = self.value(root)
@@ -90,11 +90,17 @@ class Grammar:
             raise too_large(f"'minLength' at {self._path} is above {_MOST_REQUIRED_CHARACTERS:,}")
         return _strings(shape.least, shape.inside, shape.outside)
 
-    def name(self, name: str) -> String:
+    def name(self, name: str) -> Symbol:
         if name not in self._names:
             self._require(name)
-            self._names[name] = String(literal(name), is_name=True)
+            self._names[name] = self.names(literal(name))
         return self._names[name]
+
+    def names(self, language: Language) -> Symbol:
+        return String(language, is_name=True)
+
+    def listed(self, shape: Shape) -> list[str]:
+        return shape.listed()
 
     def _require(self, text: str) -> None:
         escaped = json.dumps(text, ensure_ascii=False)[1:-1].replace(r"\"", '"')

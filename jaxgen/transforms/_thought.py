@@ -48,7 +48,7 @@ def thinking_budget(
         blanks: If given, only these ids may come before an opening tag, from the start or from the last thought's end.
             After any other, the tag is part of the answer.
         missing_bytes: For each id, how many bytes its last character lacks; for one that only goes on with a character,
-            minus its length. A thought is then closed a little early, sooner than inside a character.
+            minus its length. A thought may then pass its budget by three tokens, to finish a character.
 
     Example:
         ```python
@@ -115,16 +115,14 @@ class Thought(Transform):
         count, vocabulary, needs = context.num_generated, jnp.arange(logits.shape[-1]), self._answer_needs
         # How many more tokens of thought the budget of the run has room for.
         room = jnp.where(needs > 0, context.remaining - len(self.closing) - len(self.gap) - needs, UNLIMITED)
-        left = jnp.minimum(self.budget.against(count) - progress.spent - (count - progress.opened), room)
-        written, is_due = begun(self.closing, context, progress.opened), left <= 0
+        left = self.budget.against(count) - progress.spent - (count - progress.opened)
+        is_due = (left <= jnp.where(progress.missing > 0, -_MOST_MISSING, 0)) | (room <= 0)
+        written = begun(self.closing, context, progress.opened)
 
-        thought = jnp.where((needs > 0) & is_among(context.eos_token_ids, len(vocabulary)), -jnp.inf, logits)
-        if self.missing_bytes is not None:
-            is_too_long = self._missing_after(progress.missing[..., None], vocabulary) >= left[..., None]
-            wants_too_long = jnp.take_along_axis(is_too_long, thought.argmax(axis=-1, keepdims=True), axis=-1)[..., 0]
-            is_due |= wants_too_long & (progress.missing == 0)
-            is_due |= (left <= _MOST_MISSING) & (written > 0)
-            thought = jnp.where(is_too_long & ~is_due[..., None], -jnp.inf, thought)
+        is_banned = (needs > 0) & is_among(context.eos_token_ids, len(vocabulary))
+        if self.missing_bytes is not None:  # No character may be begun that the run has no room to finish.
+            is_banned |= self._missing_after(progress.missing[..., None], vocabulary) >= jnp.maximum(room, 1)[..., None]
+        thought = jnp.where(is_banned, -jnp.inf, logits)
         answered = logits
         if self.answer is not None:
             answered = apply(self.answer, logits, since(self._answer_start(progress.closed), context, progress.answer))

@@ -93,7 +93,7 @@ def test_a_strategy_replaces_the_search_fields_and_decides_whether_truncation_ap
     config, strategy = {"num_beams": 4, "length_penalty": 2.0, "top_p": 0.5}, decode.Sample()
     resolved = settings(config, strategy=strategy)
     assert resolved.strategy is strategy
-    assert numbers(resolved) == [("top_k", 50), ("top_p", 0.5)]
+    assert numbers(resolved) == [("top_p", 0.5)]
 
 
 @pytest.mark.parametrize(

@@ -178,7 +178,7 @@ def test_slow_schemas_hold_nobody_else_up(served, monkeypatch):
 def test_texts_that_are_far_too_long_hold_nobody_else_up(served, monkeypatch):
     may_end, task = threading.Event(), Call.task
 
-    def slowly(self, index, prompt):
+    def slowly(self, index, prompt, most):
         if len(prompt) > 1:
             may_end.wait(120)
         return task(self, index, prompt[:200])

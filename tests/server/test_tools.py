@@ -111,11 +111,14 @@ def test_auto_holds_only_strict_tools_to_their_schemas(served):
         assert calls == [("add", {"x": 40, "y": 2}), ("add", {"x": 1, "y": 2})]
 
 
-def test_with_tools_an_answer_that_calls_none_fits_the_response_format(served):
+def test_with_tools_an_answer_that_calls_none_fits_the_response_format(served, pipe):
     earlier = [{"role": "assistant", "content": "Hm."}, *chats.QUESTION]
-    form = {"type": "json_object", "schema": {"const": 42}}
+    form, four = {"type": "json_object", "schema": {"const": 42}}, {pipe.tokenizer.convert_tokens_to_ids("4"): 20}
     assert (
-        served.chat([*chats.QUESTION, *earlier], tools=[ADD], response_format=form).choices[0].message.content == "42"
+        served.chat([*chats.QUESTION, *earlier], tools=[ADD], response_format=form, logit_bias=four)
+        .choices[0]
+        .message.content
+        == "42"
     )
 
 

@@ -53,11 +53,17 @@ def test_after_begins_at_the_first_occurrence(tag):
     assert allowed(tx.after(tag, Countdown())) == expected
 
 
-def test_a_budget_alone_only_forces_the_closing_tag():
+def test_a_budget_alone_only_forces_the_closing_tag_and_holds_for_all_thoughts_together():
     def is_allowed(row):
-        rest = row[find([3], row) or LENGTH :]
-        closing = rest if rest[:1] == [1] else rest[1:]  # A tag that has been begun is finished.
-        return closing[:2] == [1, 2][: len(closing)]
+        left, thought = 1, None
+        for token in row:
+            if thought is None:
+                thought = [] if token == 3 else None
+            elif len(thought) >= left and token != (2 if thought[-1:] == [1] else 1):  # A begun tag is finished.
+                return False
+            elif (thought := [*thought, token])[-2:] == [1, 2]:
+                left, thought = left - len(thought[:-2]), None
+        return True
 
     assert allowed(tx.thinking_budget(1, [1, 2], opening=3)) == list(map(is_allowed, EVERY.tolist()))
 

@@ -58,7 +58,7 @@ class Reader:
         self._delta: dict[str, Any] = {}
         self._blanks: dict[str, str] = {}  # The white space that a field ends with so far, which may yet be stripped.
         self._hidden: set[str] = set()
-        self._end = ""
+        self._end, self._follows_special, self._newest_field = "", False, CONTENT
         self.open_call: str | None = None
         self._tried = 0  # The call is known not to end before this place.
         self._add(REASONING, reading.reasoning)
@@ -73,6 +73,11 @@ class Reader:
                 self._end = special
             if special and (special == self._end or not text):
                 self._hidden.add(special)
+            if self._follows_special and (broken := text.removesuffix(text.lstrip("\ufffd"))):
+                # A character that a special token has broken off shows only now, and would split a delimiter.
+                self._add_text(self._newest_field, broken)
+                text = text.removeprefix(broken)
+            self._follows_special = bool(special)
             self._feed(text or special)
             self._take_calls()
 
@@ -162,6 +167,7 @@ class Reader:
                 self._add_region(name, *event["value"])
 
     def _add_text(self, name: str, text: str) -> None:
+        self._newest_field = name
         if self._template.fields.get(name, {}).get("content_args", {}).get("strip", True):
             whole = self._blanks.get(name, "") + text if self.message.get(name) else text.lstrip()
             text = whole.rstrip()

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import toys
-from support.text import families
 from support.text.constrained import least_budget, text_of, toy_tokenizer
 
 from jaxgen import constraints, decode
@@ -63,7 +62,8 @@ def test_sampling_reaches_every_valid_result_and_no_other(pattern, budget):
     out = sample(regex(pattern), budget)
     assert set(results(out)) == valid_sequences(budget, pattern)
     ends = np.array([tokens[-1] == END for tokens in results(out)])
-    np.testing.assert_array_equal(np.ravel(out.finish_reason), np.where(ends, STOP, LENGTH))
+    is_uncut = [one == other for one, other in zip(results(out), results(sample(regex(pattern), 32)), strict=True)]
+    np.testing.assert_array_equal(np.ravel(out.finish_reason), np.where(ends & is_uncut, STOP, LENGTH))
 
 
 @pytest.mark.parametrize("budget", [2, 3, 5])
@@ -230,15 +230,3 @@ def test_generate_many_starts_each_prompt_afresh_with_its_own_budget():
         assert set(results(out)) <= valid_sequences(budgets[index])
     with pytest.raises(ValueError, match="allow at least 2"):
         list(decode.generate_many(MODEL, prompts, max_new_tokens=[2, 5, 1].__getitem__, **options))
-
-
-def test_a_sample_ends_with_stop_only_if_it_is_what_a_larger_budget_gives():
-    tok, model = families.tokenizer("bytes"), families.pipeline("bytes").model
-    options = {"transform": constraints.regex(tok, "(ab|cde){1,4}"), "eos_token_id": tok.eos_token_id}
-    options |= {"strategy": decode.Sample(64), "key": jax.random.key(0)}
-    tight, roomy = (decode.generate(model, [[5]], max_new_tokens=budget, **options) for budget in (7, 16))
-    is_same = np.array([one == other for one, other in zip(tight.tolist()[0], roomy.tolist()[0], strict=True)])
-    has_end = np.array([tokens[-1] == tok.eos_token_id for tokens in tight.tolist()[0]])
-    np.testing.assert_array_equal(tight.finish_reason[0] == decode.FinishReason.STOP, is_same)
-    assert is_same.any()
-    assert (has_end & ~is_same).any()

@@ -92,8 +92,10 @@ def test_longrope_prefills_a_text_again_when_it_passes_the_limit(folder, strateg
     out = decode.generate(pair.ours, prompts, **options)
     for prompt, results, logprobs in zip(prompts, out.tolist(), np.asarray(out.logprobs), strict=True):
         new = results[-1]
-        alone = [logits_alone(pair.theirs, [*prompt, *new[:at]], new[at : at + 1])[0] for at in range(8)]
-        np.testing.assert_allclose(logprobs[-1], jax.nn.log_softmax(np.array(alone))[range(8), new], atol=1e-3)
+        alone = [pair.theirs(torch.tensor([[*prompt, *new[:at]]])).logits[0, -1].detach().numpy() for at in range(8)]
+        np.testing.assert_allclose(
+            logprobs[-1], jax.nn.log_softmax(np.array(alone))[np.arange(8), np.array(new)], atol=1e-3
+        )
     engine, asked = decode.Engine(pair.ours, batch_size=4), [{"input_ids": prompt, **options} for prompt in prompts]
     for _ in range(2):  # The second time, no page with the wrong rotation may be found.
         for index, updates in enumerate(run(engine, asked)):

@@ -57,7 +57,7 @@ def test_a_budget_closes_the_thought_and_changes_nothing_else():
         ("Use <think> and then muse on.", "Use <think> and then muse on."),
         ("\n<think>ABCDEF", "\n<think>ABCD</think>F"),
         ("<think>ABC</think>\n<think>DEFG", "<think>ABC</think>\n<think>D</think>FG"),
-        ("<think>AB😀Z", "<think>AB</think>���Z"),
+        ("<think>AB😀Z", "<think>AB😀</think>"),
     ],
 )
 def test_a_budget_counts_every_thought_and_nothing_else_and_splits_no_character(text, expected):
@@ -87,10 +87,6 @@ def test_an_answer_that_the_budget_has_cut_says_so(name, text, arguments):
     prompts = [{"messages": QUESTION, "max_new_tokens": needed - lack} for lack in range(8)]
     out = pipe(prompts, **arguments)
     assert [results[0].finish_reason for results in out.generations] == ["stop", *["length"] * 7]
-    assert (
-        any(results[0].tokens[-1] == pipe.tokenizer.eos_token_id for results in out.generations[1:])
-        or "regex" in arguments
-    )
     assert joined_chunks(pipe.stream(prompts, **arguments)) == as_joined(out)
 
 

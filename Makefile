@@ -23,7 +23,7 @@ STRICT = tests/strategies/test_{beam,particles}.py tests/constraints/test_compos
 	tests/models/architectures/test_encoder_decoders_parity.py
 # These run again on the built wheel, with a newer Python and JAX. `make test-slow` runs all of the core there.
 ON_WHEEL = tests/config tests/strategies/test_{greedy,sample}.py tests/decode/test_{stream,tracing}.py \
-	tests/decode/decoding/test_compiled.py tests/models/kernels/test_narrow_weights.py \
+	tests/decode/decoding/test_compiled.py tests/models/kernels/{test_narrow_weights,hopper_checks}.py \
 	tests/models/{checkpoints/test_load,checkpoints/test_save,layers/test_experts}.py
 
 test: lint docs

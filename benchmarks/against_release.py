@@ -8,7 +8,7 @@ import numpy as np
 
 from benchmarks.engines import use_baseline
 from benchmarks.processes import fresh_process, timed
-from benchmarks.workloads import SMOLLM2
+from benchmarks.workloads import CONFIGS, SMOLLM2, THIN
 
 HEADER = ["Case", "jaxgen", "baseline", "Ratio", "Equal tokens"]
 Case = Callable[[], list[Any]]
@@ -56,11 +56,71 @@ def uneven() -> Case:
     return lambda: rollouts.many(model, *rollouts.uneven(48, 30, 500, 30000))
 
 
-CASES: dict[str, Callable[[], Case]] = {case.__name__.replace("_", "-"): case for case in (groups, uneven)}
+def _thin(layers: int) -> Any:
+    """A model that costs the device next to nothing, so that the host's time is all that counts."""
+    from jaxgen.models._checkpoints.random import random_model
+
+    return random_model({**CONFIGS[THIN], "num_hidden_layers": layers}, scale=0.5)
+
+
+def _engine(layers: int, rows: int) -> Case:
+    from jaxgen import decode
+
+    model = _thin(layers)
+
+    def run() -> list[Any]:
+        engine = decode.Engine(model, batch_size=rows)
+        for row in range(rows):
+            engine.submit([4, 5, 6 + row % 50], max_new_tokens=100, eos_token_id=())
+        return _drained(engine)
+
+    return run
+
+
+def host_deep() -> Case:
+    """The host: the engine with 4 rows of a thin model of 32 layers, 100 tokens each"""
+    return _engine(32, 4)
+
+
+def host_wide() -> Case:
+    """The host: the engine with 256 rows of a thin model of 1 layer, 100 tokens each"""
+    return _engine(1, 256)
+
+
+def _generating(tokens: int, calls: int) -> Case:
+    from jaxgen import decode
+
+    model, options = _thin(32), {"max_new_tokens": tokens, "eos_token_id": ()}
+    return lambda: [decode.generate(model, [[4, 5, 6 + call]], **options).tolist() for call in range(calls)]
+
+
+def host_call() -> Case:
+    """The host: 20 calls of `generate` for one token, on 32 thin layers"""
+    return _generating(1, 20)
+
+
+def host_steps() -> Case:
+    """The host: `generate` for 400 tokens, on 32 thin layers"""
+    return _generating(400, 1)
+
+
+def host_stream() -> Case:
+    """The host: `stream` for 400 tokens, on 32 thin layers"""
+    from jaxgen import decode
+
+    model = _thin(32)
+    return lambda: [[step.tokens.item() for step in decode.stream(model, [4, 5], max_new_tokens=400, eos_token_id=())]]
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    case.__name__.replace("_", "-"): case
+    for case in (groups, uneven, host_deep, host_wide, host_call, host_steps, host_stream)
+}
 
 
 def compare(name: str, rounds: int) -> list[str]:
     """A row of the table. Each is credited with its best run after the first."""
+    rounds += 8 * name.startswith("host")  # They are short, and some programs are compiled only after many steps.
     with contextlib.ExitStack() as stack:
         processes = [stack.enter_context(fresh_process()) for _ in range(2)]
         processes[1].submit(use_baseline).result()

@@ -12,6 +12,8 @@ GPT2 = "openai-community/gpt2"
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M"
 T5 = "google-t5/t5-small"
 LLAMA_8B = "llama-3-8b"
+QWEN3_SMALL = "qwen3-0.6b"
+THIN = "thin"
 
 CONFIGS = {
     GPT2: {"model_type": "gpt2", "n_embd": 768, "n_head": 12, "n_layer": 12, "vocab_size": 50257},
@@ -34,6 +36,27 @@ CONFIGS = {
         "num_heads": 8,
         "num_layers": 6,
         "vocab_size": 32128,
+    },
+    THIN: {
+        "model_type": "llama",
+        "head_dim": 4,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 2,
+        "num_hidden_layers": 2,
+        "num_key_value_heads": 2,
+        "vocab_size": 64,
+    },
+    QWEN3_SMALL: {
+        "model_type": "qwen3",
+        "head_dim": 128,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "num_hidden_layers": 28,
+        "num_key_value_heads": 8,
+        "tie_word_embeddings": True,
+        "vocab_size": 151936,
     },
     LLAMA_8B: {
         "model_type": "llama",

@@ -2,12 +2,13 @@
 
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import jax
 import pytest
 
-from benchmarks import agreement
+from benchmarks.device import agreement, stages
 from jaxgen import decode
 from jaxgen.models._architectures import ARCHITECTURES
 
@@ -31,9 +32,27 @@ def test_a_faulty_device_is_noticed(name, monkeypatch):
     assert not check().holds
 
 
-@pytest.mark.slow
-def test_the_whole_command():
-    command = [sys.executable, "-m", "benchmarks.device", "--small"]
+def test_the_whole_command(tmp_path):
+    command = [sys.executable, "-m", "benchmarks.device", "--small", "--output", tmp_path / "table.md"]
     output = subprocess.check_output(command, text=True, cwd=Path(__file__).parent.parent)
-    assert all(f"| {name} |" in output for name in agreement.checks())
-    assert "% of the bandwidth" in output
+    assert output == (tmp_path / "table.md").read_text()
+    names = ["the plain form", "the engine", "transformers' generate", "continuous batching", "% of the bandwidth"]
+    assert all(name in output for name in [*names, "Against the CPU: Engine"])
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("os._exit(1)", "crashed"), ("1 / 0", "by zero"), ("time.sleep(60)", "time")]
+)
+def test_a_stage_that_fails_keeps_its_rows(fault, cause, tmp_path, monkeypatch):
+    (tmp_path / "faulty.py").write_text(f"import os, time\ndef rows():\n    yield ['first', 'fine']\n    {fault}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    clock = iter([0, 60 * (cause == "time")])
+    monkeypatch.setattr(stages, "time", types.SimpleNamespace(monotonic=lambda: next(clock, 0)))
+    first, last = stages.rows_of("faulty:rows", (), 60)
+    assert first == ["first", "fine"] and stages.FAILED in last[1] and cause in last[1]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", agreement.checks())
+def test_each_check_holds_on_a_cpu(name):
+    assert agreement.checks()[name]().holds

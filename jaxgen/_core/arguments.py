@@ -1,6 +1,7 @@
 """Checks of single arguments, made on the host."""
 
 import numbers
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -54,3 +55,10 @@ def check_in_vocabulary(name: str, ids: Any, vocab_size: int) -> None:
     """Raises for an id past the vocabulary, which JAX would clamp or drop without a word."""
     if not is_traced(ids) and np.size(ids) and np.max(np.asarray(ids)) >= vocab_size:
         raise ValueError(f"{name} holds the id {np.max(np.asarray(ids))}; the model's ids are 0 to {vocab_size - 1}")
+
+
+def is_switched_on(variable: str) -> bool:
+    """Reads a switch in the environment, which is on unless it is 0."""
+    if (value := os.environ.get(variable) or "1") not in ("0", "1"):
+        raise ValueError(f"{variable} must be 0 or 1, got {value!r}")
+    return value == "1"

@@ -72,6 +72,11 @@ _TALLY: contextvars.ContextVar[tuple[Compilations | None, bool]] = contextvars.C
 _COMPILER = ThreadPoolExecutor(1, "jaxgen-compiler")
 
 
+def wait_for_compilations() -> None:
+    """Returns once the programs that are being compiled in the background are ready."""
+    _COMPILER.submit(int).result()
+
+
 @dataclasses.dataclass(eq=False)
 class _Form:
     """A jitted function that serves one set of shapes."""

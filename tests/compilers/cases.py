@@ -1,22 +1,24 @@
 """What is compiled, from abstract weights, and what is asked of each program."""
 
 import argparse
+import contextlib
 import dataclasses
+import itertools
 import math
 import sys
 
 import jax
 import numpy as np
 from support.compiled.abstract import abstract_weight
-from support.compiled.hlo import Program
-from support.compiled.pages import pass_arguments
+from support.compiled.hlo import PageReads, Program
+from support.compiled.pages import pass_arguments, traced_pass
+from support.paged import kernel_in_use
 
 from benchmarks.report import line, table
 from benchmarks.workloads import CONFIGS, LLAMA_8B
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen.decode._engine.weights import paged_pass
-from jaxgen.decode._request.outputs import Layers
+from jaxgen._core.memory import size_of
 from jaxgen.models._checkpoints.blueprint import blueprint
 from jaxgen.models._formats.fp8 import Fp8
 from jaxgen.models._formats.int4 import Int4
@@ -63,8 +65,9 @@ MOST_TRAFFIC = 1.15
 """Times the least possible. It catches a copy that is not known by its shape."""
 MOST_GPU_CASE_TRAFFIC = 1.2
 """Their weights are smaller, so what else a step moves counts for more."""
-MOST_PAGED_TRAFFIC = 1.4
-"""The pool has free pages and half-empty ones, and each page's partial result is written and read."""
+MOST_PLAIN_TRAFFIC = 1.35
+"""The plain form of attention over pages writes and reads each page's scores, weights and partial result."""
+LONG_PROMPT = 32768
 PAGE = 128
 
 
@@ -78,17 +81,35 @@ class Case:
     format: type | None = None
     cache_dtype: str | None = None
     shared: int = 0
-    mean_tokens: int = 0  # For the engine's step, whose rows have log-normal lengths.
+    mean_tokens: int = 0  # For the engine's step, whose rows have log-normal lengths. Each eight have `shared` more.
+    has_kernel: bool = False
 
     @property
     def lengths(self):
+        """The tokens that each of the engine's rows attends to. Those of a prefill hold the end of one prompt."""
+        if self.strategy is None:
+            return LONG_PROMPT - PAGE * np.arange(self.batch)
         lengths = np.random.default_rng(0).lognormal(0, 1, self.batch)
-        return np.clip(lengths * self.mean_tokens / lengths.mean(), 16, 8192).astype(int).tolist()
+        return self.shared + np.clip(lengths * self.mean_tokens / lengths.mean(), 16, 8192 - self.shared).astype(int)
+
+    def slots_read(self, block):
+        """By the rows for themselves and by their tiles, in whole blocks."""
+        return int((-(-(self.lengths - self.shared) // block) * block).sum()), self.shared * self.batch // 8
 
     @property
     def pages(self):
-        return sum(-(-length // PAGE) for length in self.lengths)
+        """Those of the pool: twice a prime, so that no other array has its size."""
+        needed = LONG_PROMPT // PAGE if self.strategy is None else sum(self.slots_read(PAGE)) // PAGE
+        return 2 * next(n for n in itertools.count(needed // 2 + 1) if all(n % d for d in range(2, n)))
 
+
+LONG_LLAMA = {**LLAMA, "max_position_embeddings": LONG_PROMPT}
+ENGINE_CASES = [
+    Case("engine", 64, mean_tokens=2000),
+    Case("engine", 256, mean_tokens=1000),
+    Case("engine, groups", 64, mean_tokens=500, shared=SHARED),
+    Case("engine, prefill", 8, None, config=LONG_LLAMA, mean_tokens=LONG_PROMPT),
+]
 
 CASES = [
     Case("prefill", 1, None),
@@ -98,8 +119,8 @@ CASES = [
     Case("int8", 1, format=Int8),
     Case("int8", 16, format=Int8),
     Case("shared prefix", 16, shared=SHARED),
-    Case("engine", 64, mean_tokens=2000),
-    Case("engine", 256, mean_tokens=1000),
+    *ENGINE_CASES,
+    *(dataclasses.replace(case, name=f"{case.name}, kernel", has_kernel=True) for case in ENGINE_CASES),
     Case("8-bit cache", 16, cache_dtype="int8"),
     Case("8-bit cache in pages", 64, cache_dtype="int8", mean_tokens=2000),
     Case("experts", 1, config=MIXTURE),
@@ -133,13 +154,20 @@ def abstract_result(make, model):
 
 
 def compiled_paged_pass(case, model):
-    sizes = {"rows": case.batch, "pages": -(-case.pages // 8) * 8, "page_size": PAGE, "width": 8192 // PAGE}
+    width, new = case.config["max_position_embeddings"] // PAGE, 1 if case.strategy else PAGE
+    sizes = {"rows": case.batch, "pages": case.pages, "page_size": PAGE, "width": width, "new": new}
     arguments = abstract_result(lambda model: pass_arguments(model, **sizes), model)
+    return traced_pass(model, arguments, PAGE).lower().compile()
 
-    def step(model, feed, chosen, memory):
-        return paged_pass(model, Layers(), feed, chosen, memory, page_size=PAGE)
 
-    return jax.jit(step, donate_argnums=3).lower(model, *arguments).compile()
+def page_reads(case, model, data, model_axis):
+    """On one device."""
+    if not case.mean_tokens:
+        return None
+    one_layer = cache_shares(model, 1, model_axis)[: 4 if case.cache_dtype else 2]
+    per_slot = sum(math.prod(x.shape) * x.dtype.itemsize for x in one_layer) / data
+    sizes = {case.pages // data * PAGE * math.prod(x.shape) * both for x in one_layer for both in (1, 2)}
+    return PageReads(sizes, *(per_slot * slots for slots in case.slots_read(64 if case.has_kernel else PAGE)))
 
 
 def compiled(case, model):
@@ -183,7 +211,8 @@ def least_bytes(case, model, rows, model_axis):
         return used * leaf.dtype.itemsize * math.prod(shard_shape(leaf))
 
     slots = PREFILL_SLOTS if case.strategy is None else case.shared / rows + PROMPT + case.strategy.width * NEW
-    slots = np.mean(case.lengths) if case.mean_tokens else slots
+    if case.mean_tokens:
+        slots = np.mean(case.lengths) if case.strategy else LONG_PROMPT / rows
     cache = rows * sum(math.prod(x.shape) * x.dtype.itemsize for x in cache_shares(model, round(slots), model_axis))
     return cache + sum(map(size, jax.tree.leaves((model.decoder, model.head))))
 
@@ -197,7 +226,8 @@ def copies(case, model, program, rows, model_axis):
     decoded = {math.prod(weight.shape[-2:]) for weight in packed}  # Such a matrix may have a word's codes on an axis.
     heads, _, head_size = max(x.shape for x in cache_shares(model, PAGE, model_axis))
     many = rows * heads * head_size * (PREFILL_SLOTS if case.strategy is None else 128)
-    many = max(many, case.pages * heads * head_size * PAGE // 4) if case.mean_tokens else many
+    if case.mean_tokens and case.strategy is None:  # The plain form of a prefill copies some pages at a time.
+        many = case.pages * heads * head_size * PAGE if case.has_kernel else math.inf
 
     def is_large(dtype, shape):
         is_cache = dtype in ("bf16", "s8") and head_size in shape[-2:] and math.prod(shape) >= many
@@ -206,8 +236,8 @@ def copies(case, model, program, rows, model_axis):
     return program.writes(is_large)
 
 
-def check(title, cases, sharding_of, *, device_bytes, data=1, model_axis=1, counts_kernels=False):
-    """Prints a row for each case, and exits with the faults."""
+def check(title, cases, sharding_of, kernel, *, device_bytes, data=1, model_axis=1, counts_kernels=False, more=None):
+    """Prints a row for each case, and exits with the faults. `more` finds further ones at the end."""
     parser = argparse.ArgumentParser(description=title)
     parser.add_argument("--layers", type=int, default=sys.maxsize, help="at most so many, which compile sooner")
     parser.add_argument("--only", default="", metavar="TEXT", help="only the cases whose name holds this")
@@ -222,19 +252,22 @@ def check(title, cases, sharding_of, *, device_bytes, data=1, model_axis=1, coun
     for case in cases:
         layers = min(arguments.layers, case.config["num_hidden_layers"])
         model, loops = abstract_model(case, layers, sharding_of), bool(case.strategy and not case.mean_tokens)
-        result = compiled(case, model)
+        with kernel_in_use(kernel, is_checked=False) if case.has_kernel else contextlib.nullcontext():
+            result = compiled(case, model)
+            one_layer = compiled(case, abstract_model(case, 1, sharding_of)) if counts_kernels else None
         memory, program = result.memory_analysis(), Program(result.as_text(), loops)
         used = memory.argument_size_in_bytes + memory.temp_size_in_bytes
         used += memory.output_size_in_bytes - memory.alias_size_in_bytes
         shares = -(-case.batch // data), model_axis
-        traffic, least = program.bytes_per_step(), least_bytes(case, model, *shares)
+        traffic = program.bytes_per_step(page_reads(case, model, data, model_axis))
+        least = least_bytes(case, model, *shares)
         cells = [case.name, str(case.batch), str(layers), *(f"{n / 1e9:.2f} GB" for n in (used, traffic, least))]
         cells.append(f"{traffic / least:.2f}")
         if counts_kernels:
-            one = Program(compiled(case, abstract_model(case, 1, sharding_of)).as_text(), loops)
+            one = Program(one_layer.as_text(), loops)
             added = len(program.kernels) - len(one.kernels), len(program.conditionals) - len(one.conditionals)
             cells += [f"{count / (layers - 1):.1f}" for count in added]
-            if case.mean_tokens and added[1]:
+            if case.has_kernel and added[1]:
                 faults.append(f"the engine's step for {case.batch} has a conditional in a layer")
         print(line(cells), end="", flush=True)
 
@@ -243,7 +276,12 @@ def check(title, cases, sharding_of, *, device_bytes, data=1, model_axis=1, coun
             faults.append(f"{name} needs {used / 1e9:.1f} GB")
         if found := copies(case, model, program, *shares):
             faults.append(f"{name} copies or widens the cache or a weight {len(found)} times, as in {found[:3]}")
-        most = MOST_PAGED_TRAFFIC if case.mean_tokens else MOST_GPU_CASE_TRAFFIC if case in GPU_CASES else MOST_TRAFFIC
+        if case.mean_tokens and memory.alias_size_in_bytes < size_of(cache_shares(model, PAGE, model_axis)) * (
+            case.pages // data
+        ):
+            faults.append(f"{name} does not update the pool in place")
+        most = MOST_GPU_CASE_TRAFFIC if case in GPU_CASES else MOST_TRAFFIC
+        most = MOST_PLAIN_TRAFFIC if case.mean_tokens and not case.has_kernel else most
         if case.strategy and traffic > most * least:
             faults.append(f"{name} moves {traffic / least:.2f} times the least possible")
-    sys.exit("\n".join(faults) or None)
+    sys.exit("\n".join([*faults, *(more() if more else ())]) or None)

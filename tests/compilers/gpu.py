@@ -1,9 +1,15 @@
 """`make check-gpu`: compiles for one H100, with no autotuning."""
 
+import os
+import re
+import tempfile
+from pathlib import Path
+
 import jax
 from jax.experimental import topologies
 
 from compilers.cases import CASES, GPU_CASES, check
+from jaxgen.models._kernels.paged import choice, hopper
 
 # What XLA would learn from the card, as the text of its `GpuTargetConfigProto`.
 DEVICE = {
@@ -38,11 +44,28 @@ def as_text(fields):
     return " ".join(f"{name}: {value}" for name, value in fields.items())
 
 
+def spills(folder, sharding):
+    """Compiles the kernel for its other sizes too, and reads what the assembler has said of all of them."""
+    for case in (choice.Case("float16", 8, 1, 64, 128, 1), choice.Case("bfloat16", 8, 4, 256, 128, 128, 512, 50.0)):
+        example = choice.example(hopper, case, [300, 400])
+        arguments = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), example)
+        jax.jit(hopper.attend).lower(*arguments).compile()
+    report = "".join(path.read_text() for path in Path(folder).glob("*ptxas*"))
+    registers, spilled = (
+        list(map(int, re.findall(form, report))) for form in (r"(\d+) registers", r"(\d+) bytes spill")
+    )
+    print(f"\nThe kernel takes {min(registers)} to {max(registers)} registers, and spills {sum(spilled)} bytes.")
+    return ["the kernel spills registers"] if any(spilled) else []
+
+
 if __name__ == "__main__":
+    dumps = tempfile.TemporaryDirectory()
+    os.environ.update(MOSAIC_GPU_DUMP_PTXAS="1", MOSAIC_GPU_DUMP_TO=dumps.name)
     jax.devices()  # Loads the plugin.
     target = as_text({**TARGET, "gpu_device_info": f"{{{as_text(DEVICE)}}}"})
     (device,) = topologies.get_topology_desc(platform="cuda", target_config=target, topology="1x1x1").devices
     print("cuDNN's attention cannot be compiled without a device, so this checks what runs under JAXGEN_CUDNN=0.")
     only = jax.sharding.SingleDeviceSharding(device)
     claimed = 0.75 * DEVICE["device_memory_size"]  # By JAX.
-    check(device.device_kind, CASES + GPU_CASES, lambda *_: only, device_bytes=claimed, counts_kernels=True)
+    options = {"device_bytes": claimed, "counts_kernels": True, "more": lambda: spills(dumps.name, only)}
+    check(device.device_kind, CASES + GPU_CASES, lambda *_: only, hopper, **options)

@@ -6,6 +6,7 @@ from jax.experimental import topologies
 
 from compilers.cases import CASES, check
 from jaxgen.models._checkpoints.placement import sharding_of
+from jaxgen.models._kernels.paged import tpu
 
 DATA, MODEL = 2, 2
 
@@ -16,4 +17,12 @@ if __name__ == "__main__":
     def placed(weight, rank):
         return jax.NamedSharding(mesh, jax.P(*tuple(sharding_of(weight, mesh).spec)[:rank]))
 
-    check(f"Each chip of a {devices[0].device_kind} 2x2", CASES, placed, device_bytes=16e9, data=DATA, model_axis=MODEL)
+    check(
+        f"Each chip of a {devices[0].device_kind} 2x2",
+        CASES,
+        placed,
+        tpu,
+        device_bytes=16e9,
+        data=DATA,
+        model_axis=MODEL,
+    )

@@ -11,6 +11,7 @@ import numpy as np
 from jaxgen._core.buckets import power_of_two
 from jaxgen._core.errors import TooLongError
 from jaxgen._core.memory import size_of
+from jaxgen._core.mesh import mesh_of, on_mesh
 from jaxgen._core.programs import Program
 from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache
@@ -77,7 +78,7 @@ class Footprint:
         fraction = power_of_two(self.cache_tokens // weights.shards + 1) // 128
         self.page_size = min(page_size(), max(fraction, 4)) if layers else UNLIMITED
         self._least_slots = min(32 if model.computes_empty_slots else ROOMY, max(4 * fraction, 4))
-        self.pages = _page_shapes.trace(layers, size=self.page_size)
+        self.pages = _page_shapes.trace(weights.anchor, layers, size=self.page_size)
         self.page_bytes = size_of(self.pages) // weights.shards
         self.most_slots = self._most_slots(state, source)
 
@@ -189,5 +190,5 @@ def _cache_shapes(model: Model, source: Tree, *, rows: int, slots: int) -> Cache
 
 
 @Program
-def _page_shapes(layers: list[Cache], *, size: int) -> list[Any]:
-    return [layer.to_pages(size) for layer in layers]
+def _page_shapes(anchor: jax.Array, layers: list[Cache], *, size: int) -> list[Any]:
+    return [layer.to_pages(size) for layer in on_mesh(mesh_of(anchor), layers)]

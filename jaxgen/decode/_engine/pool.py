@@ -190,7 +190,7 @@ def _written(pages: Any, layer: Cache, targets: Array, *, size: int) -> Any:
     def in_leaf(held: Array, new: Array) -> Array:
         return held.at[targets].set(jnp.take(new, np.arange(len(targets)), axis=0, mode="clip"), mode="drop")
 
-    return on_mesh(mesh_of(pages), jax.tree.map(in_leaf, pages, layer.to_pages(size)))
+    return on_mesh(mesh_of(pages), jax.tree.map(in_leaf, pages, on_mesh(mesh_of(pages), layer).to_pages(size)))
 
 
 _copy_pages, _write_pages = Program(copied, donate=0), Program(_written, donate=0)

@@ -39,33 +39,19 @@ def in_int8(empty: T) -> T:
     """The same tree of empty caches, with the keys and values of self-attention in 8 bits."""
 
     def narrowed(part: object) -> object:
-        return part._mapped(Int8Vectors.zeros_like) if isinstance(part, KeysAndValues) else part
+        return part._mapped(Int8Vectors.zeros_like) if isinstance(part, AttentionCache) else part
 
-    return jax.tree.map(narrowed, empty, is_leaf=lambda part: isinstance(part, KeysAndValues))
-
-
-class KeysAndValues(Cache):
-    """A cache whose arrays are shaped `[batch, heads, n, slots, size]`."""
-
-    _keys: Vectors
-    _values: Vectors
-
-    @property
-    def _held(self) -> tuple[Vectors, Vectors]:
-        return self._keys, self._values
-
-    def _mapped(self, function: Callable[..., object], *others: tuple[Vectors, Vectors]) -> Self:
-        """Applies a function to each array of the keys and the values, and to its like in the others."""
-        keys, values = jax.tree.map(function, self._held, *others)
-        return self.replace(_keys=keys, _values=values)
+    return jax.tree.map(narrowed, empty, is_leaf=lambda part: isinstance(part, AttentionCache))
 
 
-class AttentionCache(KeysAndValues):
+class AttentionCache(Cache):
     """One layer's keys and values: those that each hypothesis owns, after those that it shares with others.
 
     A subclass says how many slots it needs, and which slot holds which position.
     """
 
+    _keys: Vectors  # [batch, heads, n, slots, size], and so are the values.
+    _values: Vectors
     _length: Int[Array, " batch"]  # The positions that have been fed.
     _start: Int[Array, " batch"] | None  # The first position that is owned, if it is not 0.
     _of_batch: Segment | None
@@ -152,6 +138,15 @@ class AttentionCache(KeysAndValues):
 
     def with_more_slots(self, slots: int) -> Self:
         return self._mapped(lambda x: jnp.pad(x, ((0, 0),) * 3 + ((0, slots), (0, 0))))
+
+    @property
+    def _held(self) -> tuple[Vectors, Vectors]:
+        return self._keys, self._values
+
+    def _mapped(self, function: Callable[..., object], *others: tuple[Vectors, Vectors]) -> Self:
+        """Applies a function to each array of the keys and the values, and to its like in the others."""
+        keys, values = jax.tree.map(function, self._held, *others)
+        return self.replace(_keys=keys, _values=values)
 
     @property
     def _slots(self) -> int:

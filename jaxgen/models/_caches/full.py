@@ -10,11 +10,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.mesh import mesh_of, on_mesh
 from jaxgen._core.pytree import take_hypotheses
-from jaxgen._protocols.cache import PageTable
+from jaxgen._protocols.cache import Cache, PageTable
 from jaxgen._protocols.visit import NO_VISIT, Visit
-from jaxgen.models._caches.attention import AttentionCache, KeysAndValues, storable
+from jaxgen.models._caches.attention import AttentionCache, storable
 from jaxgen.models._kernels.int8_vectors import Vectors
-from jaxgen.models._kernels.paged_attention import attend_to_pages
+from jaxgen.models._kernels.paged.attention import attend_to_pages
+from jaxgen.models._kernels.paged.choice import new_pool
+from jaxgen.models._kernels.paged.layouts import Pool
 from jaxgen.models._kernels.segments import Pattern, Segment
 
 _WIDEST_MASKED_BEAM = 8
@@ -64,7 +66,7 @@ class FullCache(AttentionCache):
             pages = held.reshape(batch, heads, 1, -1, size, width)
             return jnp.moveaxis(pages, 3, 1).reshape(-1, heads, 1, size, width)
 
-        return PagedCache(*self.with_more_slots(-self._slots % size)._mapped(cut)._held)
+        return PagedCache(new_pool(self.with_more_slots(-self._slots % size)._mapped(cut)._held))
 
     def _owned(self, end: Int[Array, " batch"]) -> Segment:
         # Constants where they can be, so that a step spends no kernel on them.
@@ -118,9 +120,10 @@ class _BeamCache(AttentionCache):
         return cache.replace(_ancestors=ancestors), [Segment(cache._keys, cache._values, held, ancestors, filled)]
 
 
-class PagedCache(KeysAndValues):
-    """A `FullCache` in the engine's pages, whose arrays are shaped `[pages, heads, 1, slots, size]`."""
+class PagedCache(Cache):
+    """A `FullCache` in the engine's pages."""
 
+    _pool: Pool
     _table: PageTable | None = None
 
     def with_table(self, table: PageTable | None) -> Self:
@@ -128,8 +131,7 @@ class PagedCache(KeysAndValues):
 
     def to_row(self, length: Int[Array, " 1"]) -> FullCache:
         """The pages in turn, as the cache of one row that holds `length` tokens."""
-        shape = 1, self._keys.shape[1], 1, -1
-        keys, values = jax.tree.map(lambda x: jnp.moveaxis(x, 0, 2).reshape(*shape, x.shape[-1]), self._held)
+        keys, values = self._pool.take(jnp.arange(self._pool.shapes[0].shape[0])[None])
         return on_mesh(mesh_of(self), FullCache(keys, values, length, None, None, None))
 
     def attend(
@@ -151,9 +153,10 @@ class PagedCache(KeysAndValues):
         """As `FullCache.attend`."""
         assert self._table is not None
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
-        pattern, new = Pattern(True, window, bias, soft_cap, sinks, latent), storable(keys, values, self._keys)
+        pattern = Pattern(True, window, bias, soft_cap, sinks, latent)
+        new = storable(keys, values, self._pool.shapes[0])
         wanted = visit.keys_wanted("pattern")
-        pool, mixed, weights = attend_to_pages(self._held, new, queries, positions, mask, self._table, pattern, wanted)
+        pool, mixed, weights = attend_to_pages(self._pool, new, queries, positions, mask, self._table, pattern, wanted)
         if weights is not None:
             visit("pattern", weights)
-        return mixed[..., : values.shape[-1]].astype(queries.dtype), self.replace(_keys=pool[0], _values=pool[1])
+        return mixed[..., : values.shape[-1]].astype(queries.dtype), self.replace(_pool=pool)

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Literal
 
@@ -11,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxgen._core.arguments import is_switched_on
 from jaxgen._core.buckets import largest_divisor, power_of_two
 from jaxgen._core.mesh import mesh_of
 from jaxgen.models._kernels.int8_vectors import as_floats
@@ -142,7 +142,7 @@ def _at_once(queries: Array, positions: Array, segments: list[Segment], pattern:
 def _is_fusable(queries: Array, segments: list[Segment], pattern: Pattern) -> bool:
     """Whether this is a prefill or a scoring pass, in half precision, on one device and of a shape that cuDNN takes."""
     (_, n, new, _, size), keys = queries.shape, segments[0].keys
-    has_extras = pattern.latent or any(x is not None for x in (pattern.bias, pattern.soft_cap, pattern.sinks))
+    has_extras = not pattern.is_usual or pattern.soft_cap is not None or pattern.sinks is not None
     is_plain = n == len(segments) == 1 and not has_extras and mesh_of(keys) is None
     return is_plain and keys.dtype.itemsize == 2 and new % 16 == keys.shape[3] % 2 == size % 8 == 0 and size <= 128
 
@@ -166,8 +166,7 @@ def _kernel(queries: Array, keys: Array, values: Array, mask: Array) -> Array:
 
 def _fused_implementation() -> Literal["cudnn"] | None:
     """cuDNN's kernel needs an NVIDIA GPU from Ampere on, and JAX looks for one while it traces."""
-    if (wanted := os.environ.get("JAXGEN_CUDNN") or "1") not in ("0", "1"):
-        raise ValueError(f"JAXGEN_CUDNN must be 0 or 1, got {wanted!r}")
+    is_wanted = is_switched_on("JAXGEN_CUDNN")
     device = jax.local_devices()[0]
     has_kernel = "NVIDIA" in device.device_kind and float(device.compute_capability) >= 8
-    return "cudnn" if has_kernel and wanted == "1" else None
+    return "cudnn" if has_kernel and is_wanted else None

@@ -21,6 +21,8 @@ class Segment(PyTree):
     positions: Int[Array, "#batch slots"]
     visible: Bool[Array, "#batch #n slots"]
     filled: Int[Array, " #batch"] | None = None  # No query needs the slots from here on, so they may be skipped.
+    # Whether to write the products as sums. A GPU fuses a gather of pages into a sum, but copies them for a product.
+    by_sums: bool = static(default=False)
 
     @property
     def slots(self) -> int:
@@ -64,6 +66,11 @@ class Pattern(PyTree):
     soft_cap: float | None = static(default=None)
     sinks: Float[Array, " heads"] | None = None
     latent: bool = static(default=False)
+
+    @property
+    def is_usual(self) -> bool:
+        """Whether it has none of what the kernels lack."""
+        return self.bias is None and not self.latent
 
 
 def plain(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
@@ -121,7 +128,7 @@ def scores_of(queries: Array, positions: Array, segment: Segment, pattern: Patte
 
     def product(rows: Array, keys: Vectors) -> Array:
         if not isinstance(keys, Int8Vectors):
-            return _product("bhnqd,bhnsd->bhnqs", rows, keys)
+            return _summed(rows, keys, -1) if segment.by_sums else _product("bhnqd,bhnsd->bhnqs", rows, keys)
         return product(rows, keys.codes.astype(keys.dtype)) * (_per_slot(keys) / LEVELS)
 
     if not pattern.latent:
@@ -133,6 +140,8 @@ def scores_of(queries: Array, positions: Array, segment: Segment, pattern: Patte
 def mix(weights: Float[Array, "batch kv_heads n group new slots"], segment: Segment, pattern: Pattern) -> Array:
     """The sum of the values under these weights."""
     product, values = functools.partial(_product, "bhnqs,bhnsd->bhnqd"), segment.values
+    if segment.by_sums:
+        product = functools.partial(_summed, axis=-2)
     if isinstance(values, Int8Vectors):
         mixed = product((weights * _per_slot(values)).astype(values.dtype), values.codes.astype(values.dtype)) / LEVELS
     else:
@@ -151,6 +160,16 @@ def _product(equation: str, rows: Array, other: Array) -> Array:
         return _product(equation, rows.swapaxes(0, 1)[None], other)[0].swapaxes(0, 1)
     merged = rows.reshape(*other.shape[:3], -1, rows.shape[-1])
     return jnp.einsum(equation, merged, other, preferred_element_type=jnp.float32).reshape(*rows.shape[:-1], -1)
+
+
+def _summed(rows: Array, other: Array, axis: int) -> Array:
+    """The product over one of the last two axes of `other`.
+
+    Without the barriers XLA fuses it with the softmax, and then copies the pages after all: see `make check-gpu`.
+    """
+    rows = rows[..., None, :] if axis == -1 else jax.lax.optimization_barrier(rows)[..., None]
+    rows = rows.astype(jnp.float32)
+    return jax.lax.optimization_barrier((rows * other[:, :, :, None, None].astype(jnp.float32)).sum(axis=axis))
 
 
 def _masked(

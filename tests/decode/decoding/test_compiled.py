@@ -12,16 +12,16 @@ import pytest
 from support import toys
 from support.compiled.abstract import abstract_weight
 from support.compiled.hlo import Program
-from support.compiled.pages import pass_arguments
+from support.compiled.pages import pass_arguments, traced_pass
 from support.oracles.searches import STRATEGIES
+from support.paged import kernel_in_use
 
 from benchmarks.tiny import TINY
 from jaxgen import decode
 from jaxgen import transforms as tx
-from jaxgen.decode._engine.weights import paged_pass
-from jaxgen.decode._request.outputs import Layers
 from jaxgen.models._checkpoints.blueprint import blueprint
 from jaxgen.models._formats.saved import NAMES
+from jaxgen.models._kernels.paged import hopper, tpu
 
 KEY = jax.random.key(0)
 IDS = np.ones((2, 5), np.int32)
@@ -144,13 +144,23 @@ def test_no_step_sorts_the_vocabulary():
 def test_the_passes_of_the_engine_lower_for_gpu_and_tpu(cache_dtype):
     model = copy.copy(toys.transformer(dtype="bfloat16"))
     model.cache_dtype = cache_dtype
-    leaves, structure = jax.tree.flatten(model)
-
-    def step(leaves):
-        model = structure.unflatten(leaves)
-        arguments = pass_arguments(model, rows=2, pages=4, page_size=4, width=2)
-        return jax.tree.leaves(paged_pass(model, Layers(), *arguments, page_size=4))
-
-    exported = jax.export.export(jax.jit(step), platforms=["cuda", "tpu"])(leaves)
-    assert not re.findall(r"custom_call|stablehlo\.if\b", exported.mlir_module())
+    for text in lowered_passes(model, "cuda", "tpu"):
+        assert not re.findall(r"custom_call|stablehlo\.if\b", text)
     assert not callbacks(model, strategy=decode.Beam(2))
+
+
+@pytest.mark.parametrize(("kernel", "call"), [(tpu, "tpu_custom_call"), (hopper, "mosaic_gpu")])
+def test_the_passes_lower_with_a_kernel(kernel, call):
+    model = toys.transformer(dtype="bfloat16", head_dim=128)
+    chip = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice("TPU v5 lite", 1, "tpu"))
+    with kernel_in_use(kernel, is_checked=False), jax.sharding.use_abstract_mesh(chip):
+        for text in lowered_passes(model, kernel.PLATFORM):
+            assert call in text and "stablehlo.while" not in text
+
+
+def lowered_passes(model, *platforms):
+    """A step of decoding, and a chunk of a prefill."""
+    for new in (1, 128):
+        sizes = {"rows": 4, "pages": 8, "page_size": 128, "width": 4, "new": new}
+        arguments = jax.eval_shape(functools.partial(pass_arguments, **sizes), model)
+        yield traced_pass(model, arguments, 128).lower(lowering_platforms=platforms).as_text()

@@ -37,7 +37,7 @@ def rollouts(seed=0, budget=200):
 
 
 def finish_compiling():
-    programs._COMPILER.submit(int).result()
+    programs.wait_for_compilations()
 
 
 @pytest.fixture(params=[32, 128], ids=["pages of a CPU", "pages of an accelerator"])

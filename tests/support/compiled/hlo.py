@@ -4,6 +4,8 @@ import dataclasses
 import math
 import re
 
+import numpy as np
+
 _BITS = {"pred": 8, "bf16": 16}
 _ARRAY = re.compile(r"(\w+)\[([\d,]*)\](\{[^}]*\})?")
 _INSTRUCTION = re.compile(r"\s*(?:ROOT )?%(\S+) = (.*?) ([a-z][\w-]*)\((.*)")
@@ -116,18 +118,46 @@ class Program:
                 total += self._elements_read(user, user.operands.index(name))
         return total
 
-    def bytes_per_step(self, computation=None):
-        """Estimates a step's main-memory traffic: operands and results, on the dearest branch, inner loops once."""
-        instructions, total = self.computations[computation or self.body], 0
+    def bytes_per_step(self, pages=None):
+        """Estimates a step's main-memory traffic: operands and results, on the dearest branch, inner loops once.
+
+        What attention over pages reads depends on the table, so `pages` must say: see `PageReads`.
+        """
+        return sum(self._traffic(self.body, pages))
+
+    def _traffic(self, computation, pages):
+        """The bytes that are read from the pool of pages, and all others."""
+        instructions, totals = self.computations[computation], np.zeros(2)
         for i in instructions.values():
             if inner := i.calls(*_CONTROL):
-                total += max(map(self.bytes_per_step, inner))
+                once = max((self._traffic(called, pages) for called in inner), key=sum)
+                # In its last turn, a loop over pages reads one page again and again in place of those past the end.
+                totals += [pages.by(i), once[1] * math.ceil(pages.by(i) / once[0])] if once[0] else once
             elif i.operation in ("copy-done", "slice-done"):  # Staging, between main memory and the fast one.
-                total += i.size()
+                totals[1] += i.size()
             elif i.operation not in _FREE and not i.operation.endswith("-start"):
-                total += 0 if self._updates(i) else i.size(main_memory=True)
-                for index, operand in enumerate(map(instructions.get, i.operands)):
-                    if operand and not (i.operation in _UPDATES and index == 0):
-                        share = self._elements_read(i, index) / max(1, operand.elements)
-                        total += operand.size(main_memory=True) * min(1, share)
-        return total
+                own = self._traffic_of(i, instructions, pages)
+                totals += [pages.by(i), own[1]] if i.operation == "custom-call" and own[0] else own
+        return totals
+
+    def _traffic_of(self, instruction, instructions, pages):
+        totals = np.array([0.0, 0 if self._updates(instruction) else instruction.size(main_memory=True)])
+        for index, operand in enumerate(map(instructions.get, instruction.operands)):
+            if operand and not (instruction.operation in _UPDATES and index == 0):
+                share = self._elements_read(instruction, index) / max(1, operand.elements)
+                is_pool = pages is not None and operand.elements in pages.pool_elements
+                totals[0 if is_pool else 1] += operand.size(main_memory=True) * min(1, share)
+        return totals
+
+
+@dataclasses.dataclass(frozen=True)
+class PageReads:
+    """The bytes of one layer's pages that its rows read for themselves, and that their tiles read for them."""
+
+    pool_elements: set
+    own: float
+    shared: float
+
+    def by(self, instruction):
+        """Those that a loop must get through, or that a kernel reads."""
+        return self.shared if "shared_pages" in instruction.rest else self.own

@@ -2,13 +2,14 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
 
+from benchmarks.device.stages import FAILED, Rows, guarded
 from benchmarks.engines import CORES
 from benchmarks.tiny import TINY
 from jaxgen import decode
@@ -39,7 +40,6 @@ SEARCHES: dict[str, dict[str, Any]] = {
 class Finding:
     """The largest difference in a log-probability, and its bound. It is infinite if a token differs."""
 
-    name: str
     difference: float
     bound: float = TOLERANCE
 
@@ -77,7 +77,7 @@ def on_device(run: Callable[[decode.Model], Any], model: decode.Model, platform:
         return jax.device_get(run(jax.device_put(model, device)))
 
 
-def _generating(label: str, name: str, rows: int, make: Callable[[str], Any] = _model, **options: Any) -> Finding:
+def _generating(name: str, rows: int, make: Callable[[str], Any] = _model, **options: Any) -> Finding:
     def run(model: decode.Model) -> decode.Generation:
         with jax.default_matmul_precision("highest"):
             return decode.generate(
@@ -87,7 +87,7 @@ def _generating(label: str, name: str, rows: int, make: Callable[[str], Any] = _
     model = make(name)
     ours, expected = on_device(run, model), on_device(run, model, "cpu")
     is_same = np.array_equal(ours.tokens, expected.tokens) and np.allclose(ours.scores, expected.scores, atol=TOLERANCE)
-    return Finding(label, float(np.abs(ours.logprobs - expected.logprobs).max()) if is_same else np.inf)
+    return Finding(float(np.abs(ours.logprobs - expected.logprobs).max()) if is_same else np.inf)
 
 
 def _through_the_engine() -> Finding:
@@ -113,7 +113,7 @@ def _through_the_engine() -> Finding:
         np.abs(ours.logprobs - theirs.logprobs).max() if np.array_equal(ours.tokens, theirs.tokens) else np.inf
         for ours, theirs in zip(on_device(together, model), expected, strict=True)
     ]
-    return Finding("Engine", float(np.max(errors)))
+    return Finding(float(np.max(errors)))
 
 
 def _in_half_precision(name: str, dtype: str) -> Finding:
@@ -127,7 +127,7 @@ def _in_half_precision(name: str, dtype: str) -> Finding:
 
     truth = on_device(score, exact, "cpu")
     errors = [np.abs(x - truth).max() for x in (made.logprobs, on_device(score, half), on_device(score, half, "cpu"))]
-    return Finding(f"{name} in {dtype}", float(np.max(errors[:2])), HALF_TOLERANCE * float(errors[2]))
+    return Finding(float(np.max(errors[:2])), HALF_TOLERANCE * float(errors[2]))
 
 
 def uses_cudnn() -> bool:
@@ -138,18 +138,25 @@ def uses_cudnn() -> bool:
 
 def checks() -> dict[str, Callable[[], Finding]]:
     """One prompt, a few rows and many each take other forms on a GPU, so the sizes vary."""
-    cases = {name: functools.partial(_generating, name, name, 1) for name in TINY}
+    cases = {name: functools.partial(_generating, name, 1) for name in TINY}
     for label, options in SEARCHES.items():
-        cases[label] = functools.partial(_generating, label, "llama", 3, **options)
+        cases[label] = functools.partial(_generating, "llama", 3, **options)
     for quantize in QUANTIZERS:
         for label, rows in ((f"{quantize}, one prompt", 1), (f"{quantize}, three prompts", 3)):
-            cases[label] = functools.partial(_generating, label, "llama", rows, functools.partial(_quantized, quantize))
+            cases[label] = functools.partial(_generating, "llama", rows, functools.partial(_quantized, quantize))
     for name, dtype in (("llama", "bfloat16"), ("llama", "float16"), ("mistral", "bfloat16")):
         cases[f"{name} in {dtype}"] = functools.partial(_in_half_precision, name, dtype)
     return cases | {"Engine": _through_the_engine}
 
 
-def findings(only: str = "") -> Iterator[Finding]:
+def rows(only: str = "") -> Rows:
     """Nearly all the time goes into compiling, which threads do side by side."""
-    with ThreadPoolExecutor(min(CORES, 8)) as pool:
-        yield from pool.map(lambda check: check(), [check for name, check in checks().items() if only in name])
+
+    def verdict(check: Callable[[], Finding]) -> str:
+        found = check()
+        return f"differs by {found.difference:.1e}, of {found.bound:.1e} allowed {'' if found.holds else FAILED}"
+
+    yield guarded("Attention over a prompt, in `generate`", lambda: "fused by cuDNN" if uses_cudnn() else "not fused")
+    chosen = {f"Against the CPU: {name}": check for name, check in checks().items() if only in name}
+    with ThreadPoolExecutor(min(CORES, 12)) as pool:
+        yield from pool.map(lambda name: guarded(name, verdict, chosen[name]), chosen)

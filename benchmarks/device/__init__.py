@@ -1,0 +1,1 @@
+"""`python -m benchmarks.device`: all that a first run on a GPU or a TPU needs."""

@@ -17,7 +17,8 @@ import numpy as np
 from jax.extend.core import Jaxpr, get_opaque_trace_state, jaxprs_in_params
 from jax.sharding import AxisType
 
-from jaxgen._core.snapshot import flattened
+from jaxgen._core.flat import Outline, flattened
+from jaxgen._core.mesh import mesh_of
 
 T = TypeVar("T")
 
@@ -87,6 +88,7 @@ class _Form:
     seconds: float = 0.0  # Spent on it so far.
     is_compiled: bool = False
     is_queued: bool = False  # For the compiler's thread.
+    shapes: dict[Hashable, Any] = dataclasses.field(default_factory=dict)  # Of its results, by mesh.
     keepers: weakref.WeakSet[Compilations] = dataclasses.field(default_factory=weakref.WeakSet)
 
     def compile(self, tally: Compilations | None, work: Callable[[], T]) -> T:
@@ -152,10 +154,14 @@ class Program(Generic[T]):
         """The shapes of the results. It raises what a call would raise, and compiles nothing."""
         with _automatic_axes():
             form, leaves = self._form(arguments, static)
-            return form.jitted.eval_shape(*leaves)
+            if is_transformed():
+                return form.jitted.eval_shape(*leaves)
+            if (mesh := mesh_of([own[:1] for own in leaves])) not in form.shapes:
+                form.shapes[mesh] = form.jitted.eval_shape(*leaves)
+            return form.shapes[mesh]
 
     def is_compiled(self, *arguments: object, **static: Hashable) -> bool:
-        form = _COMPILED.get((self, tuple(flattened(argument)[2] for argument in arguments), tuple(static.items())))
+        form = _COMPILED.get((self, tuple(flattened(each).outline for each in arguments), tuple(static.items())))
         return form is not None and form.is_compiled
 
     def compile_in_thread(self, *arguments: object, **static: Hashable) -> None:
@@ -166,27 +172,28 @@ class Program(Generic[T]):
                 form.is_queued = True
                 _COMPILER.submit(form.compile, _TALLY.get()[0], form.jitted.lower(*leaves).compile)
 
-    def _form(self, arguments: tuple[object, ...], static: dict[str, Any]) -> tuple[_Form, tuple[list[Any], ...]]:
-        leaves, structures, signatures = zip(*map(flattened, arguments), strict=True)
-        key = self, signatures, tuple(static.items())
+    def _form(self, arguments: tuple[object, ...], static: dict[str, Any]) -> tuple[_Form, list[list[Any]]]:
+        flats = [flattened(argument) for argument in arguments]
+        leaves, outlines = [flat.leaves for flat in flats], tuple([flat.outline for flat in flats])
+        key = self, outlines, tuple(static.items())
         if (form := _COMPILED.get(key)) is None and not is_tracing():
-            start, form = time.perf_counter(), _Form(key, self._jit(structures, static))
+            start, form = time.perf_counter(), _Form(key, self._jit(outlines, static))
             form.cost += _operations(form.jitted.trace(*leaves).jaxpr.jaxpr, {})
             form.seconds = time.perf_counter() - start
             _COMPILED.add(form)
         if form is None and (form := _TRACED.get(key)) is None:
-            _TRACED.add(form := _Form(key, self._jit(structures, static)))
+            _TRACED.add(form := _Form(key, self._jit(outlines, static)))
         tally, keeps = _TALLY.get()
         if tally is not None and keeps:
             form.keepers.add(tally)
         return form, leaves
 
-    def _jit(self, structures: tuple[Any, ...], static: dict[str, Any]) -> Any:
+    def _jit(self, outlines: tuple[Outline, ...], static: dict[str, Any]) -> Any:
         """A new function object, since JAX's caches let go of a program along with its function."""
         function = self._function
 
         def flat(*leaves: list[Any]) -> T:
-            return function(*map(jax.tree.unflatten, structures, leaves), **static)
+            return function(*map(Outline.unflatten, outlines, leaves), **static)
 
         flat.__name__ = flat.__qualname__ = function.__name__
         # JAX drops the weights that a program does not read. With them would go the mesh, so that a new cache would

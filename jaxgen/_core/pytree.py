@@ -1,7 +1,7 @@
 """Frozen dataclasses that are pytrees, and row-wise operations on pytrees."""
 
-import copy
 import dataclasses
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any, Self, TypeAlias, TypeVar, cast, dataclass_transform
@@ -49,6 +49,11 @@ def _convert_first(cls: Any) -> None:
     cls.__post_init__ = post_init
 
 
+def _getter(names: list[str]) -> Callable[[Any], tuple[Any, ...]]:
+    """Gets these attributes as a tuple. Every step flattens dozens of trees, and `attrgetter` runs no Python."""
+    return operator.attrgetter(*names) if len(names) > 1 else lambda tree: tuple([getattr(tree, n) for n in names])
+
+
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static, converted, dataclasses.field))
 class PyTree:
     """Makes each subclass a frozen dataclass whose fields are pytree children, unless they are `static`."""
@@ -64,8 +69,10 @@ class PyTree:
         fixed = [field.name for field in fields if field.metadata.get("static")]
         traced = [field.name for field in fields if field.name not in fixed]
 
-        def flatten(tree: Tree) -> tuple[list[Any], tuple[Any, ...]]:
-            return [getattr(tree, name) for name in traced], tuple(getattr(tree, name) for name in fixed)
+        children_of, structure_of, names = _getter(traced), _getter(fixed), fixed + traced
+
+        def flatten(tree: Tree) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+            return children_of(tree), structure_of(tree)
 
         def flatten_with_keys(tree: Tree) -> tuple[list[Any], tuple[Any, ...]]:
             children, structure = flatten(tree)
@@ -74,7 +81,7 @@ class PyTree:
         def unflatten(structure: tuple[Any, ...], children: Iterable[Any]) -> Any:
             # JAX rebuilds trees around tracers and placeholders, which must not meet the checks in __post_init__.
             tree = object.__new__(cls)
-            vars(tree).update(zip(fixed + traced, (*structure, *children), strict=True))
+            vars(tree).update(zip(names, (*structure, *children), strict=True))
             return tree
 
         jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
@@ -83,8 +90,8 @@ class PyTree:
         """Returns a copy with the given fields changed. They are converted and checked as by the constructor."""
         if unknown := changes.keys() - vars(self).keys():
             raise TypeError(f"{type(self).__name__} has no field {', '.join(sorted(unknown))}")
-        changed = copy.copy(self)
-        vars(changed).update(changes)
+        changed = object.__new__(type(self))
+        vars(changed).update(vars(self), **changes)
         for name in changes.keys() & self._converters.keys():
             vars(changed)[name] = self._converters[name](name, changes[name])
         if self._after_converters is not None and not is_traced(changed):

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._core.flat import Part
 from jaxgen._core.programs import Program
 from jaxgen._core.types import OwnCache, Tree
 from jaxgen._protocols.cache import Cache
@@ -38,7 +39,7 @@ def one_prompt_count(counts: Iterable[int | None]) -> int | None:
     return given[0] if given else None
 
 
-class Model:
+class Model(Part):
     """The protocol of a model: a pytree whose leaves are its weights. Subclass it, and write three methods.
 
     Attributes:

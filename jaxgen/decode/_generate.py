@@ -20,7 +20,7 @@ from jaxgen.decode._decoding.state import State, results_of
 from jaxgen.decode._decoding.step import Carry, advance, when
 from jaxgen.decode._decoding.views import info_at, shown_search
 from jaxgen.decode._request.drafts import Draft
-from jaxgen.decode._request.inputs import Batch, checked_model
+from jaxgen.decode._request.inputs import Batch, checked_model, checked_snapshot
 from jaxgen.decode._request.plan import Plan, make_plan
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.request import choose_layout, make_request, parse_call, refuse_new_rotation
@@ -107,7 +107,8 @@ def generate(
         print(out.tolist(), out.scores)
         ```
     """
-    model = checked_model(model)
+    snapshot = checked_snapshot(model)
+    model = snapshot.tree
     plan = make_plan(
         model,
         max_new_tokens=max_new_tokens,
@@ -136,12 +137,13 @@ def generate(
         negative_prompt_ids=negative_prompt_ids,
         negative_prompt_attention_mask=negative_prompt_attention_mask,
     )
-    request = make_request(model, plan, batch)
-    layout = choose_layout(model, plan, request)
-    if request.is_traced:  # Without `steps`, the same program serves every budget of a bucket.
-        state = run_traced(model, plan.for_device, request.replace(steps=0), layout=layout)
-        return results_of(model, state.replace(_steps=request.steps))
-    return results_of(model, Run(model, plan.for_device, request, layout).to_end())
+    with snapshot.in_use():
+        request = make_request(model, plan, batch)
+        layout = choose_layout(model, plan, request)
+        if request.is_traced:  # Without `steps`, the same program serves every budget of a bucket.
+            state = run_traced(model, plan.for_device, request.replace(steps=0), layout=layout)
+            return results_of(model, state.replace(_steps=request.steps))
+        return results_of(model, Run(snapshot, plan.for_device, request, layout).to_end())
 
 
 def init(model: Model, input_ids: Any = None, **arguments: Any) -> State:

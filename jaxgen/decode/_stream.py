@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from numpy.typing import ArrayLike
 
+from jaxgen._core.flat import Flat, Snapshot, kept_flat, tree_of
 from jaxgen._core.mesh import DATA, mesh_of, replicated, shard
 from jaxgen._core.programs import Program
 from jaxgen._core.pytree import PyTree, first, pad_rows, where_rows
@@ -20,9 +21,10 @@ from jaxgen.decode._decoding.state import finalize, results_of
 from jaxgen.decode._decoding.step import Progress
 from jaxgen.decode._decoding.views import info_at, shown_search
 from jaxgen.decode._prefilling.prefill import prefill
+from jaxgen.decode._request.inputs import checked_snapshot
 from jaxgen.decode._request.plan import Plan
 from jaxgen.decode._request.prefix import Prefix
-from jaxgen.decode._request.request import Request, choose_layout, make_request, parse_call
+from jaxgen.decode._request.request import Request, choose_layout, make_request, split_arguments
 from jaxgen.strategies._hypotheses import FinishReason
 
 
@@ -37,19 +39,22 @@ def stream(model: Model, input_ids: Any = None, **arguments: Any) -> "Stream":
             print(step.tokens, step.logprobs)
         ```
     """
-    model, plan, batch = parse_call(model, input_ids, arguments)
-    return Stream(model, plan, make_request(model, plan, batch))
+    snapshot = Snapshot(checked_snapshot(model).flat.tree)  # A copy, since the caller may change the model meanwhile.
+    with snapshot.in_use():
+        plan, batch = split_arguments(snapshot.tree, input_ids, arguments)
+        return Stream(snapshot, plan, make_request(snapshot.tree, plan, batch))
 
 
 class Stream(Iterator[Step]):
     """An iterator of `Step`, made by `stream`. As a context manager it closes itself."""
 
-    def __init__(self, model: Model, plan: Plan, request: Request) -> None:
-        self._run: Run | None = Run(model, plan.for_device, request, choose_layout(model, plan, request))
-        self._model: Model | None = self._run.snapshot.tree
-        self._state = self._run.state
+    def __init__(self, snapshot: Snapshot[Model], plan: Plan, request: Request) -> None:
+        self._run: Run | None = Run(snapshot, plan.for_device, request, choose_layout(snapshot.tree, plan, request))
+        self._model: Model | None = snapshot.tree
+        self._state = self._run.state.replace(_memory=None)  # It is brought up to date when the stream is closed.
         if isinstance(self._state._progress.shown, jax.core.Tracer):
             raise TypeError("stream runs from Python; inside jit, use generate, or init, step and finalize")
+        self._progress, self._plan = self._state._progress, kept_flat(self._state._plan.for_results)
         self._batch, self._steps = request.inputs.batch, request.steps
         self._index, self._done = 0, self._steps == 0
         self._committed = [(np.zeros(0, np.int32), np.zeros(0, np.float32))] * self._batch
@@ -62,7 +67,7 @@ class Stream(Iterator[Step]):
         if self._done:
             self.close()
             raise StopIteration
-        report = jax.tree.map(lambda field: np.asarray(field)[: self._batch], self._step())
+        report = self._step()
         index, self._index, self._done = self._index, self._index + 1, bool(report.info.finished.all())
         for row, count in enumerate(report.committed_lengths):
             if count > len(self._committed[row][0]):
@@ -87,12 +92,16 @@ class Stream(Iterator[Step]):
                 f"mask must be booleans shaped like a step's tokens, {shape}; got {mask.dtype} {mask.shape}"
             )
         if not self._done:
-            mask = pad_rows(mask.astype(bool), len(self._state._progress.shown))
-            progress, active = _stop(self._state._plan, self._state._progress, mask)
-            self._state, self._done = self._state.replace(_progress=progress), not active
+            assert self._run is not None
+            mask = pad_rows(mask.astype(bool), len(self._progress.shown))
+            self._progress, active = _stop(self._state._plan, self._progress, mask)
+            self._done = not active
+            self._run.changed_outside(self._progress)
 
     def close(self) -> None:
         """Stops the work and frees the cache, unless it is to be returned. `result` gives what was made so far."""
+        if self._run is not None:
+            self._state = self._run.state.replace(_progress=self._progress)
         self._done, self._run = True, None
         if self._state._prompts is None:
             self._model, self._state = None, self._state.replace(_memory=None)
@@ -115,16 +124,15 @@ class Stream(Iterator[Step]):
         run = self._run
         assert run is not None
         try:
-            run.state = self._state
             run.to_next_position()
-            progress = run.state._progress
-            shown, report = _report(run.state._plan.for_results, progress.replace(search=progress.search.without_rules))
-            self._state = run.state.replace(_progress=progress.replace(shown=shown))
+            progress = tree_of(run.progress)
+            shown, report = _report(self._plan, progress.replace(search=progress.search.without_rules))
+            self._progress = run.progress = progress.replace(shown=shown)
         except BaseException:
             # The step may have used up the cache. The progress is never given away, so the results so far are whole.
             self._done = True
             raise
-        return report
+        return report.outline.unflatten([np.asarray(field)[: self._batch] for field in report.leaves])
 
     def _has_memory(self) -> bool:
         return not any(leaf.is_deleted() for leaf in jax.tree.leaves(self._state._memory))
@@ -163,12 +171,13 @@ def _prefilled_again(model: Model, prompts: Prefix | None, results: Generation) 
 
 
 @Program
-def _report(plan: Plan, progress: Progress) -> tuple[Array, _Report]:
+def _report(plan: Plan, progress: Progress) -> tuple[Array, Flat[_Report]]:
     """Hands out one more position: the new count of them, and what is at it."""
     count = shard(mesh_of(progress), jnp.minimum(progress.shown + 1, progress.search.steps), DATA)
     shown = shown_search(plan, progress.replace(shown=count))
     sequences = jnp.where(first(shown.live.lengths, shown.live.tokens.shape[-1]), shown.live.tokens, plan.pad_token_id)
-    return count, replicated(_Report(info_at(plan, shown, progress.shown), sequences, *committed(plan, shown)))
+    report = _Report(info_at(plan, shown, progress.shown), sequences, *committed(plan, shown))
+    return count, kept_flat(replicated(report))
 
 
 @Program

@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxgen._core.arguments import numpy_for
+from jaxgen._core.flat import Flat, Snapshot, kept_flat, tree_of
 from jaxgen._core.mesh import DATA, mesh_of, replicated, shard
 from jaxgen._core.programs import Program
 from jaxgen._core.pytree import pad_rows
-from jaxgen._core.snapshot import Snapshot
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
-from jaxgen.decode._decoding.prediction import Feed, Prediction, run_pass
+from jaxgen.decode._decoding.prediction import Feed, Prediction, predict
 from jaxgen.decode._decoding.search import Search, with_more_slots
 from jaxgen.decode._decoding.speculation import DraftCache, propose
 from jaxgen.decode._decoding.start import grown, start, start_traced
@@ -82,66 +82,84 @@ class _Status(NamedTuple):
 class Run:
     """Drives a run from Python. Only the pass is large, so new rules compile only something small.
 
+    Between steps, the plan, the progress and the cache stay flat.
+
     Attributes:
-        snapshot: The model as it was at the start.
-        state: `to_next_position` never gives the search in it away, so an interruption cannot lose results.
+        progress: `to_next_position` never gives it away, so an interruption cannot lose results.
     """
 
-    def __init__(self, model: Model, plan: Plan, request: Request, layout: Layout) -> None:
-        self.snapshot, self._vocab_size = Snapshot(model), model.vocab_size
-        with self.snapshot.in_use():
-            self.state = (start_traced if request.is_traced else start)(
-                self.snapshot.tree, plan, request, layout=layout
-            )
+    def __init__(self, snapshot: Snapshot[Model], plan: Plan, request: Request, layout: Layout) -> None:
+        self.snapshot, model = snapshot, snapshot.tree
+        with snapshot.in_use():
+            self._take((start_traced if request.is_traced else start)(model, plan, request, layout=layout))
         self._stages, self._taken, self._most_steps = collections.deque(layout.stages), 0, request.steps
-        self._restart = functools.partial(start, self.snapshot.tree, plan, request, layout=layout)
+        self._restart = functools.partial(start, model, plan, request, layout=layout)
         self._rereads = steps_at_new_rotation(model, request)
+
+    @property
+    def state(self) -> State:
+        memory = self._rest._memory.replace(cache=tree_of(self._cache))
+        return self._rest.replace(_progress=tree_of(self.progress), _memory=memory)
+
+    def _take(self, state: State) -> None:
+        self.progress: Progress | Flat[Progress] = state._progress
+        self._cache: Cache | Flat[Cache] = state._memory.cache
+        self._rest = state.replace(_progress=None, _memory=state._memory.replace(cache=None))
+        self._plan, self._layers, self._rows = map(kept_flat, (state._plan, state._plan.layers, state._memory.rows))
+        self._has_draft = state._plan.draft is not None
+        self.changed_outside(state._progress)
+
+    def changed_outside(self, progress: Progress) -> None:
+        """Goes on from this progress, in which hypotheses may have been stopped."""
+        self.progress, (self._feed, self._status) = progress, self._prepared(progress)
 
     def to_end(self) -> State:
         """Sends off each step before the last is known not to have been the final one, so the device never waits.
 
         That costs one idle step if the run ends before its budget. With a draft, the host must know where the run is.
         """
-        feed, status = self._prepared()
-        earlier = status
+        earlier, first_ahead = self._status, _steps_before_running_ahead()
+        choose = _choose_in_place if tree_of(self.progress).search.records else _choose
         while self._taken < self._most_steps:
-            runs_ahead = self.state._plan.draft is None and self._taken >= _steps_before_running_ahead()
-            if not _Status.of(earlier if runs_ahead else status).is_active:
+            runs_ahead = not self._has_draft and self._taken >= first_ahead
+            if not _Status.of(earlier if runs_ahead else self._status).is_active:
                 break
-            self._step(feed, status, _choose_in_place if self.state._progress.search.records else _choose)
-            earlier, (feed, status) = status, self._prepared()
-        progress = self.state._progress
+            earlier = self._status
+            self._step(choose)
+        progress = tree_of(self.progress)
         return self.state.replace(_progress=progress.replace(shown=progress.search.steps))
 
     def to_next_position(self) -> None:
         """Steps, unless a draft has already brought every prompt past the positions that were handed out."""
-        feed, status = self._prepared()
-        if self.state._plan.draft is None or _Status.of(status).lags:
-            self._step(feed, status, _choose)
+        if self._has_draft:
+            self.changed_outside(tree_of(self.progress))
+        if not self._has_draft or _Status.of(self._status).lags:
+            self._step(_choose)
 
-    def _prepared(self, guesses: Array | None = None) -> tuple[Feed, Array]:
-        progress = self.state._progress
+    def _prepared(self, progress: Progress, guesses: Array | None = None) -> tuple[Flat[Feed], Array]:
         search = progress.search.without_rules.replace(strategy_state=None, records={})
-        return _prepare(search, progress.shown, guesses, self.state._memory.rows)
+        return _prepare(search, progress.shown, guesses, self._rows)
 
-    def _step(self, feed: Feed, status: Array, choose: Program[tuple[Progress, Correction]]) -> None:
-        reached = self._taken if self.state._plan.draft is None else _Status.of(status).most_steps
+    def _step(self, choose: Program[tuple[Flat[Progress], Correction, Flat[Feed], Array]]) -> None:
+        reached = _Status.of(self._status).most_steps if self._has_draft else self._taken
         if self._taken in self._rereads:
             self._prefill_again()
         self._taken += 1
         while len(self._stages) > 1 and reached >= self._stages[0].until:
-            self.state = _next_stage(self.state, self._stages.popleft(), self._stages[0], self._vocab_size)
-        plan, progress, memory, guesses = self.state._plan, self.state._progress, self.state._memory, None
-        if plan.draft is not None:
-            draft_cache, guesses, worthwhile = run_draft(
-                plan, progress.search, memory.draft_cache, vocab_size=self._vocab_size
-            )
-            memory = memory.replace(draft_cache=draft_cache)
-            feed, guesses = (self._prepared(guesses)[0], guesses) if worthwhile else (feed, None)
-        with self.snapshot.in_use():
-            cache, seen = run_pass(self.snapshot.tree, plan.layers, feed, memory.cache)
-        progress, correction = choose(plan, progress, seen, guesses, memory.rows)
-        self.state = self.state.replace(_progress=progress, _memory=memory.replace(cache=corrected(cache, correction)))
+            self._take(_next_stage(self.state, self._stages.popleft(), self._stages[0], self.snapshot.tree.vocab_size))
+        feed, guesses = self._guess() if self._has_draft else (self._feed, None)
+        cache, seen = run_pass(self.snapshot.flat, self._layers, feed, self._cache)
+        self.progress, correction, self._feed, self._status = choose(
+            self._plan, self.progress, seen, guesses, self._rows
+        )
+        self._cache = _run_correction(cache, correction) if correction.is_needed else cache
+
+    def _guess(self) -> tuple[Flat[Feed], Array | None]:
+        """The feed with the draft's guesses, if it has any that are worth checking."""
+        progress, memory, vocab_size = tree_of(self.progress), self._rest._memory, self.snapshot.tree.vocab_size
+        cache, guesses, worthwhile = run_draft(self._plan, progress.search, memory.draft_cache, vocab_size=vocab_size)
+        self._rest = self._rest.replace(_memory=memory.replace(draft_cache=cache))
+        return (self._prepared(progress, guesses)[0], guesses) if worthwhile else (self._feed, None)
 
     def _prefill_again(self) -> None:
         """Makes the cache anew from the text so far. LongRoPE rotates every key in another way past its limit."""
@@ -151,12 +169,11 @@ class Run:
         mask = live.running[..., None] & (np.arange(tokens.shape[-1]) < steps[:, None, None])
         tokens, mask = (np.pad(x, [(0, 0), (0, 0), (0, _REREAD_AT_ONCE)]) for x in (tokens, mask))
         with self.snapshot.in_use():
-            memory = self._restart(pad_rows(steps, rows.prompts))._memory
+            self._cache = self._restart(pad_rows(steps, rows.prompts))._memory.cache
             for at in range(0, self._taken, _REREAD_AT_ONCE):
                 part = ..., slice(at, at + _REREAD_AT_ONCE)
                 feed = rows.for_cache(Feed(tokens[part], prompts.lengths - 1 + at, mask[part]))
-                memory = memory.replace(cache=run_pass(self.snapshot.tree, Layers(), feed, memory.cache)[0])
-        self.state = self.state.replace(_memory=memory)
+                self._cache = run_pass(self.snapshot.flat, Layers(), feed, self._cache)[0]
 
 
 def _steps_before_running_ahead() -> int:
@@ -164,17 +181,27 @@ def _steps_before_running_ahead() -> int:
     return 12 if jax.default_backend() == "cpu" else 0
 
 
-@Program
-def _prepare(search: Search, shown: Array, guesses: Array | None, rows: Rows) -> tuple[Feed, Array]:
+def _next_pass(search: Search, shown: Array, guesses: Array | None, rows: Rows) -> tuple[Flat[Feed], Array]:
+    """Its feed, and the fields of `_Status`."""
     status = search.active.any(), search.steps.max(), (search.active & (search.steps <= shown)).any()
     feed = shard(mesh_of(search), rows.for_cache(next_feed(search, guesses)), DATA)
-    return feed, replicated(jnp.stack(status).astype(jnp.int32))
+    return kept_flat(feed), replicated(jnp.stack(status).astype(jnp.int32))
+
+
+def _pass(model: Model, layers: Layers, feed: Feed, cache: Cache) -> tuple[Flat[Cache], Flat[Prediction]]:
+    cache, seen = predict(model, layers, feed, cache)
+    return kept_flat(cache), kept_flat(seen)
+
+
+_prepare, run_pass = Program(_next_pass), Program(_pass, donate=3)
+"""The pass is the one large program of a run from Python. It depends on the model and on shapes, and on no rule."""
 
 
 def _choose_tokens(
     plan: Plan, progress: Progress, seen: Prediction, guesses: Array | None, rows: Rows
-) -> tuple[Progress, Correction]:
-    return shard(mesh_of(seen), conclude(plan, progress, seen, guesses, rows), DATA)
+) -> tuple[Flat[Progress], Correction, Flat[Feed], Array]:
+    progress, correction = shard(mesh_of(seen), conclude(plan, progress, seen, guesses, rows), DATA)
+    return kept_flat(progress), correction, *_next_pass(progress.search, progress.shown, None, rows)
 
 
 # Records of logits or hidden states are too large to copy at each step.
@@ -191,13 +218,8 @@ def _draft(
 run_draft = Program(_draft, donate=2)
 
 
-def _correct(cache: Cache, correction: Correction) -> Cache:
-    return correction.apply(cache)
+def _correct(cache: Cache, correction: Correction) -> Flat[Cache]:
+    return kept_flat(correction.apply(cache))
 
 
 _run_correction = Program(_correct, donate=0)
-
-
-def corrected(cache: Cache, correction: Correction) -> Cache:
-    is_needed = correction.parents is not None or correction.lengths is not None
-    return _run_correction(cache, correction) if is_needed else cache

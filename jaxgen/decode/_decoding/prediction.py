@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxgen._core.programs import Program
 from jaxgen._core.pytree import PyTree
 from jaxgen._core.types import Tensor
 from jaxgen._protocols.cache import Cache
@@ -43,7 +42,3 @@ def predict(model: Model, layers: Layers, feed: Feed, cache: Cache) -> tuple[Cac
     positions = positions_from(model, feed.start, feed.mask)
     hidden, states, cache = layers.call(model, jnp.asarray(feed.tokens), positions, jnp.asarray(feed.mask), cache)
     return cache, Prediction(logits_of(model, hidden), states)
-
-
-run_pass = Program(predict, donate=3)
-"""The one large program of a run from Python. It depends on the model and on shapes, and on no rule."""

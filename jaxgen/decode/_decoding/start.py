@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxgen._core.arguments import numpy_for
+from jaxgen._core.flat import one_weight
 from jaxgen._core.memory import require_memory, size_of
 from jaxgen._core.mesh import DATA, mesh_of, shard
 from jaxgen._core.programs import Program
 from jaxgen._core.pytree import pad_rows
-from jaxgen._core.snapshot import one_weight
 from jaxgen._core.types import Tensor
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model

@@ -59,6 +59,10 @@ class Correction(PyTree):
     parents: Int[Array, "rows n"] | None = None
     lengths: Int[Array, " rows"] | None = None
 
+    @property
+    def is_needed(self) -> bool:
+        return self.parents is not None or self.lengths is not None
+
     def apply(self, cache: Cache) -> Cache:
         cache = cache if self.parents is None else cache.follow(self.parents)
         return cache if self.lengths is None else cache.rewind(self.lengths)

@@ -1,6 +1,7 @@
 """Gives jobs their caches and takes them away again: pages, rows, the prefill, and preemption."""
 
 import itertools
+import math
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -68,7 +69,9 @@ class Admission:
 
     def reserve(self, job: Job) -> bool:
         """Whether a job has the pages and the slots for its next pass. It gets the pages, if there are any."""
-        return self._scheduler.reserve(self.pages, job, 1 + job.rules.guesses) and not self.has_outgrown(job)
+        may_outgrow = self._footprint.has_state or job.shared_length < math.inf
+        has_pages = self._scheduler.reserve(self.pages, job, 1 + job.rules.guesses)
+        return has_pages and not (may_outgrow and self.has_outgrown(job))
 
     def has_outgrown(self, job: Job) -> bool:
         """Whether a job must be prefilled again: into a larger state, or for a new rotation."""

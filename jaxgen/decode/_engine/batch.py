@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxgen._core.flat import tree_of
 from jaxgen._core.mesh import DATA, data_shards, mesh_of, on_mesh, shard
 from jaxgen._core.programs import Program
 from jaxgen._core.sequences import common_length
@@ -111,7 +112,7 @@ class Batch:
     def state_of(self, one: Sequence) -> Cache:
         """A copy of a sequence's state, with a row for each shard."""
         if not self._has_state:
-            return self._state
+            return tree_of(self._state)
         index = np.full((2, self._shards), [[self.rows[one]], [one.fed]], np.int32)
         return _taken(self._state, index, guesses=self.guesses)
 
@@ -182,7 +183,7 @@ class Batch:
         if self._nothing_chosen is None or self._nothing_chosen.shape[1] < len(lines):
             many = max(len(lines), 1024)  # One size, so that the programs that choose do not depend on this batch's.
             self._nothing_chosen = weights.put(np.array([[NOTHING] * many, range(many)], np.int32))
-        self._feed = weights.put(np.array(lines, np.int32), DATA)
+        self._feed = weights.for_one_call(np.array(lines, np.int32))
         if self.guesses and self._has_state:
             self._state = _rewind(self._state, self._feed)
         chosen = self._nothing_chosen if self.chosen is None else self.chosen
@@ -192,8 +193,8 @@ class Batch:
 
     def follow(self, pool: Pool) -> None:
         """Gives each beam its parent's state and pages, on the device."""
-        memory = Memory(self._state, pool.layers, self._table)
-        self._state, pool.layers, self._table = _follow(memory, self._feed, self.chosen, size=pool.pages.page_size)
+        memory = Memory.of(self._state, pool.held, self._table)
+        self._state, pool.held, self._table = _follow(memory, self._feed, self.chosen, size=pool.pages.page_size)
 
     def _whole_table(self, pool: Pool) -> PageTable:
         """It is uploaded when rows have come or moved. Otherwise a pass adds the pages that it is fed."""
@@ -203,7 +204,7 @@ class Batch:
             for one in job.sequences:
                 pages[self.rows[one], : len(one.pages)] = own = [page.index for page in one.pages]
                 starts[job.shard][self.rows[one] % self.size] = own[: (one.prompt_length - 1) // pool.pages.page_size]
-        if self.size == 1 or not pool.layers:
+        if self.size == 1 or not pool.footprint.pages:
             return PageTable(pages)  # type: ignore[arg-type]
         tiles, shared = map(np.concatenate, zip(*(tiles_of(own, self.size) for own in starts), strict=True))
         return PageTable(pages, None, tiles, shared)  # type: ignore[arg-type]
@@ -244,9 +245,11 @@ def _followed(memory: Memory, feed: Array, chosen: Array, *, size: int) -> Memor
     def is_constant(part: object) -> bool:
         return isinstance(part, Cache) and part.is_constant
 
-    old, new = memory.state, memory.state.take(parents)
+    old = memory.state.tree
+    new = old.take(parents)
     state = jax.tree.map(lambda old, new: old if is_constant(old) else new, old, new, is_leaf=is_constant)
-    return Memory(on_mesh(mesh, state), [copied(layer, moves) for layer in memory.layers], shard(mesh, table, DATA))
+    layers = [copied(layer, moves) for layer in memory.layers.tree]
+    return Memory.of(on_mesh(mesh, state), layers, shard(mesh, table, DATA))
 
 
 def _with_room(state: Cache, guesses: int) -> Cache:

@@ -81,7 +81,6 @@ class Engine:
         self._tickets: dict[Job, int] = {}
         self._submitted = 0
         # Updates wait here until `step` returns them, so an interruption loses none.
-        self._updates: list[Update] = []
         self._open: dict[int, Update] = {}
 
     @property
@@ -109,13 +108,12 @@ class Engine:
         finished results come with the next call, and running requests start again without repeating an update.
         """
         runner = self._runner
-        self._open = {}
         runner.step()
         while runner.finished:
             last = self._last_update(runner.finished[0])
-            self._updates = [*(update for update in self._updates if update is not self._open.get(last.ticket)), last]
+            self._open[last.ticket] = last
             del runner.finished[0]
-        updates, self._updates = self._updates, []
+        updates, self._open = [self._open[ticket] for ticket in sorted(self._open)], {}
         for update in updates:
             if update.result is not None or update.error is not None:
                 del self._tickets[self._jobs.pop(update.ticket)]
@@ -156,16 +154,16 @@ class Engine:
         return self._runner.stats()
 
     def _note(self, ticket: int, index: int, new: NewTokens) -> bool:
-        if new.tokens:
-            if ticket not in self._open:
-                self._open[ticket] = self._empty_update(ticket)
-                self._updates.append(self._open[ticket])
-            self._open[ticket].tokens[index] += new.tokens
-            self._open[ticket].logprobs[index] += new.logprobs
+        if (update := self._open.get(ticket)) is None:
+            update = self._open[ticket] = self._empty_update(ticket)
+        update.tokens[index] += new.tokens
+        update.logprobs[index] += new.logprobs
         return False
 
     def _empty_update(self, ticket: int) -> Update:
         job = self._jobs[ticket]
+        if job.width == 1 and not job.rules.plan.strategy.ranks:  # The usual case, for each row at each step.
+            return Update(ticket, [[]], [[]], job.version)
         results = range(self._result_count(job))
         return Update(ticket, [[] for _ in results], [[] for _ in results], job.version)
 
@@ -182,6 +180,8 @@ class Engine:
         update = self._open.get(ticket) or self._empty_update(ticket)
         if job.result is None:
             return dataclasses.replace(update, error=job.error)
+        if update.result is not None:  # It was made before an interruption.
+            return update
         tokens, logprobs = [], []
         for n, length in enumerate(job.result.lengths[0].tolist()):
             unsent = 0, n, slice(len(job.sent.get(n, ())), length)

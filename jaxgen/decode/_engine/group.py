@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
 from jaxgen._core.buckets import power_of_two
 from jaxgen._core.mesh import DATA, mesh_of, on_mesh, replicated, shard
@@ -20,7 +20,7 @@ from jaxgen.decode._decoding.start import grown, prefill_draft
 from jaxgen.decode._decoding.step import accept
 from jaxgen.decode._engine.batch import Batch, RowCount
 from jaxgen.decode._engine.footprint import row_count
-from jaxgen.decode._engine.job import Job
+from jaxgen.decode._engine.job import Job, Report
 from jaxgen.decode._engine.weights import NOTHING, Weights
 from jaxgen.decode._request.keys import keys_per_prompt
 from jaxgen.decode._request.plan import Plan
@@ -30,16 +30,6 @@ from jaxgen.strategies._prompts import Prompts
 
 _CHEAP_PROMPT = 4096
 """A search that is wider than this narrows again as soon as it can."""
-
-
-class Report(NamedTuple):
-    """What the host needs of a step. The per-token fields start where each row stood before it."""
-
-    counts: Int[Array, "slots n 4"]  # The length, whether it runs, its parent, and the next step's token.
-    tokens: Int[Array, "slots n new"]
-    logprobs: Float[Array, "slots n new"]
-    tops: tuple[Array, ...]  # With `top_logprobs`: the tokens and their log-probabilities.
-    committed: tuple[Array, ...]  # Where results are ranked: the common start of those that may still win.
 
 
 class Sizes(NamedTuple):
@@ -230,7 +220,7 @@ def _beginning(job: Job, sizes: Sizes, weights: Weights) -> tuple[tuple[Any, ...
     """The arguments of `_begin`."""
 
     def padded(row: Any, width: int) -> np.ndarray | None:
-        return None if row is None else np.pad(row[:, :width], ((0, 0), (0, max(width - row.shape[1], 0))))
+        return None if row is None else np.hstack([row, np.zeros((1, width), row.dtype)])[:, :width]
 
     prompt = job.prompt.replace(
         tokens=padded(job.prompt.tokens, sizes.prompt),

@@ -1,8 +1,9 @@
 """One request inside the engine: what was asked for, and how far it has got."""
 
 import dataclasses
+import itertools
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,26 @@ class NewTokens(NamedTuple):
     logprobs: list[float]
     top_tokens: Any = ()
     top_logprobs: Any = ()
+
+
+class Report(NamedTuple):
+    """What the host needs of a step: arrays with a row for each slot of a group, or lists for one job.
+
+    The per-token fields start where each hypothesis stood before the step.
+    """
+
+    counts: Any  # [n, 4]: the length, whether it runs, its parent, and the next step's token.
+    tokens: Any  # [n, new]
+    logprobs: Any  # [n, new]
+    tops: Any  # With `top_logprobs`: the tokens and their log-probabilities.
+    committed: Any  # Where results are ranked: the common start of those that may still win.
+
+    def of_slots(self, slots: list[int]) -> Iterator["Report"]:
+        """Waits for the device."""
+        counts, tokens, logprobs, *tops = (np.asarray(field)[slots].tolist() for field in (*self[:3], *self.tops))
+        committed = [np.asarray(field)[slots] for field in self.committed]
+        optional = (zip(*fields, strict=True) if fields else itertools.repeat(()) for fields in (tops, committed))
+        return map(Report, counts, tokens, logprobs, *optional)
 
 
 class StateSize(NamedTuple):
@@ -109,6 +130,34 @@ class Job:
         self.steps, self.is_ahead = 0, False
         self.offered: dict[int, int] = {}
         self.prefixes: dict[int, Prefix] = {}
+
+    def absorb(self, report: Report) -> tuple[list[tuple[int, NewTokens]], list[int], int]:
+        """Takes a step's tokens. It returns each result's final ones, the lanes that have ended, and a count."""
+        news, ended, count, before = [], [], 0, self.steps
+        for at, one in enumerate(self.sequences):
+            length, runs, _, newest = report.counts[one.lane]
+            if one.is_beam:
+                one.tokens.append(newest)
+            else:
+                tokens = report.tokens[one.lane][: length - before]
+                one.tokens += tokens
+                if not runs or self.rules.guesses:  # The device has left it out of the next pass, if there was one.
+                    one.fed = len(one.tokens) - bool(tokens)
+            if at % self.twins:
+                continue
+            count, self.steps = count + max(length - before, 0), max(self.steps, length)
+            if not runs:
+                ended.append(one.lane)
+            if not (one.is_beam or report.committed):
+                tops = [field[one.lane][: len(tokens)] for field in report.tops] if report.tops else ()
+                news.append((one.lane, NewTokens(tokens, report.logprobs[one.lane][: len(tokens)], *tops)))
+        if one.is_beam:  # Beams end together.
+            self.steps, ended = before + 1, ended if len(ended) == self.width else []
+        if report.committed:
+            tokens, logprobs, length = report.committed
+            part = slice(self.offered.get(0, 0), length)
+            news = [(0, NewTokens(tokens[part].tolist(), logprobs[part].tolist()))]
+        return news, ended, count
 
     def offer(self, index: int, new: NewTokens) -> bool:
         """Passes a result's next tokens to the listener, but for those that it had before the job was run again."""

@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxgen._core.buckets import power_of_two
+from jaxgen._core.flat import Flat, tree_of
 from jaxgen._core.mesh import DATA, data_shards, mesh_of, on_mesh
 from jaxgen._core.programs import Program
 from jaxgen._protocols.cache import Cache
@@ -74,8 +75,14 @@ class Pool:
         self.is_changing = False
 
     def free_arrays(self) -> None:
-        self.layers: list[Any] = []
+        self.held: list[Any] | Flat[list[Any]] = []
         self._size = 0
+
+    @property
+    def layers(self) -> list[Any]:
+        """The pages of each layer, which the caller may replace. After a pass they are `held` flat."""
+        self.held = tree_of(self.held)
+        return self.held
 
     @property
     def size_in_bytes(self) -> int:
@@ -106,13 +113,13 @@ class Pool:
         That goes a layer at a time. Layers then share a program, and only one is ever held twice.
         """
         pages, copies = self.pages, self.pages.take_copies()
-        if not self.layers:
+        if not self._size and self.footprint.pages:
             # A small first pool is uploaded, which saves a compilation. A large one is made on the device.
             self._size = 1 if self.footprint.is_bounded or pages.size != self.footprint.first_pool else pages.size
             zeros = jax.tree.map(
                 lambda x: np.zeros((self._size * x.shape[0], *x.shape[1:]), x.dtype), self.footprint.pages
             )
-            self.layers = weights.put(zeros, DATA)
+            self.held = weights.put(zeros, DATA)
         if self._size < pages.size:
             for at, layer in enumerate(self.layers):
                 self.layers[at] = _grown(layer, size=pages.size)
@@ -148,11 +155,11 @@ class Pool:
         return [_read_pages(layer, index.astype(np.int32), np.array([length], np.int32)) for layer in self.layers]
 
     def run(
-        self, weights: Weights, layers: Any, feed: Array, chosen: Any, state: Cache, table: Any
+        self, weights: Weights, layers: Any, feed: Array, chosen: Any, state: Any, table: Any
     ) -> tuple[Memory, Any]:
         """`Weights.run` over these pages."""
-        memory, seen = weights.run(layers, feed, chosen, Memory(state, self.layers, table), self.pages.page_size)
-        self.layers = memory.layers
+        memory, seen = weights.run(layers, feed, chosen, Memory.of(state, self.held, table), self.pages.page_size)
+        self.held = memory.layers
         return memory, seen
 
     def keep(self, snapshot: StateSnapshot) -> None:
@@ -225,7 +232,7 @@ class KeptPool:
         self._stamp: _Stamp | None = None
         self.pool: Pool | None = None
 
-    def check(self, model: Model) -> None:
+    def check(self, model: Flat[Model]) -> None:
         """Drops the pool if another model has filled it. Calls that are under way keep it for themselves."""
         stamp = _Stamp(model)
         if self._stamp is None or not self._stamp.matches(stamp):
@@ -238,9 +245,8 @@ class _Stamp:
     A JAX array cannot change, so it counts by identity. Any other leaf can, so it counts by value.
     """
 
-    def __init__(self, model: Model) -> None:
-        leaves, structure = jax.tree.flatten(model)
-        self._structure: object = structure
+    def __init__(self, model: Flat[Model]) -> None:
+        leaves, self._structure = model.leaves, model.outline
         self._arrays = [weakref.ref(leaf) for leaf in leaves if isinstance(leaf, jax.Array)]
         self._values = [None if isinstance(leaf, jax.Array) else _digest(leaf) for leaf in leaves]
 

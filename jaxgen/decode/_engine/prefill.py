@@ -194,7 +194,7 @@ class Prefiller:
     def _run(self, table: np.ndarray, feed: np.ndarray, state: Cache) -> Cache:
         self.passes += 1
         uploaded: Any = self.weights.put((feed, PageTable(table)), DATA)  # type: ignore[arg-type]
-        return self._pool.run(self.weights, None, uploaded[0], None, state, uploaded[1])[0].state
+        return self._pool.run(self.weights, None, uploaded[0], None, state, uploaded[1])[0].state.tree
 
     def _begin(self, job: Job, one: Sequence) -> None:
         """Gives an empty state, with the encoded source in it, to a sequence and its siblings."""

@@ -17,14 +17,14 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxgen._core.arguments import whole_number
-from jaxgen._core.programs import Compilations, Program, is_tracing
+from jaxgen._core.programs import Compilations, Program
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import check_prompt_count
 from jaxgen.decode._decoding.results import Generation, with_key_counts
 from jaxgen.decode._engine.admission import Admission
 from jaxgen.decode._engine.footprint import Footprint
-from jaxgen.decode._engine.group import Group, Report, empty_result, group_key
-from jaxgen.decode._engine.job import Client, Job, NewTokens
+from jaxgen.decode._engine.group import Group, empty_result, group_key
+from jaxgen.decode._engine.job import Client, Job, Report
 from jaxgen.decode._engine.pool import KeptPool, Pool
 from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._engine.scheduler import Scheduler
@@ -32,7 +32,7 @@ from jaxgen.decode._engine.warm_up import warm_up
 from jaxgen.decode._engine.weights import Weights
 from jaxgen.decode._prefilling.feed import LONG_CHUNK
 from jaxgen.decode._prefilling.prefill import prefill
-from jaxgen.decode._request.inputs import Batch, checked_model
+from jaxgen.decode._request.inputs import Batch
 from jaxgen.decode._request.keys import keys_per_prompt
 from jaxgen.decode._request.plan import Plan
 from jaxgen.decode._request.prefix import Prefix
@@ -97,13 +97,11 @@ class Runner:
         is_lasting: bool = True,
         kept: KeptPool | None = None,
     ) -> None:
-        model = checked_model(model)
-        if is_tracing() or any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(model)):
-            raise TypeError("the engine and generate_many run from Python; inside jit, use generate")
+        self.weights, self._recent, self._kept = Weights(model, is_lasting), recent, kept
+        model = self.model
         check_prompt_count(model, None)
         self._scheduler = Scheduler[Job](whole_number("batch_size", batch_size, 1))
         self._cache_tokens = None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1)
-        self.weights, self._recent, self._kept = Weights(model, is_lasting), recent, kept
         self.finished: collections.deque[Job] = collections.deque()
         self._jobs: dict[Job, int] = {}  # Each has its place in the order of arrival.
         self._arrivals = itertools.count()
@@ -111,7 +109,7 @@ class Runner:
         self._admission: Admission = None  # type: ignore[assignment]  # An encoder's cache has no shape before a job.
         self._clear_searches()
         if kept is not None:
-            kept.check(model)
+            kept.check(self.weights.flat)
         if not model.is_encoder_decoder:
             self._make_pool(None)
 
@@ -131,7 +129,8 @@ class Runner:
         """Checks one prompt. `rules` are those of the plan, if the caller has them from an earlier request."""
         model = self.model
         with self.weights.in_use(), self._compilations.counting():
-            request = make_request(model, plan, batch, room=self.stats().cache_tokens)
+            room = self._cache_tokens if self._admission is None else self._admission.pool.footprint.cache_tokens
+            request = make_request(model, plan, batch, room=room or 0)
             if request.is_traced:
                 raise TypeError("the engine and generate_many run from Python; inside jit, use generate")
             if (inputs := request.inputs).batch != 1:
@@ -164,7 +163,7 @@ class Runner:
         job.is_cancelled = self._has_cancelled = True
 
     def checked_weights(self, model: Model) -> Weights:
-        weights = Weights(checked_model(model))
+        weights = Weights(model)
         if weights.layout != self.weights.layout:
             raise ValueError(
                 "update_weights takes a model with the structure, shapes and dtypes of the engine's, which has "
@@ -329,12 +328,14 @@ class Runner:
             return
         for batch in admission.batches.values():
             batch.shrink(self.weights)
-        has_room = all(map(admission.reserve, self._decoding()))
+        decoding = self._decoding()
+        has_room = all(map(admission.reserve, decoding))
         if not has_room or any(batch.needs_report(admission.pool) for batch in admission.batches.values()):
             self._read()
             self._make_room()
+            decoding = self._decoding()
         self._admission.pool.prepare(self.weights)
-        for batch, jobs in _by(self._decoding(), self._admission.batch_of.__getitem__).items():
+        for batch, jobs in _by(decoding, self._admission.batch_of.__getitem__).items():
             guesses: dict[Job, np.ndarray] = {}
             for group, some in _by(jobs, self._group_of.__getitem__).items() if batch.guesses else ():
                 with self._blaming(group.slots):
@@ -378,53 +379,33 @@ class Runner:
         while self._reports:
             group, slots, report = self._reports.pop(0)
             with self._blaming(group.slots):
-                lists = jax.tree.map(lambda field: np.asarray(field).tolist(), report._replace(committed=()))
-                lists = lists._replace(committed=tuple(map(np.asarray, report.committed)))
-                for job, slot in slots.items():
+                for job, news in zip(slots, report.of_slots(list(slots.values())), strict=True):
                     if job in self._admission.batch_of and self._group_of.get(job) is group:
-                        self._absorb(job, slot, lists)
+                        self._absorb(job, news)
 
-    def _absorb(self, job: Job, slot: int, report: Report) -> None:
+    def _absorb(self, job: Job, report: Report) -> None:
         """Adds a step's tokens to a job's sequences, passes them to its listener, and ends what has ended."""
-        counts: Any = report.counts[slot]
-        twins, news, ended = job.twins, dict[int, NewTokens](), []
         if job.sequences[0].is_beam:
-            if (parents := [parent for _, _, parent, _ in counts]) != list(range(job.width)):
-                for twin in range(twins):
-                    self._scheduler.follow(self._admission.pages, job.sequences[twin::twins], parents)
-            for one in job.sequences:
-                one.tokens.append(counts[one.lane][3])
-            self._totals["generated_tokens"] += sum(length > job.steps for length, *_ in counts)
-            job.steps += 1
-            ended = [] if any(runs for _, runs, _, _ in counts) else list(range(job.width))
-        else:
-            steps = job.steps
-            for at in range(0, len(job.sequences), twins):
-                length, runs, _, _ = counts[lane := job.sequences[at].lane]
-                fields: Any = [
-                    field[slot][lane][: length - steps] for field in (report.tokens, report.logprobs, *report.tops)
-                ]
-                news[lane], job.steps = NewTokens(*fields), max(job.steps, length)
-                self._totals["generated_tokens"] += length - steps
-                for one in job.sequences[at : at + twins]:
-                    one.tokens += fields[0]
-                    if not runs or job.rules.guesses:  # The device has left it out of the next pass, if there was one.
-                        one.fed = len(one.tokens) - bool(fields[0])
-                ended += [] if runs else [lane]
-        if report.committed:
-            tokens, logprobs, length = (field[slot] for field in report.committed)
-            part = slice(job.offered.get(0, 0), length)
-            news = {0: NewTokens(tokens[part].tolist(), logprobs[part].tolist())}
+            self._follow_parents(job, report)
+        news, ended, count = job.absorb(report)
+        self._totals["generated_tokens"] += count
         try:
-            stopped = [lane for lane, new in news.items() if job.offer(lane, new)]
+            stopped = [lane for lane, new in news if job.offer(lane, new)]
         except Exception as error:
             return self._blame([job], error)
-        # Ranked results all begin with the tokens that the listener has seen.
-        lanes = {one.lane for one in job.sequences} if stopped and report.committed else set(stopped)
-        if stopped := sorted(lanes.difference(ended)):
-            self._group_of[job].stop(job, stopped)
+        if stopped:
+            # Ranked results all begin with the tokens that the listener has seen.
+            lanes = {one.lane for one in job.sequences} if report.committed else set(stopped)
+            if stopped := sorted(lanes.difference(ended)):
+                self._group_of[job].stop(job, stopped)
         if ended or stopped:
             self._end_lanes(job, ended + stopped)
+
+    def _follow_parents(self, job: Job, report: Report) -> None:
+        parents = [parent for _, _, parent, _ in report.counts]
+        if parents != list(range(job.width)):
+            for twin in range(job.twins):
+                self._scheduler.follow(self._admission.pages, job.sequences[twin :: job.twins], parents)
 
     # How a job ends.
 

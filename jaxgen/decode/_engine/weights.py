@@ -11,13 +11,14 @@ import numpy as np
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Int
 
+from jaxgen._core.flat import Flat, Snapshot, flattened, kept_flat
 from jaxgen._core.mesh import DATA, data_shards, mesh_of, on_mesh, shard, spans_hosts, spec
-from jaxgen._core.programs import Program
-from jaxgen._core.snapshot import Snapshot
+from jaxgen._core.programs import Program, is_tracing
 from jaxgen._protocols.cache import Cache, PageTable
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.prediction import Prediction
 from jaxgen.decode._prefilling.feed import logits_of
+from jaxgen.decode._request.inputs import checked_snapshot
 from jaxgen.decode._request.outputs import Layers
 from jaxgen.decode._request.prefix import Maker
 
@@ -36,11 +37,18 @@ that has made fewer steps than this, and has no lasting engine, compiles as litt
 
 
 class Memory(NamedTuple):
-    """What a pass updates in place: the part of the cache that is in rows, the layers in pages, and the table."""
+    """What a pass updates in place: the part of the cache that is in rows, the layers in pages, and the table.
 
-    state: Cache
-    layers: list[Any]
+    The first two stay flat from one pass to the next.
+    """
+
+    state: Flat[Cache]
+    layers: Flat[list[Any]]
     table: PageTable
+
+    @classmethod
+    def of(cls, state: Cache | Flat[Cache], layers: list[Any] | Flat[list[Any]], table: PageTable) -> "Memory":
+        return cls(kept_flat(state), kept_flat(layers), table)
 
 
 @dataclasses.dataclass
@@ -64,8 +72,13 @@ class Weights(Snapshot[Model]):
     """
 
     def __init__(self, model: Model, is_lasting: bool = True) -> None:
-        super().__init__(jax.tree.map(lambda x: jax.device_put(x.copy()) if isinstance(x, np.ndarray) else x, model))
-        self.model, self.maker = self.tree, Maker.of(self.tree)
+        given = checked_snapshot(model).flat
+        if is_tracing() or any(isinstance(leaf, jax.core.Tracer) for leaf in given.leaves):
+            raise TypeError("the engine and generate_many run from Python; inside jit, use generate")
+        leaves = [jax.device_put(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf for leaf in given.leaves]
+        super().__init__(given.outline.unflatten(leaves))
+        with self.in_use():
+            self.model, self.maker = self.tree, Maker.of(self.tree)
         self.history, self.shards = _history(self.maker), data_shards(mesh_of(self.leaves[:1]))
         self._sharding = next((x.sharding for x in self.leaves if isinstance(x, jax.Array) and x.committed), None)
         self.anchor = self.put(np.zeros((), np.int32))  # A program with no weight among its arguments is placed by it.
@@ -80,7 +93,11 @@ class Weights(Snapshot[Model]):
     @property
     def layout(self) -> Hashable:
         """Weights with the same layout run on the same compiled programs."""
-        return jax.tree.structure(self.model), tuple((x.shape, x.dtype) for x in map(jax.typeof, self.leaves))
+        return self.flat.outline
+
+    def for_one_call(self, rows: np.ndarray) -> Any:
+        """`put`, for an array that programs read once or twice. On one device, a call uploads it sooner itself."""
+        return self.put(rows, DATA) if isinstance(self._sharding, NamedSharding) else rows
 
     def put(self, tree: T, *axes: str) -> T:
         """Uploads arrays to the devices of the weights, placed as results are, so that both fit one program."""
@@ -100,19 +117,21 @@ class Weights(Snapshot[Model]):
 
         Until the whole pass has been compiled, in a thread, Python calls one compiled block for each layer.
         """
-        arguments = self.model, layers, feed, chosen, memory
+        arguments = self.flat, *map(flattened, (layers, feed, chosen, memory))
         if self.compiles_at_once or run_paged_pass.is_compiled(*arguments, page_size=page_size):
             return run_paged_pass(*arguments, page_size=page_size)
         # A CPU spends so long on a chunk of a prompt that the calls of the blocks do not count.
         if self.is_lasting and (layers is not None or jax.default_backend() != "cpu"):
             run_paged_pass.compile_in_thread(*arguments, page_size=page_size)
-        last = self.model.max_positions
-        inputs, tables = _run_unpack(feed, chosen, memory.table, size=page_size, last=last, copies=len(memory.layers))
-        cache = merge(memory.state, [pages.with_table(own) for pages, own in zip(memory.layers, tables, strict=False)])
+        last, state, pool = self.model.max_positions, memory.state.tree, memory.layers.tree
+        inputs, tables = _run_unpack(feed, chosen, memory.table, size=page_size, last=last, copies=len(pool))
+        cache = merge(state, [pages.with_table(own) for pages, own in zip(pool, tables, strict=False)])
         if layers is None:
-            return _after(self.model.call_compiled(*inputs, cache, hidden=False)[1], memory, tables[-1]), None
-        hidden, states, cache = layers.call_compiled(self.model, *inputs, cache)
-        return _after(cache, memory, tables[-1]), Prediction(_logits(self.model, hidden), states)
+            cache, seen = self.model.call_compiled(*inputs, cache, hidden=False)[1], None
+        else:
+            hidden, states, cache = layers.call_compiled(self.model, *inputs, cache)
+            seen = Prediction(_logits(self.model, hidden), states)
+        return Memory.of(*_apart(cache, state, bool(pool)), tables[-1].replace(targets=None)), seen
 
 
 def paged_pass(
@@ -132,11 +151,12 @@ def paged_pass(
         chosen: Its first line has the token that was last chosen for each row, or `NOTHING` if the row has ended.
     """
     inputs, (table,) = _unpack(feed, chosen, memory.table, size=page_size, last=model.max_positions, copies=0)
-    cache = merge(memory.state, [pages.with_table(table) for pages in memory.layers])
+    state, pool = memory.state.tree, memory.layers.tree
+    cache = merge(state, [pages.with_table(table) for pages in pool])
     hidden, states, cache = (layers or Layers()).call(model, *inputs, cache)
     seen = None if layers is None else Prediction(logits_of(model, hidden), states)
-    mesh, (state, pool, table) = mesh_of(feed), _after(cache, memory, table)
-    return Memory(*on_mesh(mesh, (state, pool)), table), shard(mesh, seen, DATA)
+    state, pool = on_mesh(mesh_of(feed), _apart(cache, state, bool(pool)))
+    return Memory.of(state, pool, table.replace(targets=None)), shard(mesh_of(feed), seen, DATA)
 
 
 def _unpack(
@@ -154,9 +174,10 @@ def _unpack(
     return shard(mesh_of(feed), (inputs, [jax.tree.map(jnp.copy, table) for _ in range(copies + 1)]), DATA)
 
 
-def _after(cache: Cache, before: Memory, table: PageTable) -> Memory:
-    state, layers = split(cache, before.state) if before.layers else (cache, [])
-    return Memory(state, [pages.with_table(None) for pages in layers], table.replace(targets=None))
+def _apart(cache: Cache, old_state: Cache, has_pages: bool) -> tuple[Cache, list[Any]]:
+    """After a pass: the state, and the layers in pages."""
+    state, layers = split(cache, old_state) if has_pages else (cache, [])
+    return state, [pages.with_table(None) for pages in layers]
 
 
 run_paged_pass, _run_unpack, _logits = Program(paged_pass, donate=4), Program(_unpack), Program(logits_of)

@@ -9,11 +9,11 @@ from jaxtyping import Array, Bool, Int
 
 from jaxgen._core.arguments import is_traced, numpy_for
 from jaxgen._core.buckets import power_of_two
+from jaxgen._core.flat import one_weight
 from jaxgen._core.memory import require_memory, size_of
 from jaxgen._core.mesh import mesh_of
 from jaxgen._core.programs import Program
 from jaxgen._core.pytree import expand_to, first
-from jaxgen._core.snapshot import one_weight
 from jaxgen._core.types import Tensor, Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model

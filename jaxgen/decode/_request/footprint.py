@@ -5,10 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxgen._core.flat import flattened, one_weight
 from jaxgen._core.memory import device_memory, size_of
 from jaxgen._core.mesh import MODEL, data_shards, mesh_of
 from jaxgen._core.programs import Program
-from jaxgen._core.snapshot import one_weight
 from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
@@ -31,7 +31,7 @@ def room_for(model: Model, cache: Tree) -> float:
     """How many bytes of caches like this one fit beside the weights, on the devices that those are on."""
     mesh = mesh_of(one_weight(model))
     if mesh is None:
-        return max(device_memory(1) - size_of(model), 0)
+        return max(device_memory(1) - size_of(flattened(model)), 0)
     weights = sum(_bytes_on_each_device(leaf) for leaf in jax.tree.leaves(model))
     # A device holds all the heads of a cache if the mesh does not divide them.
     parts = mesh.shape.get(MODEL, 1)

@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from jaxgen._core.arguments import check_in_vocabulary, is_traced, numpy_for, whole_number
 from jaxgen._core.errors import TooLongError
+from jaxgen._core.flat import Snapshot
 from jaxgen._core.mesh import with_automatic_axes
 from jaxgen._core.pytree import PyTree, first
 from jaxgen._core.types import Tensor, Tree
@@ -91,6 +92,10 @@ class Inputs(PyTree):
 
 
 def checked_model(model: object) -> Model:
+    return checked_snapshot(model).tree
+
+
+def checked_snapshot(model: object) -> Snapshot[Model]:
     if not isinstance(model, Model):
         raise TypeError(
             f"model must be a decode.Model, got {type(model).__name__}; "
@@ -98,7 +103,9 @@ def checked_model(model: object) -> Model:
         )
     if jax.tree_util.all_leaves([model]):
         raise TypeError(f"{type(model).__name__} must be a pytree, such as an nnx.Module or a registered dataclass")
-    return with_automatic_axes(model)
+    snapshot = Snapshot(model)
+    leaves = with_automatic_axes(snapshot.leaves)
+    return snapshot if leaves is snapshot.leaves else Snapshot(snapshot.flat.outline.unflatten(leaves))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Int
 from numpy.typing import ArrayLike
 
 from jaxgen._core.arguments import is_traced, numpy_for
+from jaxgen._core.flat import flattened
 from jaxgen._core.programs import Program
 from jaxgen._core.pytree import PyTree, first, static
 from jaxgen._protocols.cache import Cache, widened
@@ -33,7 +34,7 @@ class Maker:
 
     @classmethod
     def of(cls, model: Model) -> Self:
-        arrays = [leaf for leaf in jax.tree.leaves(model.cache_owner) if getattr(leaf, "shape", ())]
+        arrays = [leaf for leaf in flattened(model.cache_owner).leaves if getattr(leaf, "shape", ())]
         held = {array.dtype for array in arrays}
         dtypes = sorted({str(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)) for dtype in held})
         shapes = [tuple(array.shape) for array in arrays]

@@ -8,6 +8,7 @@ from jaxtyping import Array, Int, UInt32
 
 from jaxgen._core.arguments import is_traced
 from jaxgen._core.buckets import bucket, rung
+from jaxgen._core.flat import flattened
 from jaxgen._core.memory import require_memory
 from jaxgen._core.programs import is_tracing
 from jaxgen._core.pytree import PyTree, static
@@ -134,7 +135,9 @@ def make_request(model: Model, plan: Plan, batch: Batch, *, room: int | None = N
     negative = checked_negative(
         model, batch.negative_prompt_ids, batch.negative_prompt_attention_mask, count, plan.guidance_scale is not None
     )
-    traced = is_traced(plan, inputs, batch.key, negative) or (room is None and (is_tracing() or is_traced(model)))
+    traced = is_traced(plan, inputs, batch.key, negative) or (
+        room is None and (is_tracing() or is_traced(flattened(model).leaves))
+    )
 
     # With unknown lengths, only a request that not even the shortest possible prompt could meet is sure to be wrong.
     least = np.ones(count, int) if lengths is None else lengths

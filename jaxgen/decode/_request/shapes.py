@@ -6,8 +6,8 @@ from typing import Literal
 import numpy as np
 
 from jaxgen._core.buckets import bucket, power_of_two, rung
+from jaxgen._core.flat import one_weight
 from jaxgen._core.mesh import mesh_of, rows_for
-from jaxgen._core.snapshot import one_weight
 from jaxgen._protocols.model import Model
 from jaxgen.decode._request.inputs import Inputs
 

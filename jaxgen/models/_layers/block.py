@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 from flax import nnx
 from jaxtyping import Array
 
+from jaxgen._core.flat import Part
 from jaxgen._core.types import Tree
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._caches import SourceCache
@@ -20,7 +21,7 @@ Mixer: TypeAlias = SelfAttention | LatentAttention | SharedKeyAttention | GatedD
 """The layer that mixes information across positions: attention, or a recurrent layer. It makes its own cache."""
 
 
-class Block(nnx.Module):
+class Block(nnx.Module, Part):
     """Attention, cross-attention if there is a source, and a feed-forward layer, each added to the residual stream.
 
     Args:

@@ -60,7 +60,7 @@ class Stack(nnx.Module):
 
         Called from Python, blocks of one structure share a compiled program. Under `jit` they share a trace.
         """
-        x, bias = _enter(self._without_blocks(), shared, tokens, positions)
+        x, bias, positions, mask = _enter(self._without_blocks(), shared, tokens, positions, mask)
         run, run_visited = (_block_in_place, _visited_in_place) if in_place else (_block, _visited)
         count, inputs = len(self.blocks), self.block_inputs(tokens, x, bias)
         held = list(caches or [None] * count)
@@ -123,9 +123,10 @@ class Stack(nnx.Module):
 
 
 @Program
-def _enter(stack: Stack, shared: Embedding, tokens: Array, positions: Array) -> tuple[Array, Array | None]:
+def _enter(stack: Stack, shared: Embedding, tokens: Array, positions: Array, mask: Array) -> tuple[Any, ...]:
+    """The positions and the mask pass through, so that they are uploaded once and not for each block."""
     x = shard(mesh_of(shared), stack.enter(shared, tokens, positions), DATA)
-    return x, None if stack.relative_bias is None else stack.relative_bias()
+    return x, None if stack.relative_bias is None else stack.relative_bias(), positions, mask
 
 
 def _run_block(block: Block, x: Array, positions: Array, mask: Array, cache: Tree, bias: Tree) -> tuple[Tree, Array]:

@@ -18,7 +18,7 @@ def pass_arguments(model, *, rows, pages, page_size, width, new=1):
         table = table.replace(tiles=jnp.zeros((rows // 2, min(each, 8)), int), shared=jnp.zeros(rows, int))
     feed, table = shard(mesh, (jnp.zeros((rows, 1 + 2 * new), int), table), DATA)
     chosen = jnp.zeros((2, 1024), int) if new == 1 else None
-    return feed, chosen, Memory(*on_mesh(mesh, (state, pool)), table)
+    return feed, chosen, Memory.of(*on_mesh(mesh, (state, pool)), table)
 
 
 def traced_pass(model, arguments, page_size):

@@ -14,7 +14,7 @@ from benchmarks.workloads import LARGE_WORKLOADS, WORKLOADS
 
 FEATURES = {
     **dict.fromkeys(("loop", "speculation", "samples", "constrained"), "features"),
-    **dict.fromkeys(("rollouts", "own_settings", "host_time"), "rollouts"),
+    **dict.fromkeys(("rollouts", "own_settings", "adapters", "host_time"), "rollouts"),
     **dict.fromkeys(("growth", "memory", "compilation", "perplexity", "narrow_weights", "many_sizes"), "resources"),
     **dict.fromkeys(("pythia", "whisper", "experts", "recurrent", "families", "bridge"), "architectures"),
     **dict.fromkeys(("steering", "guidance"), "inside"),

@@ -4,6 +4,7 @@ import shutil
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import jax
 import numpy as np
 import transformers
 
@@ -12,8 +13,9 @@ from benchmarks import llama_cpp
 from benchmarks.features import CHAT, speedup
 from benchmarks.processes import timed
 from benchmarks.report import Row
-from benchmarks.workloads import SMOLLM2
-from jaxgen import constraints, decode
+from benchmarks.workloads import NEW_TOKENS, SMOLLM2, random_ids
+from jaxgen import constraints, decode, models
+from jaxgen._core.programs import wait_for_compilations
 from jaxgen.models._checkpoints.random import random_model
 
 BATCH = 16
@@ -78,6 +80,22 @@ def own_settings() -> list[Row]:
         Row(name, ratio * lengths[1] / lengths[0]),
         Row("Building those schemas, at their first use", building, " s"),
     ]
+
+
+def adapters() -> list[Row]:
+    model, prompts = jaxgen.load_model(SMOLLM2), random_ids(BATCH, 32).tolist()
+    variants = [models.add_lora(model, 8, key=jax.random.key(n)) for n in range(BATCH)]
+
+    def run(variants: list[Any]) -> None:
+        engine = decode.Engine(model, batch_size=BATCH)
+        for prompt, variant in zip(prompts, variants, strict=True):
+            engine.submit(prompt, model=variant, max_new_tokens=NEW_TOKENS, eos_token_id=())
+        while engine.pending:
+            engine.step()
+        wait_for_compilations()
+
+    name = "16 requests with 16 adapters of rank 8 on every projection against none, warm; SmolLM2-135M"
+    return [Row(name, speedup(lambda: run([None] * BATCH), lambda: run(variants), 3))]
 
 
 def host_time() -> list[Row]:

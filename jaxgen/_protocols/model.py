@@ -11,6 +11,7 @@ from jaxgen._core.flat import Part
 from jaxgen._core.programs import Program
 from jaxgen._core.types import OwnCache, Tree
 from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.variants import Change
 from jaxgen._protocols.visit import Edit, SiteShapes, Visit, found_at, replacing, visit_block_output, visits_for
 
 __all__ = ["Cache", "Model"]
@@ -213,6 +214,10 @@ class Model(Part):
         Those tokens are counted against the inner model's position table. By default there are none.
         """
         return []
+
+    def as_change(self) -> Change | None:
+        """Optional, for an engine's `submit(model=)`: this model as a `Change` to the one that it was made from."""
+        return None
 
     @property
     def cache_owner(self) -> Tree:

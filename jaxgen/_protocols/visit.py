@@ -21,6 +21,14 @@ class _Replacement(PyTree):
     edit: Edit
 
 
+class AttentionRule(PyTree):
+    """The functions that `with_attention` or `with_eviction` was given."""
+
+    mask: Callable[..., Array] | None = None
+    score: Callable[..., Array] | None = None
+    importance: Callable[..., Array] | None = None
+
+
 class Visit(PyTree):
     """What a call wants of one block's sites. jaxgen makes one for each block, and hands them to `Model.call_sites`.
 
@@ -30,6 +38,7 @@ class Visit(PyTree):
     Attributes:
         found: The values that have been read, by site. A visit is a pytree, so it can be an argument of `jax.jit` or
             `jax.checkpoint`. That function then gets a copy: return the copy's `found`, and update this one with it.
+        attention_rules: What the caches' `attend` must change, for `with_attention` and `with_eviction`.
 
     Example:
         ```python
@@ -42,6 +51,7 @@ class Visit(PyTree):
     _layer: Any = 0
     _replacements: tuple[_Replacement, ...] = ()
     _reads: tuple[tuple[str, int], ...] = static(default=())  # Each site, and its number of keys if it is a pattern.
+    attention_rules: tuple[AttentionRule, ...] = ()
 
     def __call__(self, site: str, value: Array) -> Array:
         """Offers a `[batch, n, new, ...]` value, and returns what is to take its place."""
@@ -84,7 +94,8 @@ def without_sites(visit: Visit, *sites: str) -> Visit | None:
     """A new visit for all that is wanted at the other sites, or `None` if nothing is."""
     replacements = tuple(each for each in visit._replacements if each.site not in sites)
     reads = tuple(read for read in visit._reads if read[0] not in sites)
-    return Visit({}, visit._layer, replacements, reads) if replacements or reads else None
+    is_wanted = replacements or reads or visit.attention_rules
+    return visit.replace(found={}, _replacements=replacements, _reads=reads) if is_wanted else None
 
 
 def found_at(visits: Sequence[Visit], site: str, layer: int) -> Array:

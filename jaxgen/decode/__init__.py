@@ -2,6 +2,7 @@
 
 from jaxgen._protocols.cache import Cache, PageTable
 from jaxgen._protocols.model import Model
+from jaxgen._protocols.variants import ByRow, Change
 from jaxgen._protocols.visit import Visit
 from jaxgen._protocols.wrapper import ModelWrapper
 from jaxgen.decode._activations import activations
@@ -30,7 +31,9 @@ from jaxgen.strategies._stochastic_beam import StochasticBeam
 
 __all__ = [
     "Beam",
+    "ByRow",
     "Cache",
+    "Change",
     "DiverseBeam",
     "Draft",
     "DraftModel",

@@ -57,7 +57,7 @@ class Stream(Iterator[Step]):
         self._progress, self._plan = self._state._progress, kept_flat(self._state._plan.for_results)
         self._batch, self._steps = request.inputs.batch, request.steps
         self._index, self._done = 0, self._steps == 0
-        self._committed = [(np.zeros(0, np.int32), np.zeros(0, np.float32))] * self._batch
+        self._committed: list[Any] = [(np.zeros(0, np.int32), np.zeros(0, np.float32))] * self._batch
 
     def __len__(self) -> int:
         """The most steps that the stream can take."""

@@ -1,22 +1,26 @@
 """A model in which a function replaces the value at one site of its blocks."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxgen._core.programs import Program, is_transformed
-from jaxgen._core.pytree import static
-from jaxgen._core.types import OwnCache, Tensor, Tree
-from jaxgen._protocols.cache import Cache
+from jaxgen._core.programs import Program
+from jaxgen._core.pytree import PyTree, static
+from jaxgen._core.types import Tensor, Tree
 from jaxgen._protocols.model import Model, one_prompt_count
-from jaxgen._protocols.sites import Site, checked_site, decoder_sites
+from jaxgen._protocols.sites import Site, checked_site
+from jaxgen._protocols.variants import ByRow, Change
 from jaxgen._protocols.visit import Visit, replacing, visits_for
-from jaxgen._protocols.wrapper import ModelWrapper
 from jaxgen.decode._request.inputs import checked_model, checked_rows
+from jaxgen.models._visiting import Visiting
 from jaxgen.transforms._base import traceable
+
+_LARGEST_BY_ROW = 2**22
+"""In an engine, an array of more numbers is not copied for each row: its requests share a pass only with each other."""
 
 
 def intervene(
@@ -56,46 +60,63 @@ def intervene(
         instead = site.name.replace("pattern", "heads") if site.is_pattern else "block"
         raise ValueError(f"{at!r} can only be read; intervene at {at.replace(site.name, instead)!r}")
     rows = None if rows is None else jax.tree.map(jnp.asarray, checked_rows("rows", rows)[0])
-    return _Intervened(model, traceable("fn", fn), rows, site)
+    return _Intervened(model, _Function(traceable("fn", fn), None if rows is None else ByRow(rows)), site)
 
 
-class _Intervened(ModelWrapper):
+class _Function(PyTree):
+    """The caller's function, and its values for each prompt."""
+
     fn: Callable[..., Array]
-    rows: Tree
-    site: Site = static()
+    rows: ByRow | None
 
-    hidden_state_widths = property(lambda self: self.model.hidden_state_widths)
-    site_shapes = property(lambda self: self.model.site_shapes)
-    encoder_site_shapes = property(lambda self: self.model.encoder_site_shapes)
-    resizable_cache = property(lambda self: self.model.resizable_cache)
+    def __call__(self, value: Array, layer: Array, positions: Array) -> Array:
+        result = self.fn(value, layer, positions, *([] if self.rows is None else [self.rows.of_rows(len(value))]))
+        if (got := getattr(result, "shape", type(result).__name__)) != value.shape:
+            raise ValueError(f"the function given to intervene must return states of shape {value.shape}, got {got}")
+        return result.astype(value.dtype)
+
+
+class _FunctionByRow(PyTree):
+    """A `_Function` whose leaves differ from row to row. `shared` has `None` in place of each of those."""
+
+    own: ByRow
+    shared: list[Any]
+    structure: Any = static()
+
+    def __call__(self, value: Array, layer: Array, positions: Array) -> Array:
+        def of_row(own: dict[int, Array], value: Array, positions: Array) -> Array:
+            function = self.structure.unflatten([own.get(at, leaf) for at, leaf in enumerate(self.shared)])
+            return function(value[None], layer, positions[None])[0]
+
+        return jax.vmap(of_row)(self.own.of_rows(len(value)), value, positions)
+
+
+class _Intervened(Visiting):
+    function: _Function | _FunctionByRow
+    site: Site = static()
 
     @property
     def prompt_count(self) -> int | None:  # type: ignore[override]
-        own = [len(leaf) for leaf in jax.tree.leaves(self.rows) if len(leaf) > 1]
+        own = [len(leaf) for leaf in jax.tree.leaves(getattr(self.function, "rows", None)) if len(leaf) > 1]
         return one_prompt_count([*own, self.model.prompt_count])
 
-    def embeddings_for(self, tokens: Array) -> Array:
-        return self.model.embeddings_for(tokens)
+    def as_change(self) -> Change:
+        leaves, structure, site = *jax.tree.flatten(self.function), self.site
+        own = {at: leaf for at, leaf in enumerate(leaves) if _can_differ_by_row(leaf)}
+        shared = [None if at in own else leaf for at, leaf in enumerate(leaves)]
 
-    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: OwnCache) -> tuple[Array, Cache]:
-        return self.call_sites(tokens, positions, mask, cache, visits_for(len(decoder_sites(self)), {}))
+        def apply(model: Model, arrays: ByRow) -> Model:
+            return _Intervened(model, _FunctionByRow(arrays, shared, structure), site)
 
-    def call_compiled(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
-    ) -> tuple[Tree, Cache]:
-        return self.call_sites_compiled(tokens, positions, mask, cache, visits_for(len(decoder_sites(self)), {}))
+        shapes = tuple((at, np.shape(leaf), jax.typeof(leaf).dtype) for at, leaf in own.items())
+        return Change(self.model, (site, structure, shapes, tuple(map(id, shared))), own, apply)
 
-    def call_sites(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
-    ) -> tuple[Tree, Cache]:
-        return self.model.call_sites(tokens, positions, mask, cache, self._added_to(visits, positions))
-
-    def call_sites_compiled(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
-    ) -> tuple[Tree, Cache]:
-        if is_transformed():  # `fn` may close over what is differentiated, and the gradient then needs the old cache.
-            return self.call_sites(tokens, positions, mask, cache, visits)
-        return self.model.call_sites_compiled(tokens, positions, mask, cache, self._added_to(visits, positions))
+    def added_to(self, visits: Sequence[Visit], positions: Array | None) -> Sequence[Visit]:
+        """The visits of a stack with this intervention, if it is in that stack. An encoder has no `positions`."""
+        if self.site.in_encoder != (positions is None):
+            return visits
+        edit = jax.tree_util.Partial(_edit, self.function, positions)
+        return replacing(visits, self.site.name, edit, self.site.layers)
 
     def encode(self, source: Tree, mask: Array | None) -> Tree:
         if not self.site.in_encoder:
@@ -106,26 +127,20 @@ class _Intervened(ModelWrapper):
         return self.encode(source, mask) if self.site.in_encoder else self.model.encode_compiled(source, mask)
 
     def encode_sites(self, source: Tree, mask: Array | None, visits: Sequence[Visit]) -> Tree:
-        return self.model.encode_sites(source, mask, self._added_to(visits, None))
-
-    def _added_to(self, visits: Sequence[Visit], positions: Array | None) -> Sequence[Visit]:
-        """The visits of a stack with this intervention, if it is in that stack. An encoder has no `positions`."""
-        if self.site.in_encoder != (positions is None):
-            return visits
-        edit = jax.tree_util.Partial(_edit, self.fn, self.rows, positions)
-        return replacing(visits, self.site.name, edit, self.site.layers)
+        return self.model.encode_sites(source, mask, self.added_to(visits, None))
 
 
-def _edit(fn: Callable[..., Array], rows: Tree, positions: Array | None, value: Array, layer: Tensor) -> Array:
-    return _applied(fn, rows, positions, value, np.int32(layer) if isinstance(layer, int) else layer)
+def _can_differ_by_row(leaf: Any) -> bool:
+    is_key = jax.dtypes.issubdtype(jax.typeof(leaf).dtype, jax.dtypes.prng_key)
+    return not is_key and (np.size(leaf) <= _LARGEST_BY_ROW or not isinstance(leaf, jax.Array))
+
+
+def _edit(function: Callable[..., Array], positions: Array | None, value: Array, layer: Tensor) -> Array:
+    return _applied(function, positions, value, np.int32(layer) if isinstance(layer, int) else layer)
 
 
 @Program
-def _applied(fn: Callable[..., Array], rows: Tree, positions: Array | None, value: Array, layer: Array) -> Array:
+def _applied(function: Callable[..., Array], positions: Array | None, value: Array, layer: Array) -> Array:
     if positions is None:
         positions = jnp.broadcast_to(jnp.arange(value.shape[2]), value.shape[:3])
-    at_hand = jax.tree.map(lambda leaf: leaf.repeat(len(value) // len(leaf), axis=0), rows)
-    result = fn(value, layer, positions) if rows is None else fn(value, layer, positions, at_hand)
-    if (got := getattr(result, "shape", type(result).__name__)) != value.shape:
-        raise ValueError(f"the function given to intervene must return states of shape {value.shape}, got {got}")
-    return result.astype(value.dtype)
+    return function(value, layer, positions)

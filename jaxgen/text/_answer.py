@@ -37,7 +37,7 @@ class Answer:
         batch = Batch(np.array([task.ids]), key=task.key, negative_prompt_ids=call.negative_ids)
         with blame(task.index):
             client = Client(self._listen if listens else None, task.turn_start)
-            self.job = runner.make_job(task.plan, batch, client, task.rules)
+            self.job = runner.make_job(task.plan, batch, client, task.rules, call.variant)
 
     def chunks(self) -> Iterator[TextChunk]:
         """The text that has become final since the last time. Once the job has a result, that is all the rest."""

@@ -39,7 +39,7 @@ from jaxgen.transforms._base import TransformLike, as_transform
 
 BATCH_SIZE = 16
 _NEW_TOKENS = 256
-_VARIANTS = 64
+_KEPT_CALLS = 64
 _REPLACED_TOGETHER = ({"choices", "regex", "json_schema"}, {"stop", "stop_strings"}, *map(set, RIVALS))
 """A prompt's own setting replaces the call's other settings of the same thing."""
 
@@ -80,6 +80,7 @@ class Call:
     """The arguments of `Pipeline.__call__`, which `of` takes.
 
     Attributes:
+        variant: The caller's `model=`.
         plan: That of every prompt but a chat.
         negative_ids: The one row that guidance steers away from, if the caller gave one.
     """
@@ -97,11 +98,12 @@ class Call:
 
     def __init__(
         self,
-        model: Model,
+        base: Model,
         tokenizer: Tokenizer,
         config: object,
         /,
         *,
+        model: Model | None = None,
         transform: "TransformLike | None" = None,
         strategy: decode.Strategy | None = None,
         draft: Draft | None = None,
@@ -130,6 +132,7 @@ class Call:
         progress: bool = False,
         **fields: object,
     ) -> None:
+        self.variant, model = model, base
         if include_prompt and model.is_encoder_decoder:
             raise ValueError("include_prompt is for decoders: an encoder-decoder's text does not go on from its source")
         self.model, self.tokenizer, self.seeds, self.progress = model, tokenizer, Seeds(seed, model), progress
@@ -174,7 +177,7 @@ class Call:
         self.negative_ids = None if negative_prompt is None else [self._negative_ids(negative_prompt)]
         self._rules = functools.cache(functools.partial(Rules, model))
         self._plans: dict[Hashable, Plan] = {}
-        self._variants: collections.OrderedDict[Hashable, Call] = collections.OrderedDict()
+        self._overriding: collections.OrderedDict[Hashable, Call] = collections.OrderedDict()
 
     def task(self, index: int, prompt: Prompt, most: int | None = None) -> Task:
         """Checks and encodes a prompt, under its own settings if it has some.
@@ -186,7 +189,7 @@ class Call:
             prompt, settings = without_settings(prompt)
             try:
                 seeds = None if (seed := settings.pop("seed", None)) is None else Seeds(seed, self.model)
-                call = self._variant(settings) if settings else self
+                call = self._with_settings(settings) if settings else self
             except TypeError as error:
                 raise ValueError(str(error)) from error
             if seeds is None:
@@ -283,22 +286,22 @@ class Call:
             reading=reading,
         )
 
-    def _variant(self, settings: dict[str, Any]) -> "Call":
+    def _with_settings(self, settings: dict[str, Any]) -> "Call":
         """This call under a prompt's own settings. Recent ones are kept, since many prompts may have the same."""
         if shared := settings.keys() & {"batch_size", "progress"}:
             raise ValueError(f"{shared.pop()} is a setting of the whole call, not of one prompt")
         if unknown := [key for key in settings if key not in _SETTINGS]:
             raise ValueError(f"it has the key {unknown[0]!r}, which is no setting{suggestion(unknown[0], _SETTINGS)}")
         name = _description(settings)
-        if name not in self._variants:
+        if name not in self._overriding:
             given = overridden(self._arguments, settings)
-            self._variants[name] = Call.of(
+            self._overriding[name] = Call.of(
                 self.model, self.tokenizer, self._arguments["generation_config"], given | {"seed": 0}
             )
-            if len(self._variants) > _VARIANTS:
-                self._variants.popitem(last=False)
-        self._variants.move_to_end(name)
-        return self._variants[name]
+            if len(self._overriding) > _KEPT_CALLS:
+                self._overriding.popitem(last=False)
+        self._overriding.move_to_end(name)
+        return self._overriding[name]
 
     @functools.cached_property
     def _chat_plan(self) -> Plan:

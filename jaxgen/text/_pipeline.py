@@ -118,6 +118,8 @@ class Pipeline:
                 from anywhere, a prompt gets up to 256 new tokens within the model's context.
 
         Keyword Args:
+            model (Model): The pipeline's own model with LoRA factors, or under `intervene`. Prompts with different
+                ones run in one batch.
             transform (Transform): Runs after the config's penalties, and before its temperature and truncation.
             strategy (Strategy): Replaces the config's search settings.
             draft (PromptLookup | DraftModel): Guesses tokens ahead, which changes the speed and not the result.

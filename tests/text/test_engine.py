@@ -3,6 +3,8 @@
 import concurrent.futures
 import threading
 
+import jax
+import numpy as np
 import pytest
 from support import toys
 from support.checkpoints import tuned
@@ -132,3 +134,17 @@ def test_nothing_compiles_after_warm_up_and_the_stats_count(pipe, compilations):
     assert (stats.running, stats.waiting, stats.used_tokens, stats.cache_tokens) == (0, 0, 0, 256)
     assert stats.prompt_tokens == sum(len(result.prompt_tokens) for result in results)
     assert stats.generated_tokens == sum(len(result.tokens) for result in results)
+
+
+def test_a_prompt_brings_its_own_model(pipe):
+    def push(vector, hidden, layer, positions):
+        return hidden + vector
+
+    vectors = 3 * np.random.default_rng(0).standard_normal((2, pipe.model.hidden_state_widths[0]), np.float32)
+    own = [jaxgen.models.intervene(pipe.model, jax.tree_util.Partial(push, vector)) for vector in vectors]
+    out = pipe([{"prompt": "the cat", "model": model} for model in own] + ["the cat"], max_new_tokens=6)
+    expected = [jaxgen.Pipeline(model, pipe.tokenizer)("the cat", max_new_tokens=6) for model in (*own, pipe.model)]
+    tokens = [results[0].tokens for results in out.generations]
+    assert tokens == [each.generations[0][0].tokens for each in expected] and len(set(map(tuple, tokens))) == 3
+    with pytest.raises(PromptError, match=r"prompt 1: .* does not share"):
+        pipe(["a", {"prompt": "a", "model": tuned(pipe.model)}])

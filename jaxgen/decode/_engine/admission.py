@@ -19,6 +19,7 @@ from jaxgen.decode._engine.job import Job, StateSize
 from jaxgen.decode._engine.pool import Pool
 from jaxgen.decode._engine.prefill import Prefiller
 from jaxgen.decode._engine.scheduler import Scheduler, Sequence
+from jaxgen.decode._engine.variants import Variants
 from jaxgen.decode._engine.weights import Weights, merge
 from jaxgen.decode._prefilling.prefill import on_device
 from jaxgen.decode._request.footprint import empty_cache_shapes
@@ -35,9 +36,9 @@ class Admission:
         batches: One for each shape of pass. As a rule there is only one.
     """
 
-    def __init__(self, weights: Weights, pool: Pool, scheduler: Scheduler[Job]) -> None:
+    def __init__(self, weights: Weights, pool: Pool, scheduler: Scheduler[Job], variants: Variants) -> None:
         self.pool, self.pages, self._scheduler, self._footprint = pool, pool.pages, scheduler, pool.footprint
-        self.prefiller = Prefiller(weights, pool)
+        self.prefiller = Prefiller(weights, pool, variants)
         self.batches: dict[Hashable, Batch] = {}
         self.batch_of: dict[Job, Batch] = {}
 
@@ -135,6 +136,8 @@ class Admission:
 
     def _fits(self, job: Job, shard: int) -> bool:
         """Chooses the size of a job's state, and says whether there is room for its rows. Alone, it always runs."""
+        if not self.prefiller.variants.has_room(job.variant):
+            return False
         is_alone = not self._scheduler.running
         for size in self._state_sizes(job):
             job.state_size = size

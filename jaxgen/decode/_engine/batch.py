@@ -9,15 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxgen._core.flat import tree_of
+from jaxgen._core.flat import Snapshot, tree_of
 from jaxgen._core.mesh import DATA, data_shards, mesh_of, on_mesh, shard
 from jaxgen._core.programs import Program
 from jaxgen._core.sequences import common_length
 from jaxgen._protocols.cache import Cache, PageTable
+from jaxgen._protocols.model import Model
 from jaxgen.decode._engine.footprint import State, row_count
 from jaxgen.decode._engine.job import Job
 from jaxgen.decode._engine.pool import Pool, copied
 from jaxgen.decode._engine.scheduler import Sequence
+from jaxgen.decode._engine.variants import Variant, pass_key
 from jaxgen.decode._engine.weights import NOTHING, Memory, Weights
 
 _PATIENCE, _PATIENCE_FOR_A_NEW_SIZE = 4, 48
@@ -53,7 +55,8 @@ class RowCount:
 
 def batch_key(job: Job, state: State) -> Hashable:
     """What two jobs must agree on to share a pass. Their strategies and their rules have no other say in it."""
-    return jax.tree.structure(job.rules.plan.layers), job.rules.guesses, state.key, job if job.is_alone else None
+    layers = jax.tree.structure(job.rules.plan.layers)
+    return layers, job.rules.guesses, state.key, pass_key(job.variant), job if job.is_alone else None
 
 
 class Batch:
@@ -139,7 +142,18 @@ class Batch:
             self._table = None
         return bool(self.guesses) or (self._table is None and any(one.is_beam for one in self.rows))
 
-    def run(self, weights: Weights, pool: Pool, jobs: list[Job], guesses: Mapping[Job, np.ndarray]) -> None:
+    def variants(self, jobs: list[Job]) -> list[Variant | None]:
+        """That of each row, in a pass for these jobs."""
+        rows: list[Variant | None] = [None] * (self.size * self._shards)
+        for job in jobs:
+            if job.variant is not None:
+                for one in job.sequences:
+                    rows[self.rows[one]] = job.variant
+        return rows
+
+    def run(
+        self, weights: Weights, model: Snapshot[Model], pool: Pool, jobs: list[Job], guesses: Mapping[Job, np.ndarray]
+    ) -> None:
         """Sends off one pass for these jobs. Those with `guesses` feed them after their newest token."""
         width, size, fill = 1 + self.guesses * bool(guesses), pool.pages.page_size, pool.pages.fill
         lines = [[NOTHING] * (1 + 2 * width)] * (self.size * self._shards)
@@ -158,9 +172,18 @@ class Batch:
                 lines[self.rows[one]], one.fed = line, at + 1
             job.is_ahead = True
         self.guessed = guesses
-        self._run(weights, pool, lines)
+        self._run(weights, model, pool, lines)
 
-    def warm_up(self, weights: Weights, pool: Pool, state: Cache, size: int, grows: bool, has_beams: bool) -> None:
+    def warm_up(
+        self,
+        weights: Weights,
+        model: Snapshot[Model],
+        pool: Pool,
+        state: Cache,
+        size: int,
+        grows: bool,
+        has_beams: bool,
+    ) -> None:
         """Runs every program of a batch of this size, with no token."""
         self.resize(size)
         if self._has_state:
@@ -171,13 +194,13 @@ class Batch:
             self.resize(row_count(size + 1))
             self.resize(size)
         for width in {1, 1 + self.guesses}:
-            self._run(weights, pool, [[NOTHING] * (1 + 2 * width)] * (size * self._shards))
+            self._run(weights, model, pool, [[NOTHING] * (1 + 2 * width)] * (size * self._shards))
             self.examples.append(self.seen)
         if has_beams:
             self.follow(pool)
         self._state = None
 
-    def _run(self, weights: Weights, pool: Pool, lines: list[list[int]]) -> None:
+    def _run(self, weights: Weights, model: Snapshot[Model], pool: Pool, lines: list[list[int]]) -> None:
         if self._table is None or self._table.pages.shape[1] != pool.table_width:
             self._table = weights.put(self._whole_table(pool), DATA)
         if self._nothing_chosen is None or self._nothing_chosen.shape[1] < len(lines):
@@ -187,7 +210,7 @@ class Batch:
         if self.guesses and self._has_state:
             self._state = _rewind(self._state, self._feed)
         chosen = self._nothing_chosen if self.chosen is None else self.chosen
-        memory, self.seen = pool.run(weights, self._layers, self._feed, chosen, self._state, self._table)
+        memory, self.seen = pool.run(weights, model, self._layers, self._feed, chosen, self._state, self._table)
         self._state, self._table, self.chosen = memory.state, memory.table, self._nothing_chosen
         self._rows_of_last_pass = self.rows
 

@@ -88,15 +88,17 @@ class Engine:
         """How many requests have not had their last update."""
         return len(self._jobs)
 
-    def submit(self, input_ids: Any = None, **arguments: Any) -> int:
+    def submit(self, input_ids: Any = None, *, model: Model | None = None, **arguments: Any) -> int:
         """Queues one prompt, with the arguments of `generate`, and returns its ticket.
+
+        With `model`, it runs on that: the engine's own model with LoRA factors, or under `intervene`.
 
         Raises:
             ValueError: An argument has a bad value, or the request could never fit in `cache_tokens`.
             TypeError: An argument has a bad type.
         """
         ticket, (plan, batch) = self._submitted, split_arguments(self._runner.model, input_ids, arguments)
-        job = self._runner.make_job(plan, batch, Client(functools.partial(self._note, ticket)))
+        job = self._runner.make_job(plan, batch, Client(functools.partial(self._note, ticket)), model=model)
         self._jobs[ticket], self._tickets[job], self._submitted = job, ticket, ticket + 1
         self._runner.add(job)
         return ticket
@@ -133,19 +135,18 @@ class Engine:
         """
         self._runner.update_weights(self._runner.checked_weights(model))
 
-    def warm_up(self, **arguments: Any) -> None:
+    def warm_up(self, *, model: Model | None = None, **arguments: Any) -> None:
         """Compiles what requests with these arguments of `submit` can need, for any prompts and any smaller budget.
 
         With `cache_tokens` set, none of them compiles anything afterwards. Sampling needs no `key` here.
         """
-        model = self._runner.model
-        plan, batch = split_arguments(model, None, arguments)
+        plan, batch = split_arguments(self._runner.model, None, arguments)
         if batch.key is None and plan.strategy.samples:
             batch = dataclasses.replace(batch, key=np.zeros(2, np.uint32))
 
         def make_job(length: int) -> Job:
             ids = None if batch.source is not None else [0] * length
-            return self._runner.make_job(plan, dataclasses.replace(batch, input_ids=ids))
+            return self._runner.make_job(plan, dataclasses.replace(batch, input_ids=ids), model=model)
 
         self._runner.warm_up(make_job)
 

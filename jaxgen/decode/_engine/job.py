@@ -11,6 +11,7 @@ import numpy as np
 from jaxgen.decode._decoding.results import Generation
 from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._engine.scheduler import Sequence
+from jaxgen.decode._engine.variants import Variant
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.request import Request
 from jaxgen.strategies._prompts import Prompts
@@ -77,6 +78,7 @@ class Job:
         key: The data of its random key.
         budget: The most new tokens.
         shared_length: The longest prompt whose keys do not depend on what follows. A longer one shares no page.
+        variant: What its model adds to the engine's.
         is_alone: Whether it shares no program with others, after one that it did share has raised.
         sent: For each result, the tokens that the listener has had.
         cached_tokens: How many tokens of its prompt it did not have to prefill; `None` until that is known.
@@ -94,6 +96,7 @@ class Job:
     key: np.ndarray | None
     budget: int
     shared_length: float
+    variant: Variant | None = None
     is_alone: bool = False
     is_cancelled: bool = False
     sent: dict[int, list[int]] = dataclasses.field(default_factory=dict)
@@ -174,7 +177,7 @@ class Job:
         return stops
 
     def _scope(self, ids: list[int], prefix: Prefix | None) -> Hashable:
-        """Whom a prompt shares its pages with: only its siblings, those with the same prefix, or all."""
+        """Whom a prompt shares its pages with: only its siblings, or all with the same prefix and variant."""
         if len(ids) > self.shared_length:
             return object()
-        return None if prefix is None else weakref.ref(prefix)
+        return prefix and weakref.ref(prefix), self.variant and self.variant.stamp

@@ -5,6 +5,7 @@ import collections
 import dataclasses
 import operator
 from collections.abc import Hashable
+from typing import cast
 
 from jaxgen._core.sequences import common_length
 
@@ -122,7 +123,7 @@ class PageAllocator:
         if not free and oldest is None:
             raise MemoryError("the engine's cache is full")
         if not free:
-            self._forget([oldest])
+            self._forget([cast(Page, oldest)])
         return Page(shard, free.pop())
 
     def readable(self, pages: list[Page]) -> tuple[list[Page], int]:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import threading
-import weakref
-import zlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -13,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from jaxgen._core.buckets import power_of_two
-from jaxgen._core.flat import Flat, tree_of
+from jaxgen._core.flat import Flat, Snapshot, tree_of
 from jaxgen._core.mesh import DATA, data_shards, mesh_of, on_mesh
 from jaxgen._core.programs import Program
 from jaxgen._protocols.cache import Cache
@@ -21,6 +19,7 @@ from jaxgen._protocols.model import Model
 from jaxgen.decode._engine.footprint import Footprint
 from jaxgen.decode._engine.job import Job, StateSize
 from jaxgen.decode._engine.pages import Page, PageAllocator
+from jaxgen.decode._engine.stamp import stamp_of
 from jaxgen.decode._engine.weights import Memory, Weights
 
 _SHARED_STARTS = 8
@@ -155,10 +154,12 @@ class Pool:
         return [_read_pages(layer, index.astype(np.int32), np.array([length], np.int32)) for layer in self.layers]
 
     def run(
-        self, weights: Weights, layers: Any, feed: Array, chosen: Any, state: Any, table: Any
+        self, weights: Weights, model: Snapshot[Model], layers: Any, feed: Array, chosen: Any, state: Any, table: Any
     ) -> tuple[Memory, Any]:
         """`Weights.run` over these pages."""
-        memory, seen = weights.run(layers, feed, chosen, Memory.of(state, self.held, table), self.pages.page_size)
+        memory, seen = weights.run(
+            model, layers, feed, chosen, Memory.of(state, self.held, table), self.pages.page_size
+        )
         self.held = memory.layers
         return memory, seen
 
@@ -229,33 +230,10 @@ class KeptPool:
         self.clear()
 
     def clear(self) -> None:
-        self._stamp: _Stamp | None = None
+        self._stamp: int | None = None
         self.pool: Pool | None = None
 
     def check(self, model: Flat[Model]) -> None:
         """Drops the pool if another model has filled it. Calls that are under way keep it for themselves."""
-        stamp = _Stamp(model)
-        if self._stamp is None or not self._stamp.matches(stamp):
+        if (stamp := stamp_of(model)) != self._stamp:
             self._stamp, self.pool = stamp, None
-
-
-class _Stamp:
-    """All that a cache depends on: the structure of a model, which includes its static attributes, and each leaf.
-
-    A JAX array cannot change, so it counts by identity. Any other leaf can, so it counts by value.
-    """
-
-    def __init__(self, model: Flat[Model]) -> None:
-        leaves, self._structure = model.leaves, model.outline
-        self._arrays = [weakref.ref(leaf) for leaf in leaves if isinstance(leaf, jax.Array)]
-        self._values = [None if isinstance(leaf, jax.Array) else _digest(leaf) for leaf in leaves]
-
-    def matches(self, other: "_Stamp") -> bool:
-        if self._structure != other._structure or self._values != other._values:
-            return False
-        return all(one() is two() for one, two in zip(self._arrays, other._arrays, strict=True))
-
-
-def _digest(leaf: Any) -> Hashable:
-    array = np.ascontiguousarray(leaf)
-    return array.shape, array.dtype, zlib.crc32(array.view(np.uint8).data) if array.size > 16 else array.tobytes()

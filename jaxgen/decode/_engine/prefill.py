@@ -20,6 +20,7 @@ from jaxgen.decode._engine.job import Job, StateSize
 from jaxgen.decode._engine.pages import Page
 from jaxgen.decode._engine.pool import Pool, StateSnapshot
 from jaxgen.decode._engine.scheduler import Sequence
+from jaxgen.decode._engine.variants import Variant, Variants, pass_key
 from jaxgen.decode._engine.weights import NOTHING, Weights, split_for
 from jaxgen.decode._prefilling.feed import LONG_CHUNK, cache_maker, chunk_sizes, take_rows
 from jaxgen.decode._request.footprint import can_rewind
@@ -41,7 +42,8 @@ class Prefiller:
         passes: How many it has sent off.
     """
 
-    def __init__(self, weights: Weights, pool: Pool) -> None:
+    def __init__(self, weights: Weights, pool: Pool, variants: Variants) -> None:
+        self.variants = variants
         self.weights, self._pool, self.jobs, self.passes = weights, pool, dict[Job, None](), 0
         self._branches: dict[Job, list[int]] = {}
 
@@ -85,7 +87,7 @@ class Prefiller:
             jobs.sort(key=lambda job: len(unready[job][0].tokens) - unready[job][0].fed)
         if self._pool.footprint.has_state or jobs[0].is_alone:
             return jobs[:1]
-        return [job for job in jobs if not job.is_alone]
+        return [job for job in jobs if not job.is_alone and pass_key(job.variant) == pass_key(jobs[0].variant)]
 
     def feed(self, unready: dict[Job, list[Sequence]], waiting: list[Job]) -> int:
         """Sends off one pass, and returns its number of tokens."""
@@ -102,11 +104,14 @@ class Prefiller:
         width = page_size()
         rows = max(next(chunk_sizes(1, width * max(map(self._count_pieces, by_shard)))) // width, 1)
         table, feed = self._empty_feed(rows, width)
+        variant_of = {one: job.variant for job, sequences in unready.items() for one in sequences}
+        variants: list[Variant | None] = [None] * len(feed)
         for shard, sequences in enumerate(by_shard):
             pieces = (piece for one in sequences for piece in self._pieces(one, width))
             for row, piece in zip(range(shard * rows, (shard + 1) * rows), pieces, strict=False):
                 self._place(piece, table[row], feed[row])
-        self._run(table, feed, self._pool.footprint.state(StateSize(), None).shapes)
+                variants[row] = variant_of[piece[0]]
+        self._run(table, feed, self._pool.footprint.state(StateSize(), None).shapes, variants)
         return rows * width
 
     def _feed_with_state(self, job: Job, one: Sequence, waiting: Iterable[Job]) -> int:
@@ -120,7 +125,7 @@ class Prefiller:
         width = width if self.weights.model.resizable_cache else min(width, job.state_size.slots)
         (table, feed), end = self._empty_feed(1, width), min(end, one.fed + width)
         self._place((one, pages, one.fed, end), table[job.shard], feed[job.shard])
-        state = self._run(table, feed, self.state_of(job, one))
+        state = self._run(table, feed, self.state_of(job, one), [job.variant] * len(feed))
         one.fed, one.state = end, self.snapshot(job, one, end, state)
         one.state.is_start = end in marks
         if end in marks or (end == len(one.tokens) - 1 and self._keeps_prompt(job)):
@@ -154,7 +159,8 @@ class Prefiller:
         for tokens in {next(chunk_sizes(1, count)) for count in range(1, 8 * LONG_CHUNK, 16)}:
             rows, width = (1, tokens) if has_state else (max(tokens // page_size(), 1), page_size())
             width = width if self.weights.model.resizable_cache else min(width, job.state_size.slots)
-            self._run(*self._empty_feed(rows, width), self.state_of(job, one))
+            table, feed = self._empty_feed(rows, width)
+            self._run(table, feed, self.state_of(job, one), [job.variant] * len(feed))
         if has_state and not self.weights.model.is_encoder_decoder:
             for snapshot in (*others, one.state):
                 snapshot.fed, one.state = int(self._earliest(snapshot) == 0), snapshot  # It is rewound, if it can be.
@@ -191,17 +197,20 @@ class Prefiller:
         table[: len(pages)] = [page.index for page in pages]
         feed[0], tokens[:], targets[:] = start, one.tokens[start:end], self._pool.pages.fill(pages, start, end)
 
-    def _run(self, table: np.ndarray, feed: np.ndarray, state: Cache) -> Cache:
+    def _run(self, table: np.ndarray, feed: np.ndarray, state: Cache, variants: list[Variant | None]) -> Cache:
         self.passes += 1
         uploaded: Any = self.weights.put((feed, PageTable(table)), DATA)  # type: ignore[arg-type]
-        return self._pool.run(self.weights, None, uploaded[0], None, state, uploaded[1])[0].state.tree
+        model = self.variants.model_for(self.weights, variants)
+        return self._pool.run(self.weights, model, None, uploaded[0], None, state, uploaded[1])[0].state.tree
 
     def _begin(self, job: Job, one: Sequence) -> None:
         """Gives an empty state, with the encoded source in it, to a sequence and its siblings."""
         model, shards, features = self.weights.model, self.weights.shards, job.request.inputs.features
         ids = np.zeros(0, np.int32) if job.prompt.source is None else job.prompt.source[0, : job.source_length]
         source = source_of(np.asarray(ids), job.state_size, features, shards)
-        encoded = None if source is None else model.encode_compiled(*source)
+        encoded = None
+        if source is not None:
+            encoded = self.variants.model_for(self.weights, [job.variant] * shards).tree.encode_compiled(*source)
         state = _empty_state(
             cache_maker(model), encoded, self.weights.leaves[:1], rows=shards, slots=job.state_size.slots
         )

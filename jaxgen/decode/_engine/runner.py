@@ -16,7 +16,9 @@ import jax
 import numpy as np
 from jaxtyping import Array
 
-from jaxgen._core.arguments import whole_number
+from jaxgen._core.arguments import is_traced, whole_number
+from jaxgen._core.flat import Snapshot
+from jaxgen._core.mesh import spans_hosts
 from jaxgen._core.programs import Compilations, Program
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import check_prompt_count
@@ -28,14 +30,16 @@ from jaxgen.decode._engine.job import Client, Job, Report
 from jaxgen.decode._engine.pool import KeptPool, Pool
 from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._engine.scheduler import Scheduler
+from jaxgen.decode._engine.stamp import stamp_of
+from jaxgen.decode._engine.variants import Variant, Variants
 from jaxgen.decode._engine.warm_up import warm_up
 from jaxgen.decode._engine.weights import Weights
 from jaxgen.decode._prefilling.feed import LONG_CHUNK
 from jaxgen.decode._prefilling.prefill import prefill
-from jaxgen.decode._request.inputs import Batch
+from jaxgen.decode._request.inputs import Batch, checked_snapshot
 from jaxgen.decode._request.keys import keys_per_prompt
 from jaxgen.decode._request.plan import Plan
-from jaxgen.decode._request.prefix import Prefix
+from jaxgen.decode._request.prefix import Maker, Prefix
 from jaxgen.decode._request.request import make_request
 from jaxgen.strategies._prompts import Prompts
 
@@ -102,6 +106,9 @@ class Runner:
         check_prompt_count(model, None)
         self._scheduler = Scheduler[Job](whole_number("batch_size", batch_size, 1))
         self._cache_tokens = None if cache_tokens is None else whole_number("cache_tokens", cache_tokens, 1)
+        self._newest = self.weights  # Another thread may have checked new weights that the loop has yet to take.
+        scheduler = self._scheduler
+        self._variants = Variants(scheduler.batch_size, lambda: (job.variant for job in scheduler.running))
         self.finished: collections.deque[Job] = collections.deque()
         self._jobs: dict[Job, int] = {}  # Each has its place in the order of arrival.
         self._arrivals = itertools.count()
@@ -125,10 +132,18 @@ class Runner:
     def running(self) -> list[Job]:
         return self._scheduler.running
 
-    def make_job(self, plan: Plan, batch: Batch, client: Client | None = None, rules: Rules | None = None) -> Job:
+    def make_job(
+        self,
+        plan: Plan,
+        batch: Batch,
+        client: Client | None = None,
+        rules: Rules | None = None,
+        model: Model | None = None,
+    ) -> Job:
         """Checks one prompt. `rules` are those of the plan, if the caller has them from an earlier request."""
-        model = self.model
-        with self.weights.in_use(), self._compilations.counting():
+        given = self.weights if model is None else checked_snapshot(model)
+        variant, model = None if model is None else self._variant_of(given), given.tree
+        with given.in_use(), self._compilations.counting():
             room = self._cache_tokens if self._admission is None else self._admission.pool.footprint.cache_tokens
             request = make_request(model, plan, batch, room=room or 0)
             if request.is_traced:
@@ -148,13 +163,24 @@ class Runner:
             if rules is None or request.key_counts:
                 rules = Rules(model, plan.with_keys(request.key_counts))
             shared_length = 0 if model.is_encoder_decoder else model.rope_switch_length or math.inf
-            job = Job(rules, request, client or Client(), prompt, key, budget, shared_length)
+            job = Job(rules, request, client or Client(), prompt, key, budget, shared_length, variant)
             if self._admission is None:
                 self._make_pool(inputs.features)
             self._admission.pool.footprint.require_room(job)
         return job
 
+    def _variant_of(self, given: Snapshot[Model]) -> Variant | None:
+        if is_traced(given.leaves) and not spans_hosts(given.leaves):
+            raise TypeError("the engine and generate_many run from Python; inside jit, use generate")
+        check_prompt_count(given.tree, None)
+        known, stamp = self._newest.variants, stamp_of(given.flat)
+        with self._compilations.counting():
+            if (variant := known.get(stamp) or Variant.of(given, self._newest)) is not None:
+                known[stamp] = variant
+        return variant
+
     def add(self, job: Job) -> None:
+        self._variants.expect(job.variant)
         self._jobs[job], job.version = next(self._arrivals), self._scheduler.version
         self._scheduler.waiting.append(job)
 
@@ -169,10 +195,12 @@ class Runner:
                 "update_weights takes a model with the structure, shapes and dtypes of the engine's, which has "
                 f"{self.weights.maker}; this one has {weights.maker}"
             )
+        self._newest = weights
         return weights
 
     def update_weights(self, weights: Weights) -> None:
         self.weights, self._scheduler.version = weights, self._scheduler.version + 1
+        self._variants.forget_models()
         if (admission := self._admission) is not None:
             with self._changing():
                 self._scheduler.forget_pages(admission.pages)
@@ -186,7 +214,8 @@ class Runner:
         """`make_job` gives a request of the kind to compile for, with a prompt of so many tokens."""
         make_job(1)
         with self._changing(), self.weights.in_use(), self._compilations.counting(keeps=True):
-            warm_up(self.weights, self._admission.pool, self._scheduler.batch_size, make_job)
+            warm_up(self.weights, self._admission.pool, self._variants, self._scheduler.batch_size, make_job)
+            self._variants.free_unused(job.variant for job in self._jobs)
 
     def stats(self) -> EngineStats:
         """Any thread may call it."""
@@ -222,6 +251,7 @@ class Runner:
                 if not any(job.is_ahead for job in self.running):
                     self._read()
                 self._admission.limit_pool()
+                self._variants.free_unused(job.variant for job in self._jobs)
 
     def close(self) -> None:
         """Drops the jobs that are left, so that their pages go back to a session's pool."""
@@ -342,7 +372,8 @@ class Runner:
                     guesses |= group.guess(some)
             if jobs := [job for job in jobs if job in self._admission.batch_of]:
                 with self._blaming(jobs):
-                    batch.run(self.weights, self._admission.pool, jobs, guesses)
+                    model = self._variants.model_for(self.weights, batch.variants(jobs))
+                    batch.run(self.weights, model, self._admission.pool, jobs, guesses)
                     self._totals["passes"] += 1
         self.weights.history.steps += 1
         self._version_of_pass = self._scheduler.version
@@ -438,10 +469,14 @@ class Runner:
         if not job.request.return_prefix:
             return None
         if len(job.prefixes) == job.width:
-            return Prefix.join(job.prefixes[lane] for lane in range(job.width))
-        given = job.request.inputs.prompt
-        rows = [given.ids[given.mask].tolist() + new for new in result.tolist()[0]]
-        return prefill(self.model, rows, prefix=job.request.inputs.prefix, capacity=job.request.capacity)
+            prefix = Prefix.join(job.prefixes[lane] for lane in range(job.width))
+        else:
+            given, start = job.request.inputs.prompt, job.request.inputs.prefix
+            rows = [given.ids[given.mask].tolist() + new for new in result.tolist()[0]]
+            model = self.model if job.variant is None else job.variant.alone(self.model)
+            start = start and start.replace(_maker=Maker.of(model))
+            prefix = prefill(model, rows, prefix=start, capacity=job.request.capacity)
+        return prefix if job.variant is None else prefix.replace(_maker=job.variant.maker)
 
     def _end(self, job: Job, result: Generation | None, error: Exception | None) -> None:
         job.result, job.error, job.prefixes = result, error, {}
@@ -496,7 +531,7 @@ class Runner:
             self._scheduler.running, self._scheduler.waiting = [], collections.deque(self._jobs)
             for job in self._jobs:
                 job.restart()
-            self._admission = Admission(self.weights, pool, self._scheduler)
+            self._admission = Admission(self.weights, pool, self._scheduler, self._variants)
         pool.is_changing = True
         with contextlib.suppress(_CacheLost):
             yield
@@ -517,7 +552,7 @@ class Runner:
             pool = Pool(footprint, self._recent, shortest=16 if self._kept is None else 1)
         if self._kept is not None:
             self._kept.pool = pool
-        self._admission = Admission(self.weights, pool, self._scheduler)
+        self._admission = Admission(self.weights, pool, self._scheduler, self._variants)
 
 
 class _CacheLost(BaseException):

@@ -13,6 +13,7 @@ from jaxgen.decode._engine.group import Group, Sizes, sizes_for
 from jaxgen.decode._engine.job import Job, StateSize
 from jaxgen.decode._engine.pool import Pool, StateSnapshot, copy_count
 from jaxgen.decode._engine.prefill import Prefiller
+from jaxgen.decode._engine.variants import Variants
 from jaxgen.decode._engine.weights import Weights
 from jaxgen.decode._request.shapes import ROOMY
 
@@ -23,8 +24,9 @@ _EVERY_CHUNK = 673
 """A draft model prefills a prompt of this length with a chunk of each size."""
 
 
-def warm_up(weights: Weights, pool: Pool, batch_size: int, make_job: Callable[[int], Job]) -> None:
+def warm_up(weights: Weights, pool: Pool, variants: Variants, batch_size: int, make_job: Callable[[int], Job]) -> None:
     job, model, footprint = make_job(1), weights.model, pool.footprint
+    variants.expect(job.variant)
     most_rows = batch_size * len(job.sequences)
     counts = sorted({row_count(rows) for rows in range(1, most_rows + 1)})
     likely = 2 * most_rows * -(-(ROOMY + job.budget) // pool.pages.page_size)
@@ -45,7 +47,7 @@ def warm_up(weights: Weights, pool: Pool, batch_size: int, make_job: Callable[[i
     try:
         slots = lengths if not model.is_encoder_decoder else [n for n in lengths if n < 2 * (job.length + job.budget)]
         sizes = {footprint.rounded(*pair) for pair in itertools.product(slots, sources)}
-        batches = {batch.size: batch for batch in _passes(weights, pool, job, sorted(sizes), counts)}
+        batches = {batch.size: batch for batch in _passes(weights, pool, variants, job, sorted(sizes), counts)}
     finally:
         weights.compiles_at_once = compiles_at_once
 
@@ -57,9 +59,11 @@ def warm_up(weights: Weights, pool: Pool, batch_size: int, make_job: Callable[[i
             _choices(weights, job, sizes_of_search, count, batches)
 
 
-def _passes(weights: Weights, pool: Pool, job: Job, sizes: list[StateSize], counts: list[int]) -> Iterator[Batch]:
+def _passes(
+    weights: Weights, pool: Pool, variants: Variants, job: Job, sizes: list[StateSize], counts: list[int]
+) -> Iterator[Batch]:
     """Prefills and decodes with each size of state and each number of rows. It yields the batches as it goes."""
-    prefiller, one, smaller = Prefiller(weights, pool), job.sequences[0], list[StateSnapshot]()
+    prefiller, one, smaller = Prefiller(weights, pool, variants), job.sequences[0], list[StateSnapshot]()
     for job.state_size in sizes:
         state, one.state = pool.footprint.state(job.state_size, job.request.inputs.features), None
         prefiller.warm_up(job, smaller)
@@ -67,8 +71,11 @@ def _passes(weights: Weights, pool: Pool, job: Job, sizes: list[StateSize], coun
         for count in counts:
             if count > 1 and count * state.row_bytes * weights.shards > pool.footprint.room:
                 break
-            batch = Batch(job, state, weights)
-            batch.warm_up(weights, pool, prefiller.state_of(job, one), count, count < counts[-1], one.is_beam)
+            batch, model = (
+                Batch(job, state, weights),
+                variants.model_for(weights, [job.variant] * count * weights.shards),
+            )
+            batch.warm_up(weights, model, pool, prefiller.state_of(job, one), count, count < counts[-1], one.is_beam)
             yield batch
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import weakref
 from collections.abc import Hashable
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -17,6 +18,7 @@ from jaxgen._core.programs import Program, is_tracing
 from jaxgen._protocols.cache import Cache, PageTable
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.prediction import Prediction
+from jaxgen.decode._engine.stamp import stamp_of
 from jaxgen.decode._prefilling.feed import logits_of
 from jaxgen.decode._request.inputs import checked_snapshot
 from jaxgen.decode._request.outputs import Layers
@@ -77,11 +79,13 @@ class Weights(Snapshot[Model]):
             raise TypeError("the engine and generate_many run from Python; inside jit, use generate")
         leaves = [jax.device_put(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf for leaf in given.leaves]
         super().__init__(given.outline.unflatten(leaves))
+        self.variants = weakref.WeakValueDictionary[int, Any]()  # Those that requests hold, by their stamps.
+        self.stamps = {stamp_of(given), stamp_of(self.flat)}  # They differ only if arrays were copied.
         with self.in_use():
             self.model, self.maker = self.tree, Maker.of(self.tree)
         self.history, self.shards = _history(self.maker), data_shards(mesh_of(self.leaves[:1]))
         self._sharding = next((x.sharding for x in self.leaves if isinstance(x, jax.Array) and x.committed), None)
-        self.anchor = self.put(np.zeros((), np.int32))  # A program with no weight among its arguments is placed by it.
+        self.anchor: Any = self.put(np.zeros((), np.int32))  # It places a program that is given no weight.
         # Several hosts must run the same programs at the same time, whatever else each has run.
         self.compiles_at_once = len(self.leaves) <= _SHALLOW or spans_hosts(self.leaves)
         self._is_lasting = is_lasting or spans_hosts(self.leaves) or jax.default_backend() != "cpu"
@@ -111,13 +115,19 @@ class Weights(Snapshot[Model]):
         return jax.tree.map(placed, tree)
 
     def run(
-        self, layers: Layers | None, feed: Array, chosen: Array | None, memory: Memory, page_size: int
+        self,
+        model: Snapshot[Model],
+        layers: Layers | None,
+        feed: Array,
+        chosen: Array | None,
+        memory: Memory,
+        page_size: int,
     ) -> tuple[Memory, Any]:
-        """One pass, which takes over `memory`. The arguments are those of `paged_pass`.
+        """One pass of these weights or of a variant, as in `paged_pass`. It takes over `memory`.
 
         Until the whole pass has been compiled, in a thread, Python calls one compiled block for each layer.
         """
-        arguments = self.flat, *map(flattened, (layers, feed, chosen, memory))
+        arguments = model.flat, *map(flattened, (layers, feed, chosen, memory))
         if self.compiles_at_once or run_paged_pass.is_compiled(*arguments, page_size=page_size):
             return run_paged_pass(*arguments, page_size=page_size)
         # A CPU spends so long on a chunk of a prompt that the calls of the blocks do not count.
@@ -126,11 +136,12 @@ class Weights(Snapshot[Model]):
         last, state, pool = self.model.max_positions, memory.state.tree, memory.layers.tree
         inputs, tables = _run_unpack(feed, chosen, memory.table, size=page_size, last=last, copies=len(pool))
         cache = merge(state, [pages.with_table(own) for pages, own in zip(pool, tables, strict=False)])
-        if layers is None:
-            cache, seen = self.model.call_compiled(*inputs, cache, hidden=False)[1], None
-        else:
-            hidden, states, cache = layers.call_compiled(self.model, *inputs, cache)
-            seen = Prediction(_logits(self.model, hidden), states)
+        with model.in_use():
+            if layers is None:
+                cache, seen = model.tree.call_compiled(*inputs, cache, hidden=False)[1], None
+            else:
+                hidden, states, cache = layers.call_compiled(model.tree, *inputs, cache)
+                seen = Prediction(_logits(model.flat, hidden), states)
         return Memory.of(*_apart(cache, state, bool(pool)), tables[-1].replace(targets=None)), seen
 
 

@@ -95,7 +95,7 @@ class AttentionCache(Cache):
         end = jnp.where(mask, positions + 1, 0).max(axis=(1, 2))
         cache, owned = self._extended(storable(keys, values, self._keys), positions, mask, end)
         cache = on_mesh(mesh_of(queries), cache.replace(_length=jnp.maximum(self._length, end)))
-        pattern = Pattern(True, self._window(window), bias, soft_cap, sinks, latent)
+        pattern = Pattern(True, self._window(window), bias, soft_cap, sinks, latent).under(visit, queries.shape[3])
         if wanted := visit.keys_wanted("pattern"):
             visit("pattern", weights_by_position(queries, positions, [*self._shared, *owned], pattern, wanted))
         mixed = attend(queries, positions, [*self._shared, *owned], pattern)

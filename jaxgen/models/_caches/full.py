@@ -153,7 +153,7 @@ class PagedCache(Cache):
         """As `FullCache.attend`."""
         assert self._table is not None
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
-        pattern = Pattern(True, window, bias, soft_cap, sinks, latent)
+        pattern = Pattern(True, window, bias, soft_cap, sinks, latent).under(visit, queries.shape[3])
         new = storable(keys, values, self._pool.shapes[0])
         wanted = visit.keys_wanted("pattern")
         pool, mixed, weights = attend_to_pages(self._pool, new, queries, positions, mask, self._table, pattern, wanted)

@@ -2,15 +2,17 @@
 
 from typing import Any, Self, cast
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._core.arguments import is_traced
 from jaxgen._core.pytree import static
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._caches.attention import AttentionCache
-from jaxgen.models._caches.full import FullCache
+from jaxgen.models._caches.full import FullCache, PagedCache
 
 
 class Caches(Cache):
@@ -52,7 +54,7 @@ class KVCache(Cache):
 
     def attend(
         self,
-        layer: int,
+        layer: int | Int[Array, ""],
         queries: Float[Array, "batch n new heads size"],
         keys: Float[Array, "batch n new kv_heads size"],
         values: Float[Array, "batch n new kv_heads size"],
@@ -65,18 +67,24 @@ class KVCache(Cache):
         soft_cap: float | None = None,
         visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch n new heads size"], Self]:
-        """`FullCache.attend` for the layer with this index."""
-        layers = list(self._layers)
-        mixed, layers[layer] = layers[layer].attend(
-            queries,
-            keys,
-            values,
-            positions,
-            mask,
-            scale=scale,
-            window=window,
-            bias=bias,
-            soft_cap=soft_cap,
-            visit=visit,
-        )
-        return mixed, self.replace(_layers=tuple(layers))
+        """`FullCache.attend` for the layer with this index.
+
+        The index may be traced, as in a `lax.scan` over the layers that carries the cache. Outside an engine's pages,
+        that copies the layer's keys and values once for reading.
+        """
+        inputs = queries, keys, values, positions
+        options: dict[str, Any] = {"scale": scale, "window": window, "bias": bias, "soft_cap": soft_cap}
+        if not is_traced(layer):
+            layers = list(self._layers)
+            mixed, layers[layer] = layers[layer].attend(*inputs, mask, visit=visit, **options)
+            return mixed, self.replace(_layers=tuple(layers))
+
+        # Every layer is fed, but only one of them any real token. Results that are not used are not computed.
+        index = layer % len(self._layers)
+        feed = jax.jit(lambda own, mask: own.attend(*inputs, mask, **options))
+        results, fed = zip(*(feed(own, mask & (index == at)) for at, own in enumerate(self._layers)), strict=True)
+        if isinstance(self._layers[0], PagedCache) and visit is NO_VISIT:  # There a row with no token reads nothing.
+            return jax.lax.select_n(index, *results), self.replace(_layers=fed)
+        # Feeding the same positions again changes nothing.
+        own = jax.lax.switch(index, [lambda layers, at=at: layers[at] for at in range(len(fed))], fed)
+        return own.attend(*inputs, mask, visit=visit, **options)[0], self.replace(_layers=fed)

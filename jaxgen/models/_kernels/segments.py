@@ -7,7 +7,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.pytree import PyTree, static
+from jaxgen._protocols.visit import AttentionRule, Visit
 from jaxgen.models._kernels.int8_vectors import LEVELS, Int8Vectors, Vectors
+
+LOWEST = float(jnp.finfo(jnp.float32).min)
+"""The score of a masked key."""
 
 
 class Segment(PyTree):
@@ -58,6 +62,9 @@ class Pattern(PyTree):
         sinks: One more score for each head, which takes its share of the softmax and has no value.
         latent: Whether a token's value is the start of its key too, so that `keys` holds only the rest. The result is
             padded with zeros to the width of the queries.
+        rules: The user's own masks and scores.
+        layer: With those, the block's index.
+        heads: With those, the index of each head.
     """
 
     causal: bool = static()
@@ -66,11 +73,25 @@ class Pattern(PyTree):
     soft_cap: float | None = static(default=None)
     sinks: Float[Array, " heads"] | None = None
     latent: bool = static(default=False)
+    rules: tuple[AttentionRule, ...] = ()
+    layer: Int[Array, ""] | None = None
+    heads: Int[Array, " heads"] | None = None
+
+    def under(self, visit: Visit, heads: int) -> "Pattern":
+        """With the rules that a block's visit brings."""
+        if not visit.attention_rules:
+            return self
+        return self.replace(rules=visit.attention_rules, layer=jnp.asarray(visit._layer), heads=jnp.arange(heads))
+
+    @property
+    def per_head(self) -> dict[str, Array]:
+        """The fields that have the heads on their last axis."""
+        return {name: getattr(self, name) for name in ("bias", "sinks", "heads") if getattr(self, name) is not None}
 
     @property
     def is_usual(self) -> bool:
         """Whether it has none of what the kernels lack."""
-        return self.bias is None and not self.latent
+        return self.bias is None and not self.latent and not self.rules
 
 
 def plain(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
@@ -81,6 +102,8 @@ def plain(queries: Array, positions: Array, segments: list[Segment], pattern: Pa
 
 def normalized(top: Array, total: Array, mixed: Array, pattern: Pattern) -> Array:
     """Finishes the softmax that `weigh` began."""
+    if pattern.rules:  # They may leave a query no key.
+        total = jnp.where(total == 0, 1, total)
     if pattern.sinks is None:
         return mixed / total
     sinks = pattern.sinks.astype(jnp.float32).reshape(mixed.shape[1], 1, -1, 1, 1)
@@ -102,10 +125,15 @@ def weigh(queries: Array, positions: Array, segments: list[Segment], pattern: Pa
     """An unnormalised softmax: the top score, the sum of `exp(score - top)`, and the values weighted by those."""
     scores = [scores_of(queries, positions, segment, pattern) for segment in segments]
     top = jax.lax.stop_gradient(functools.reduce(jnp.maximum, [part.max(axis=-1, keepdims=True) for part in scores]))
-    weights = [jnp.exp(part - top) for part in scores]
+    weights = [exponentials(part, top, pattern) for part in scores]
     totals = [part.sum(axis=-1, keepdims=True) for part in weights]
     mixed = [mix(part, segment, pattern) for part, segment in zip(weights, segments, strict=True)]
     return top, functools.reduce(jnp.add, totals), functools.reduce(jnp.add, mixed)
+
+
+def exponentials(scores: Array, top: Array, pattern: Pattern) -> Array:
+    """The weights before they are normalised. Under a user's rules even the top score may be that of a masked key."""
+    return jnp.where(scores == LOWEST, 0, jnp.exp(scores - top)) if pattern.rules else jnp.exp(scores - top)
 
 
 def weights_by_position(
@@ -119,7 +147,7 @@ def weights_by_position(
     weights = jnp.zeros((*rows.shape[:-1], keys))
     for segment in segments:
         held = jnp.broadcast_to(segment.positions, (len(rows), segment.slots))
-        weights = add(weights, held, jnp.exp(scores_of(rows, positions, segment, pattern) - top))
+        weights = add(weights, held, exponentials(scores_of(rows, positions, segment, pattern), top, pattern))
     return ungrouped(normalized(top, total, weights, pattern))
 
 
@@ -181,7 +209,37 @@ def _masked(
         offsets = _offsets(positions, segment)
         bias = jnp.take(pattern.bias.T, offsets + len(pattern.bias) // 2, axis=1, mode="clip")
         scores += bias.reshape(scores.shape[1], -1, *offsets.shape).transpose(2, 0, 3, 1, 4, 5)
-    return jnp.where(seen(positions, segment, pattern)[:, None, :, None], scores, jnp.finfo(jnp.float32).min)
+    is_seen = seen(positions, segment, pattern)[:, None, :, None]
+    if pattern.rules:
+        scores, is_seen = _under_rules(scores, is_seen, positions, segment, pattern)
+    return jnp.where(is_seen, scores, LOWEST)
+
+
+def _under_rules(
+    scores: Array, is_seen: Array, positions: Array, segment: Segment, pattern: Pattern
+) -> tuple[Array, Array]:
+    assert pattern.heads is not None
+    query = positions[:, None, :, None, :, None]
+    # A slot that is not seen gets the query's own position, so that a rule's formula makes no NaN in a gradient.
+    key = jnp.where(is_seen, segment.positions[:, None, None, None, None], query)
+    indices = pattern.layer, pattern.heads.reshape(1, scores.shape[1], 1, -1, 1, 1), query, key
+    for rule in pattern.rules:
+        if rule.score is not None:
+            scores = jnp.maximum(_like("score", rule.score(scores, *indices), scores).astype(jnp.float32), LOWEST)
+        if rule.mask is not None:
+            if (kept := _like("mask", rule.mask(*indices), scores)).dtype != bool:
+                raise TypeError(
+                    f"with_attention's mask must return booleans, got {kept.dtype}; to add numbers, pass score"
+                )
+            is_seen &= kept
+    return scores, is_seen
+
+
+def _like(name: str, result: Array, scores: Array) -> Array:
+    try:
+        return jnp.broadcast_to(result, scores.shape)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"with_attention's {name} must return an array that broadcasts as its arguments do") from error
 
 
 def _offsets(positions: Array, segment: Segment) -> Int[Array, "batch #n new slots"]:

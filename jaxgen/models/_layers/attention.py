@@ -90,7 +90,7 @@ class SelfAttention(nnx.Module):
         x: Float[Array, "batch n new width"],
         positions: Int[Array, "#batch #n new"],
         mask: Bool[Array, "batch n new"],
-        cache: FullCache | WindowCache | _WithLengths | None,
+        cache: Any,
         bias: Array | None,
         visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch n new width"], Cache | None]:

@@ -106,6 +106,15 @@ class Linear(nnx.Module):
         """The weight as floats, for a layer that needs more of it than its product."""
         return as_floats(self.weight.get_value())
 
+    def per_head(self, x: Float[Array, "*rows heads size"], heads: int, *, backwards: bool = False) -> Array:
+        """Multiplies each head's vector by that head's rows of the weight or, `backwards`, by their transpose."""
+        # Tied to x, or XLA would decode a quantised matrix once for both directions, into memory.
+        x, layer = jax.lax.optimization_barrier((x, self)) if self.is_quantized else (x, self)
+        matrix = layer.matrix()
+        equation = "...ho,hoi->...hi" if backwards else "...hi,hoi->...ho"
+        matrices = matrix.reshape(heads, -1, matrix.shape[1])
+        return jnp.einsum(equation, x.astype(matrix.dtype), matrices, preferred_element_type=jnp.float32)
+
     def _whole_bias(self) -> Float[Array, " outputs"]:
         """The fused bias, with zeros for the layers that have none."""
         bias = self.bias.get_value()

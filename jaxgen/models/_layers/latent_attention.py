@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
@@ -66,10 +65,10 @@ class LatentAttention(nnx.Module):
         x: Float[Array, "batch n new width"],
         positions: Int[Array, "#batch #n new"],
         mask: Bool[Array, "batch n new"],
-        cache: FullCache,
+        cache: Any,
         bias: Array | None,
         visit: Visit = NO_VISIT,
-    ) -> tuple[Float[Array, "batch n new width"], FullCache]:
+    ) -> tuple[Float[Array, "batch n new width"], Any]:
         queries, compressed = self.down.parts(x)
         if self.query_up is not None:
             queries = self.query_up(self.query_norm(queries))
@@ -78,21 +77,15 @@ class LatentAttention(nnx.Module):
         latents, key_ends = jnp.split(compressed[..., None, :], [self.latent_norm.width], axis=-1)
 
         # Both products take the whole matrix, of keys and values: on a CPU, a slice of it would be copied first.
-        queries = self._per_head("...hd,hdl->...hl", jnp.pad(queries, [(0, 0)] * 4 + [(0, self.value_size)]))
+        queries = self.up.per_head(jnp.pad(queries, [(0, 0)] * 4 + [(0, self.value_size)]), self.heads, backwards=True)
         queries = jnp.concatenate([queries, self._rotated(query_ends, positions)], axis=-1)
         key_ends, latents = self._rotated(key_ends, positions), self.latent_norm(latents)
         mixed, cache = cache.attend(
             queries, key_ends, latents, positions, mask, scale=self.scale, latent=True, visit=visit
         )
-        mixed = self._per_head("...hl,hdl->...hd", mixed)[..., -self.value_size :]
+        mixed = self.up.per_head(mixed, self.heads)[..., -self.value_size :]
         return self.out(visit("heads", mixed).reshape(*mask.shape, -1)), cache
 
     def _rotated(self, x: Float[Array, "*rows heads size"], positions: Array) -> Float[Array, "*rows heads size"]:
         # Queries and keys are reordered alike, which changes no score.
         return self.rotary(x.reshape(*x.shape[:-1], -1, 2).mT.reshape(x.shape) if self.interleaved else x, positions)
-
-    def _per_head(self, equation: str, x: Array) -> Array:
-        # Tied to x, or XLA would decode a quantised matrix once for both products, into memory.
-        x, up = jax.lax.optimization_barrier((x, self.up)) if self.up.is_quantized else (x, self.up)
-        matrices = up.matrix().reshape(self.heads, -1, self.latent_norm.width)
-        return jnp.einsum(equation, x.astype(matrices.dtype), matrices, preferred_element_type=jnp.float32)

@@ -5,6 +5,8 @@ from typing import Any, TypeAlias, cast
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._core.pytree import static
+from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._caches import FullCache, WindowCache
 from jaxgen.models._layers.basic import Linear, Norm
@@ -23,6 +25,20 @@ class KeyProjection(nnx.Module):
     def __call__(self, x: Float[Array, "batch n new width"]) -> NewKeys:
         parts = [part.reshape(*x.shape[:-1], self.linear.groups, -1) for part in self.linear.parts(x)]
         return self.key_norm(parts[0]), self.value_norm(parts[-1])
+
+
+class Borrowed(Cache):
+    """Stands for the cache of a layer that uses an earlier layer's. It holds only the sizes."""
+
+    heads: int = static()
+    head_size: int = static()
+    dtype: Any = static()
+    window: int | None = static()
+
+    def own(self, batch: int, slots: int = 1) -> FullCache | WindowCache:
+        sizes: dict[str, Any] = {"batch": batch, "slots": slots, "dtype": self.dtype}
+        sizes |= {"heads": self.heads, "head_size": self.head_size}
+        return FullCache.empty(**sizes) if self.window is None else WindowCache.empty(window=self.window, **sizes)
 
 
 class SharedKeyAttention(nnx.Module):
@@ -59,12 +75,9 @@ class SharedKeyAttention(nnx.Module):
         heads = self.query.groups * self.query.sizes[0] // self.query_norm.width
         return {"heads": (heads, self.query_norm.width), "pattern": (heads, None)}
 
-    def init_cache(self, batch: int, slots: int) -> FullCache | WindowCache | None:
-        if self.keys is None:
-            return None
-        sizes: dict[str, Any] = {"batch": batch, "slots": slots, "dtype": self.query.dtype}
-        sizes |= {"heads": self.query.groups, "head_size": self.query_norm.width}
-        return FullCache.empty(**sizes) if self.window is None else WindowCache.empty(window=self.window, **sizes)
+    def init_cache(self, batch: int, slots: int) -> Cache:
+        sizes = Borrowed(self.query.groups, self.query_norm.width, self.query.dtype, self.window)
+        return sizes if self.keys is None else sizes.own(batch, slots)
 
     def __call__(
         self,
@@ -80,5 +93,5 @@ class SharedKeyAttention(nnx.Module):
         queries, keys = self.rotary(queries, positions), self.rotary(keys, positions)
         mixed, fed = cache.attend(queries, keys, values, positions, mask, scale=1.0, visit=visit)
         # In a ring, several new tokens overwrite keys that the first of them still needs in the next layer.
-        must_wait = not self.is_last and self.window is not None and mask.shape[-1] > 1
+        must_wait = not self.is_last and isinstance(cache, WindowCache) and mask.shape[-1] > 1
         return self.out(visit("heads", mixed).reshape(*mask.shape, -1)), cache if must_wait else fed

@@ -12,6 +12,7 @@ from jaxgen._core.mesh import DATA, mesh_of, shard
 from jaxgen._core.programs import Program
 from jaxgen._core.types import Tree
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit, without_sites
+from jaxgen.models._caches.evicting import EvictingCache
 from jaxgen.models._caches.trees import LazyFork
 from jaxgen.models._kernels.rematerialised import rematerialised
 from jaxgen.models._layers.basic import Embedding, Linear, Norm, maybe
@@ -68,6 +69,8 @@ class Stack(nnx.Module):
             # A block's two ends are visited outside its program, which then serves the plain model too.
             x = visit("input", x)
             owner, given = inputs(index, x)
+            if isinstance(held[index], EvictingCache):  # Each layer evicts by its own attention.
+                owner = index
             if (inner := without_sites(visit, "input", "block")) is None:
                 held[owner], x = run(block, x, positions, mask, held[owner], given)
             else:

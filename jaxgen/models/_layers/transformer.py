@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -15,13 +16,14 @@ from jaxgen._core.programs import Program
 from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
+from jaxgen._protocols.variants import Change
 from jaxgen._protocols.visit import SiteShapes, Visit
 from jaxgen.models._caches import Caches, SourceCache
 from jaxgen.models._caches.attention import in_int8
 from jaxgen.models._caches.trees import LazyFork
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.attention import CrossAttention
-from jaxgen.models._layers.basic import Classifier, Embedding, parameter
+from jaxgen.models._layers.basic import Classifier, Embedding, Linear, parameter
 from jaxgen.models._layers.convolutions import SpectrogramEmbedding
 from jaxgen.models._layers.rotary import DynamicRotary, LongRotary
 from jaxgen.models._layers.stack import Stack
@@ -198,6 +200,11 @@ class Transformer(nnx.Module, Model):
         if self.classifier is None:
             raise ValueError("this model has no classification head")
         return self.classifier(hidden)
+
+    def as_change(self) -> Change | None:
+        """Its LoRA factors, if it has any. The layers that hold them know how to take them off."""
+        layers = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Linear))
+        return next((layer.all_as_change(self) for layer in layers if hasattr(layer, "all_as_change")), None)
 
     def lens(self, hidden: Float[Array, "*rows width"]) -> Float[Array, "*rows vocab"]:
         return self.logits(self.decoder.leave(hidden))

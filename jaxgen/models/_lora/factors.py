@@ -65,9 +65,7 @@ def add_lora(
         graph, factors, frozen = nnx.split(policy, nnx.LoRAParam, ...)
         ```
     """
-    model, rank = _from_load_model("add_lora", model), whole_number("rank", rank, 1)
-    if has_factors(model):
-        raise ValueError("this model has LoRA factors already; fold them in with merge_lora before adding others")
+    model, rank = checked_plain("add_lora", model), whole_number("rank", rank, 1)
     if isinstance(alpha, bool) or not isinstance(alpha, numbers.Real | None):
         raise TypeError(f"alpha must be a number, got {alpha!r}")
     if not 0 < (alpha := float(rank if alpha is None else alpha)) < math.inf:
@@ -151,6 +149,12 @@ def factors_of(model: Transformer, modules: Mapping[str, Projection]) -> dict[st
 
 def has_factors(model: Transformer) -> bool:
     return any(isinstance(layer, Adapted) for layer in _layers(model).values())
+
+
+def checked_plain(caller: str, model: Model) -> Transformer:
+    if has_factors(model := _from_load_model(caller, model)):
+        raise ValueError("this model has LoRA factors already; fold them in with merge_lora before adding others")
+    return model
 
 
 def checked_adapted(caller: str, model: Model) -> Transformer:

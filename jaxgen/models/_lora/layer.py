@@ -1,5 +1,6 @@
 """A projection with low-rank factors beside its weight (LoRA; Hu et al. 2021)."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,8 +10,10 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jaxtyping import Array, Float
 
+from jaxgen._protocols.variants import Change
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.basic import Linear
+from jaxgen.models._lora.by_row import factors_as_change
 
 
 class Factors(nnx.Module):
@@ -45,7 +48,7 @@ class Adapted(Linear):
         return self.base.dtype
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        a, b = self._fused()
+        a, b = self.fused()
         return self.base(x) + x @ a.T @ b.T
 
     @property
@@ -53,8 +56,13 @@ class Adapted(Linear):
         return self.base.is_quantized
 
     def matrix(self) -> Float[Array, "outputs inputs"]:
-        a, b = self._fused()
+        a, b = self.fused()
         return self.base.matrix() + jnp.matmul(b, a, precision="highest")
+
+    @staticmethod
+    def all_as_change(model: Any) -> Change:
+        """`Model.as_change`, for a model that has such layers."""
+        return factors_as_change(model)
 
     def merged(self) -> Linear:
         """The base layer, with the factors' product in its weight."""
@@ -62,7 +70,12 @@ class Adapted(Linear):
         layer.weight = nnx.Param(self.matrix().astype(self.dtype))
         return layer
 
-    def _fused(self) -> tuple[Float[Array, "ranks inputs"], Float[Array, "outputs ranks"]]:
+    def without_base(self) -> "Adapted":
+        factors = copy.copy(self)
+        vars(factors)["base"] = None
+        return factors
+
+    def fused(self) -> tuple[Float[Array, "ranks inputs"], Float[Array, "outputs ranks"]]:
         """One pair of factors for the whole weight. `b` is block-sparse: each module's ranks reach only its outputs."""
         columns = []
         for module, pair in self.factors.items():

@@ -24,7 +24,15 @@ from jaxgen.models._checkpoints.writing import on_host, saving, write_folder
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.basic import Classifier
 from jaxgen.models._layers.transformer import Source, Transformer
-from jaxgen.models._lora.factors import Projection, checked_adapted, factors_of, is_named, projections, with_factors
+from jaxgen.models._lora.factors import (
+    Projection,
+    checked_adapted,
+    checked_plain,
+    factors_of,
+    is_named,
+    projections,
+    with_factors,
+)
 from jaxgen.models._lora.layer import Factors, last_word
 from jaxgen.models._lora.peft_config import PeftConfig
 
@@ -164,6 +172,33 @@ def base_and_adapter(
             f"To use another copy of that base, call load_model(base, adapter={files.name!r})"
         ) from error
     return of_base, found
+
+
+def load_adapter(
+    model: Model,
+    name: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    subfolder: str | os.PathLike[str] | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+) -> Model:
+    """Returns a model that is already loaded, with the factors of a PEFT adapter. It shares the arrays of `model`.
+
+    `name` is a name on the Hub or a folder, and the other arguments are those of `load_model`.
+
+    Raises:
+        TypeError: The model did not come from `load_model`.
+        ValueError: It has factors already, or the adapter does not fit it.
+
+    Example:
+        ```python
+        models.save_adapter(models.add_lora(model, 8, key=jax.random.key(0)), "adapter")
+        policy = models.load_adapter(model, "adapter")
+        ```
+    """
+    model = checked_plain("load_adapter", model)
+    return Adapter(Files(name, revision, subfolder, token, cache_dir)).added_to(model)
 
 
 def source_of(files: Files) -> Source | None:

@@ -1,16 +1,18 @@
 """Adapters against the PEFT library, in both directions."""
 
 import jax
+import numpy as np
 import peft
 import pytest
 import torch
 from flax import nnx
 from support.checkpoints import tuned
 from support.oracle import architectures, assert_matches, assert_same_logits, load_pair, logits_alone, tiny
+from support.requests import result_of, run
 
 import jaxgen
 from jaxgen import decode
-from jaxgen.models import add_lora, merge_lora, save_adapter
+from jaxgen.models import add_lora, load_adapter, merge_lora, save_adapter
 
 PROMPTS, TARGETS = [[5, 6, 7, 8], [9]], [[10, 11, 4], [14, 15]]
 
@@ -70,3 +72,18 @@ def test_peft_reads_our_adapter(name, tmp_path):
     assert_differs_from_the_base(theirs := read_by_peft(tmp_path, name), name)
     assert_same_logits(ours, theirs, PROMPTS, TARGETS)
     assert_same_logits(merge_lora(jaxgen.load_model(tmp_path)), theirs, PROMPTS, TARGETS)
+
+
+def test_an_engine_runs_adapters_of_any_rank_together_with_pefts_logits(tmp_path):
+    kinds = {
+        "few": {"target_modules": ["v_proj"]},
+        "all": {"target_modules": "all-linear", "rank_pattern": {"up_proj": 9}},
+    }
+    theirs = [written_by_peft(tmp_path / name, "llama", **options) for name, options in kinds.items()]
+    base, options = tiny("llama").ours, {"input_ids": PROMPTS[0], "max_new_tokens": 4, "return_logits": "raw"}
+    asked = [{"model": load_adapter(base, tmp_path / name), "eos_token_id": (), **options} for name in kinds]
+    for own, updates in zip(theirs, run(decode.Engine(base, batch_size=2), asked), strict=True):
+        result = result_of(updates)
+        np.testing.assert_allclose(result.logits[0, 0], logits_alone(own, PROMPTS[0], result.tolist()[0][0]), atol=1e-4)
+    with pytest.raises(ValueError, match="factors already"):
+        load_adapter(asked[0]["model"], tmp_path / "few")

@@ -35,7 +35,8 @@ def attend_to_pages(
         heads = MODEL if parts and count == 1 and queries.shape[3] % parts == 0 else kv_heads
         of_keys, of_rows = PartitionSpec(data, kv_heads), PartitionSpec(data)
         of_queries = PartitionSpec(data, None, None, heads)
-        of_pattern = jax.tree.map(lambda x: PartitionSpec(*[None] * (x.ndim - 1), heads), pattern)
+        per_head = {name: PartitionSpec(*[None] * (x.ndim - 1), heads) for name, x in pattern.per_head.items()}
+        of_pattern = jax.tree.map(lambda _: PartitionSpec(), pattern).replace(**per_head)
         of_step = plain.Step(of_keys, of_queries, of_rows, of_rows, of_rows, of_pattern)  # type: ignore[arg-type]
         results = of_keys, of_queries, of_queries
         attend = jax.shard_map(attend, mesh=mesh, in_specs=(of_keys, of_step), out_specs=results, check_vma=False)

@@ -81,7 +81,7 @@ def kernel_for(pool: Pool, step: plain.Step) -> Kernel | None:
         return None
     (_, kv_heads, _, page_size, size), (_, _, new, heads, _) = pool.shapes[0].shape, step.queries.shape
     case = Case(pool.shapes[0].dtype, heads, kv_heads, size, page_size, new, step.pattern.window, step.pattern.soft_cap)
-    if fault := _fault(kernel, case):
+    if fault := _fault(kernel, case):  # type: ignore[arg-type]
         _FAILED.add(kernel.NAME)
         warn(f"{kernel.NAME} {fault}, so the engine uses the plain form of attention, which is slower")
         return None
@@ -89,7 +89,7 @@ def kernel_for(pool: Pool, step: plain.Step) -> Kernel | None:
 
 
 @functools.cache
-def _fault(kernel: Kernel, case: Case) -> str | None:
+def _fault(kernel: Any, case: Case) -> str | None:
     lengths = [0, 3, case.page_size + 1, 5 * case.page_size + 7]
     with ThreadPoolExecutor(1) as thread:  # Another thread is outside the caller's trace.
         try:
@@ -129,5 +129,6 @@ def example(kernel: Kernel | None, case: Case, lengths: list[int], seed: int = 0
     mask = np.broadcast_to(positions[:, :1] > 0, positions.shape)
     inputs = jax.device_put((vectors(rows, case.new), queries, positions[:, None], mask[:, None], table))
     pool = Pages(*jax.device_put(vectors(counts.sum(), size)))
-    step = plain.Step(*inputs[:-1], PageTable(*inputs[-1]), Pattern(True, case.window, None, case.soft_cap))
+    pattern = Pattern(True, case.window, None, case.soft_cap)
+    step = plain.Step(inputs[0], inputs[1], inputs[2], inputs[3], PageTable(*inputs[4]), pattern)
     return pool if kernel is None else kernel.laid_out(pool, 1), step

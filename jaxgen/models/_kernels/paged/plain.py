@@ -13,8 +13,10 @@ from jaxgen._core.pytree import PyTree, expand_to
 from jaxgen._protocols.cache import PageTable
 from jaxgen.models._kernels.paged.layouts import KeysValues, Pool
 from jaxgen.models._kernels.segments import (
+    LOWEST,
     Pattern,
     Segment,
+    exponentials,
     grouped,
     mix,
     normalized,
@@ -23,8 +25,6 @@ from jaxgen.models._kernels.segments import (
     weigh,
     weights_by_position,
 )
-
-_LOWEST = float(np.finfo(np.float32).min)
 
 _SLOTS_FOR_FEW_QUERIES, _SLOTS_FOR_MANY = 128, 256
 """How many slots a CPU copies at a time. The copy stays in its caches."""
@@ -149,8 +149,8 @@ def _many_blocks_at_once(pool: Pool, runs: Runs, pattern: Pattern) -> Array:
 
         # A NaN must not enter `_by_run`, where 0 * NaN would reach every other run. The top score carries it instead.
         tops = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(axis=-1, keepdims=True)
-        top = jnp.maximum(sums[0], jnp.where(expand_to(owns, 7), tops, _LOWEST).max(axis=1))
-        weights = jnp.exp(scores - jnp.take(top, run, axis=0, mode="clip"))
+        top = jnp.maximum(sums[0], jnp.where(expand_to(owns, 7), tops, LOWEST).max(axis=1))
+        weights = exponentials(scores, jnp.take(top, run, axis=0, mode="clip"), pattern)
         weights, kept = jnp.where(jnp.isfinite(weights), weights, 0), jnp.exp(sums[0] - top)
         total = jnp.where(expand_to(owns, 7), weights.sum(axis=-1, keepdims=True), 0).sum(axis=1)
         return top, kept * sums[1] + total, kept * sums[2] + _by_run(mix(weights, segment, pattern), owns)
@@ -190,7 +190,7 @@ def _start(pool: Pool, runs: Runs, pattern: Pattern) -> Array:
 
 
 def _no_sums(shape: tuple[int, ...]) -> Array:
-    return jnp.broadcast_to(np.array([_LOWEST, *[0] * (shape[-1] - 1)], np.float32), shape)
+    return jnp.broadcast_to(np.array([LOWEST, *[0] * (shape[-1] - 1)], np.float32), shape)
 
 
 def _merged(one: Array, other: Array) -> Array:

@@ -20,6 +20,7 @@ FEATURES = {
     **dict.fromkeys(("steering", "guidance"), "inside"),
     **dict.fromkeys(("gradient", "grpo"), "training"),
     **dict.fromkeys(("narrow_cache", "int4"), "resources"),
+    **dict.fromkeys(("samplers", "grammar"), "rules"),
     "patching": "patching",
     "server": "server",
     "recursive_schema": "schemas",

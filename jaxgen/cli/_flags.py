@@ -25,6 +25,12 @@ _HELP = {
     "top_p": "sample among the likeliest tokens that add up to this probability",
     "min_p": "sample among the tokens at least this likely, relative to the likeliest",
     "repetition_penalty": "above 1, discourage tokens that have occurred",
+    "presence_penalty": "subtract this from each token that has been generated",
+    "frequency_penalty": "subtract this for each time that a token has been generated",
+    "dry": "penalise long repeats: MULTIPLIER[,BASE[,ALLOWED_LENGTH]], or JSON that may list breakers too",
+    "top_n_sigma": "sample among the logits within this many standard deviations of the highest",
+    "p_less": "sample among the tokens at least as likely as two draws are to agree",
+    "xtc": "PROBABILITY,THRESHOLD: that often, ban all but the least likely of the tokens above the threshold",
     "no_repeat_ngram_size": "never repeat this many tokens in a row",
     "guidance_scale": "above 1, favour what the prompt makes likelier than the negative prompt does",
     "output_hidden_states": "add every layer's hidden states to --json",
@@ -189,6 +195,7 @@ def _generation_flags(command: argparse.ArgumentParser) -> None:
     add("--choices", metavar="TEXT", nargs="+", action="extend", help="the text must be one of these")
     add("--regex", metavar="PATTERN", help="the text must match this")
     add("--json-schema", metavar="SCHEMA", help="the text must be JSON that fits this schema: a file, or JSON itself")
+    add("--grammar", metavar="FILE", help="the text must follow the grammar in this file, in Lark's syntax or GBNF")
 
     about = "As in transformers' GenerationConfig. Write a list as JSON, or as ids with commas between them."
     add = command.add_argument_group("generation config", about).add_argument
@@ -211,7 +218,13 @@ def _score_flags(command: argparse.ArgumentParser) -> None:
 
 def _field(name: str, text: str) -> Any:
     """Parses a flag's text as the generation config's field `name`, with the checks that a config file gets."""
-    readers: list[Callable[[str], Any]] = [int, float, lambda t: json.loads(t.lower()), lambda t: json.loads(f"[{t}]")]
+    readers: list[Callable[[str], Any]] = [
+        int,
+        float,
+        json.loads,
+        lambda t: json.loads(t.lower()),
+        lambda t: json.loads(f"[{t}]"),
+    ]
     value: Any = text
     for read in readers:
         with contextlib.suppress(ValueError):

@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import sys
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from jaxgen._core.json import Json
@@ -31,6 +32,11 @@ def generation_arguments(args: argparse.Namespace) -> dict[str, Any]:
     arguments = {"generation_config": config, **given(args, *CONFIG_FLAGS, *_PASSED_ON), **template_arguments(args)}
     if args.json_schema is not None:
         arguments["json_schema"] = json_schema(args.json_schema)
+    if args.grammar is not None:
+        try:
+            arguments["grammar"] = Path(args.grammar).expanduser().read_text(encoding="utf-8")
+        except (OSError, UnicodeError) as error:
+            raise ValueError(f"--grammar must be a file of UTF-8 text: {error}") from None
     if args.negative_prompt is not None:
         negative = Entry("--negative-prompt", args.negative_prompt)
         arguments["negative_prompt"] = (negative.as_chat() if args.command == "chat" or args.chat else negative).prompt

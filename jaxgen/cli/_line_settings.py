@@ -6,7 +6,7 @@ from jaxgen._openai.request import PATHS, Request
 from jaxgen._openai.values import refuse, whole
 from jaxgen.config._fields import SUPPORTED
 
-_OWN = ("seed", "stop", "bad_words", "regex", "json_schema")
+_OWN = ("seed", "stop", "bad_words", "regex", "json_schema", "grammar")
 _OPENAI = {
     "max_tokens": ("max_new_tokens", whole(0)),
     "max_completion_tokens": ("max_new_tokens", whole(0)),

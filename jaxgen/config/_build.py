@@ -16,7 +16,7 @@ from jaxgen.strategies._diverse_beam import DiverseBeam
 from jaxgen.strategies._greedy import Greedy, GreedyCopies
 from jaxgen.strategies._sample import Sample
 from jaxgen.transforms._forced import beside_forced
-from jaxgen.transforms._truncation import Temperature, TopK, Truncation
+from jaxgen.transforms._truncation import PLess, Temperature, TopK, Truncation
 
 _Fields = Mapping[str, Any]
 
@@ -70,7 +70,7 @@ def warn_of_unused_truncations(own: tx.Transform, strategy: Strategy) -> None:
     """For a strategy that the caller has left to the config."""
 
     def is_for_sampling(part: object) -> bool:
-        return isinstance(part, Temperature | TopK | Truncation)
+        return isinstance(part, Temperature | TopK | PLess | Truncation)
 
     parts = [part for part in jax.tree.leaves(own, is_leaf=is_for_sampling) if is_for_sampling(part)]
     if parts and isinstance(strategy, Greedy):
@@ -87,6 +87,9 @@ def _penalties(fields: _Fields) -> dict[str, Callable[[Any], tx.Transform]]:
         "sequence_bias": tx.sequence_bias,
         "encoder_repetition_penalty": tx.source_repetition_penalty,
         "repetition_penalty": tx.repetition_penalty,
+        "presence_penalty": tx.presence_penalty,
+        "frequency_penalty": tx.frequency_penalty,
+        "dry": lambda arguments: tx.dry(**arguments),
         "no_repeat_ngram_size": tx.no_repeat_ngram,
         "encoder_no_repeat_ngram_size": tx.source_no_repeat_ngram,
         "bad_words_ids": tx.bad_words,
@@ -110,7 +113,12 @@ def _truncations(keep: int) -> dict[str, Callable[[Any], tx.Transform]]:
         "eta_cutoff": tx.eta,
     }
     rules = {name: partial(rule, min_tokens_to_keep=keep) for name, rule in keeping.items()}
-    return {"temperature": tx.temperature, "top_h": tx.top_h, **rules}
+    # These two measure the whole distribution, so they come before any other cut.
+    whole: dict[str, Any] = {
+        "top_n_sigma": partial(tx.top_n_sigma, min_tokens_to_keep=keep),
+        "p_less": lambda _: tx.p_less(keep),
+    }
+    return {"temperature": tx.temperature, **whole, "top_h": tx.top_h, **rules, "xtc": lambda given: tx.xtc(**given)}
 
 
 def _members(fields: _Fields, makers: Mapping[str, Callable[[Any], tx.Transform]]) -> list[tx.Transform]:

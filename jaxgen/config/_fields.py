@@ -87,6 +87,31 @@ _ids = _described(
     "an id or a list of ids", lambda value: _id_list([value] if isinstance(value, numbers.Real) else value)
 )
 
+
+def _arguments(*names: str, least: int) -> Callable[[Any], dict[str, Any]]:
+    """Parses a transform's arguments: the first alone, a list, or a dict by name."""
+
+    def parse(value: Any) -> dict[str, Any]:
+        if not isinstance(value, Mapping):
+            listed = [value] if isinstance(value, numbers.Real) else _list(value)
+            value = dict(zip(names[: len(listed)], listed, strict=True))
+        if not set(names[:least]) <= value.keys() <= set(names):
+            raise TypeError
+        return {name: _list(item) if name == "breakers" else _plain(item) for name, item in value.items()}
+
+    return _or_off(_described(f"[{', '.join(names)}], or an object with those keys", parse))
+
+
+OWN: dict[str, tuple[Callable[[Any], Any], Any]] = {
+    "presence_penalty": (_number, 0.0),
+    "frequency_penalty": (_number, 0.0),
+    "dry": (_arguments("multiplier", "base", "allowed_length", "breakers", least=1), None),
+    "top_n_sigma": (_or_off(_number), None),
+    "p_less": (_flag, False),
+    "xtc": (_arguments("probability", "threshold", least=2), None),
+}
+"""Fields that transformers lacks. Since it would not apply them, they count only in the caller's own config."""
+
 SUPPORTED: dict[str, tuple[Callable[[Any], Any], Any]] = {
     "max_new_tokens": (_whole, None),
     "max_length": (_whole, None),
@@ -132,6 +157,7 @@ SUPPORTED: dict[str, tuple[Callable[[Any], Any], Any]] = {
     "decoder_start_token_id": (_whole, None),
     "prompt_lookup_num_tokens": (_whole, None),
     "max_matching_ngram_size": (_whole, None),
+    **OWN,
 }
 """For each field: the parser, which raises a `TypeError` that says what is allowed, and transformers' default."""
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxgen._core.json import read_json
 from jaxgen._core.warn import warn
-from jaxgen.config._fields import IGNORED, KNOWN, REFUSED, RIVALS, SUPPORTED, WHISPER, WHISPER_PROMPT
+from jaxgen.config._fields import IGNORED, KNOWN, OWN, REFUSED, RIVALS, SUPPORTED, WHISPER, WHISPER_PROMPT
 
 
 def read_config(
@@ -40,6 +40,9 @@ def read_config(
         if name not in KNOWN and not of_checkpoint:
             raise ValueError(f"{origin} has the unknown field {name!r}{suggestion(name)}")
         if value is None:
+            continue
+        if name in OWN and of_checkpoint:
+            warn(f"{origin} sets {name}={value!r}, which is ignored as in transformers; to apply it, pass it yourself")
             continue
         if name not in KNOWN:
             warn(f"{origin} has the unknown field {name!r}, which is ignored{suggestion(name)}")

@@ -101,6 +101,34 @@ def json_schema(
     return _on_device(compile_schema(schema, vocabulary_of(tokenizer), max_depth))
 
 
+def grammar(tokenizer: "PreTrainedTokenizerBase", text: str) -> Transform:
+    """Makes the new text follow a context-free grammar. It needs the `grammar` extra.
+
+    llguidance computes the allowed tokens on the host, at each step. If the budget ends first, the text is only the
+    start of a match, and the result ends with `LENGTH`.
+
+    Args:
+        tokenizer: The model's transformers tokenizer.
+        text: The grammar, in Lark's syntax as llguidance takes it, or in GBNF.
+
+    Raises:
+        ValueError: llguidance refuses the grammar, or it has more than 262,144 bytes or takes over 5 seconds to build.
+
+    Example:
+        ```python
+        nested = constraints.grammar(tokenizer, 'start: " " item\\nitem: /[0-9]/ | "(" item "+" item ")"')
+        out = decode.generate(model, [[464, 3139, 286]], max_new_tokens=8, transform=nested)
+        ```
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"the grammar must be a string, in Lark's syntax or GBNF; got {text!r:.60}")
+    try:
+        from jaxgen.constraints._grammar.transform import Grammar
+    except ModuleNotFoundError as error:
+        raise ImportError(f"a grammar needs {error.name}: install jaxgen's `grammar` extra") from error
+    return Grammar.of(text, vocabulary_of(tokenizer))
+
+
 def tool_calls(tokenizer: "PreTrainedTokenizerBase", syntax: CallSyntax, allowed: Allowed) -> Transform:
     """Makes each call that is begun name one of the tools and fit its schema. A pipeline's `tool_choice` uses it."""
     return _on_device(compile_calls(syntax, allowed, vocabulary_of(tokenizer), _DEEPEST_ARGUMENT))

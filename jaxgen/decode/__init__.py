@@ -28,6 +28,7 @@ from jaxgen.strategies._hypotheses import FinishReason, Hypotheses
 from jaxgen.strategies._particles import Particles
 from jaxgen.strategies._sample import Sample
 from jaxgen.strategies._stochastic_beam import StochasticBeam
+from jaxgen.strategies._stopping import StoppingRule, low_confidence
 
 __all__ = [
     "Beam",
@@ -56,6 +57,7 @@ __all__ = [
     "Step",
     "StepInfo",
     "StochasticBeam",
+    "StoppingRule",
     "Strategy",
     "Stream",
     "Update",
@@ -66,6 +68,7 @@ __all__ = [
     "generate",
     "generate_many",
     "init",
+    "low_confidence",
     "prefill",
     "score",
     "step",

@@ -39,6 +39,7 @@ def generate(
     strategy: Strategy | None = None,
     transform: "TransformLike | None" = None,
     stop_when: Callable[[Context], Array] | None = None,
+    prune_when: Callable[[Context], Array] | None = None,
     draft: Draft | None = None,
     eos_token_id: int | Iterable[int] | None = None,
     pad_token_id: int | None = None,
@@ -72,6 +73,8 @@ def generate(
         transform: A transform, a chain, or a function `(logits, context) -> logits`.
         stop_when: A function `context -> bool[batch, n]`, called once the new token is in the context. Where it is
             true the hypothesis ends with `STOP`. Beam search calls it on its candidates, so `n` can exceed the width.
+            For one with state, see `StoppingRule`.
+        prune_when: The same, but the hypothesis ends with `PRUNED`, unless it also stops.
         draft: A `Draft`, such as `PromptLookup`, for speculative decoding. It changes the speed, not the result.
         eos_token_id: An id or several; by default the model's. `()` never stops early.
         pad_token_id: What fills `tokens` past a row's end. By default the model's, else the first end id, else 0.
@@ -116,6 +119,7 @@ def generate(
         strategy=strategy,
         transform=transform,
         stop_when=stop_when,
+        prune_when=prune_when,
         draft=draft,
         eos_token_id=eos_token_id,
         pad_token_id=pad_token_id,

@@ -53,7 +53,8 @@ class Reply(abc.ABC):
         if part.finish_reason == "error":
             raise RequestError("a result ended early, as no token was allowed or the logits held NaN", status=500)
         ids = {"token_ids": part.tokens} if self._has_ids else {}
-        return {"index": index, "finish_reason": part.finish_reason, **self._content(index, part), **ids}
+        reason = "length" if part.finish_reason == "pruned" else part.finish_reason  # OpenAI's word for a cut answer.
+        return {"index": index, "finish_reason": reason, **self._content(index, part), **ids}
 
     @abc.abstractmethod
     def _content(self, index: int, part: GeneratedText | TextChunk) -> Fields: ...

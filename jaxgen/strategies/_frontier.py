@@ -23,14 +23,13 @@ class Frontier(PyTree):
 
     live: Hypotheses
     logits: Float[Array, "batch n vocab"]
-    _raw: Float[Array, "batch n vocab"]
     _log_normalizer: Float[Array, "batch n"]
     _endings: Endings
 
     @property
     def context(self) -> Context:
         """The history of the live hypotheses."""
-        return self._endings.context(self.live).replace(_layers=self._endings.states)
+        return self._endings.context(self.live).replace(logits=self._endings.logits, _layers=self._endings.states)
 
     @property
     def keys(self) -> Array:
@@ -47,8 +46,9 @@ class Frontier(PyTree):
     ) -> Hypotheses:
         """Appends each token to its parent, by default the hypothesis in the same lane.
 
-        A result ends with `STOP` or `LENGTH` as the run's rules say. Where the score is not finite or the token is
-        outside the vocabulary, nothing is appended and it ends with `ERROR`. A parent that has ended stays as it is.
+        A result ends with `STOP`, `PRUNED` or `LENGTH` as the run's rules say. Where the score is not finite or the
+        token is outside the vocabulary, nothing is appended and it ends with `ERROR`.
+        A parent that has ended stays as it is.
         """
         expected = self.live.lengths.shape if parents is None else (len(self.logits), *parents.shape[-1:])
         if not tokens.shape == token_scores.shape == expected:
@@ -56,11 +56,12 @@ class Frontier(PyTree):
                 f"extend takes one token and one score per parent, {expected}; "
                 f"got {tokens.shape} and {token_scores.shape}"
             )
+        moved = parents
         if parents is None:
             old, parents = self.live, jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
         else:
             old = self.live.take(parents)
-        raw = jax.vmap(lambda logits, parent, token: logits[parent, token])(self._raw, parents, tokens)
+        raw = jax.vmap(lambda logits, parent, token: logits[parent, token])(self._endings.logits, parents, tokens)
         grows = old.running & jnp.isfinite(token_scores) & (tokens >= 0) & (tokens < self.logits.shape[-1])
         here = grows[..., None] & (jnp.arange(old.tokens.shape[-1]) == old.lengths[..., None])
 
@@ -75,8 +76,7 @@ class Frontier(PyTree):
             lengths=old.lengths + grows,
             totals=old.totals + jnp.where(grows, token_scores, 0).astype(jnp.float32),
         )
-        new = new.end(~grows, FinishReason.ERROR).end(self._endings.stops(new), FinishReason.STOP)
-        return new.end(new.lengths >= self._endings.prompts.budgets[:, None], FinishReason.LENGTH)
+        return self._endings.ended(new.end(~grows, FinishReason.ERROR), moved)
 
     def next_state(self, transform: Transform, state: Tree, extended: Hypotheses) -> Tree:
         """For a transform that the strategy applies itself: its state for `extended`, from that for `live`."""

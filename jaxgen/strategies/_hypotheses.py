@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.pytree import PyTree, take_hypotheses, where_rows
-from jaxgen._core.types import Tensor
+from jaxgen._core.types import Tensor, Tree
 
 
 class FinishReason(enum.IntEnum):
@@ -18,11 +18,13 @@ class FinishReason(enum.IntEnum):
         STOP: It reached an end id, or a stopping rule ended it.
         LENGTH: Its budget ran out, or made a constraint end it early; or the run was cut short.
         ERROR: No token was allowed or the logits held NaN; or it is a spare lane that beam search could not fill.
+        PRUNED: The run's `prune_when` ended it.
     """
 
     STOP = 1
     LENGTH = 2
     ERROR = 3
+    PRUNED = 4
 
 
 RUNNING = 0
@@ -48,6 +50,7 @@ class Hypotheses(PyTree):
     finish_reason: Int[Array, "batch n"]
     _path: Int[Array, "batch n slots"]  # For each token, the live lane whose logits it was chosen from.
     _is_cut: Bool[Array, "batch n"]  # Whether it would have had other tokens with no budget.
+    _stopping: Tree = None  # The states of the stopping rules.
 
     @property
     def running(self) -> Bool[Array, "batch n"]:

@@ -1,15 +1,14 @@
 """What stays fixed about each prompt during a run."""
 
-from collections.abc import Callable
-
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.arguments import numpy_for
 from jaxgen._core.pytree import PyTree, first, static, take_hypotheses
 from jaxgen._core.types import Tensor, Tree
-from jaxgen.strategies._hypotheses import Hypotheses, newest, parents_of
+from jaxgen.strategies._hypotheses import FinishReason, Hypotheses, newest, parents_of
+from jaxgen.strategies._stopping import Stopping
 from jaxgen.transforms._base import Transform
 from jaxgen.transforms._context import UNLIMITED, Context, close_gaps
 
@@ -76,26 +75,32 @@ class Endings(PyTree):
 
     prompts: Prompts
     eos_token_ids: Int[Tensor, " ends"]
-    stop_when: Callable[[Context], Array] | None
-    states: dict[int, Array] | None = None  # The live hypotheses' hidden states that transforms read.
+    stopping: Stopping
+    logits: Float[Array, "batch n vocab"] | None = None  # The model's own, for the live hypotheses.
+    states: dict[int, Array] | None = None  # Their hidden states that transforms read.
 
     def context(self, hypotheses: Hypotheses) -> Context:
         return self.prompts.context(hypotheses.tokens, hypotheses.lengths, self.eos_token_ids)
 
-    def stops(self, hypotheses: Hypotheses) -> Bool[Array, "batch n"]:
-        """Which hypotheses end with their newest token."""
-        stops = (newest(hypotheses.tokens, hypotheses.lengths)[..., None] == self.eos_token_ids).any(axis=-1)
-        if self.stop_when is None:
-            return stops
-        verdict = jnp.asarray(self.stop_when(self.context(hypotheses)))
-        if verdict.dtype != bool or verdict.shape != stops.shape:
-            raise ValueError(
-                f"stop_when must return booleans shaped like context.length, {stops.shape}; "
-                f"got {verdict.dtype} of shape {verdict.shape}"
-            )
-        return stops | verdict
+    def ended(self, new: Hypotheses, parents: Int[Array, "batch k"] | None) -> Hypotheses:
+        """Ends those of some hypotheses that were just extended which should not go on."""
+        tokens = newest(new.tokens, new.lengths)
+        new = new.end((tokens[..., None] == self.eos_token_ids).any(axis=-1), FinishReason.STOP)
+        if self.stopping.rules:
+            context = self._context_after(new, parents)
+            states = self.stopping.update(new._stopping, tokens, newest(new.token_scores, new.lengths), context)
+            new = new.replace(_stopping=states)
+            new = new.end(self.stopping.verdict("stop_when", states, context), FinishReason.STOP)
+            new = new.end(self.stopping.verdict("prune_when", states, context), FinishReason.PRUNED)
+        return new.end(new.lengths >= self.prompts.budgets[:, None], FinishReason.LENGTH)
 
     def next_state(self, transform: Transform, state: Tree, live: Hypotheses) -> Tree:
         """A transform's state for hypotheses that were just extended, from that of their parents."""
-        context = self.context(live).replace(state=take_hypotheses(state, parents_of(live)))
+        parents = parents_of(live)
+        context = self._context_after(live, parents).replace(state=take_hypotheses(state, parents))
         return transform.update(newest(live.tokens, live.lengths), newest(live.token_scores, live.lengths), context)
+
+    def _context_after(self, new: Hypotheses, parents: Int[Array, "batch k"] | None) -> Context:
+        return self.context(new).replace(
+            logits=self.logits if parents is None else take_hypotheses(self.logits, parents)
+        )

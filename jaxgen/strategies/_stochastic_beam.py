@@ -66,7 +66,8 @@ class StochasticBeam(Strategy):
         waiting = jnp.where(state.finished.totals > -jnp.inf, state.perturbed, -jnp.inf)
         perturbed, order = largest(jnp.concatenate([merits, waiting], axis=1), width)
         chosen = candidates.join(state.finished).take(order).keep(perturbed > -jnp.inf)
-        live = chosen.keep((order < width) & (chosen.finish_reason != FinishReason.STOP))
+        has_stopped = (chosen.finish_reason == FinishReason.STOP) | (chosen.finish_reason == FinishReason.PRUNED)
+        live = chosen.keep((order < width) & ~has_stopped)
         dead_end = Pool.empty(chosen).add_dead_end(frontier.live, chosen).hypotheses
         finished = where_rows(dead_end.totals > -jnp.inf, dead_end, chosen.keep(~chosen.running))
         return _State(finished, perturbed), live

@@ -29,7 +29,7 @@ from jaxgen.text._prompts.chats import Chat, Tool, template_arguments
 from jaxgen.text._prompts.episodes import Episode
 from jaxgen.text._prompts.forms import Prompt, blame, without_settings
 from jaxgen.text._prompts.intake import Intake
-from jaxgen.text._rules import ban, string_list
+from jaxgen.text._rules import ban, breaker_ids, string_list
 from jaxgen.text._seeds import Seeds
 from jaxgen.text._tokens.detokenize import Detokenizer
 from jaxgen.text._tokens.languages import Languages
@@ -40,7 +40,7 @@ from jaxgen.transforms._base import TransformLike, as_transform
 BATCH_SIZE = 16
 _NEW_TOKENS = 256
 _KEPT_CALLS = 64
-_REPLACED_TOGETHER = ({"choices", "regex", "json_schema"}, {"stop", "stop_strings"}, *map(set, RIVALS))
+_REPLACED_TOGETHER = ({"choices", "regex", "json_schema", "grammar"}, {"stop", "stop_strings"}, *map(set, RIVALS))
 """A prompt's own setting replaces the call's other settings of the same thing."""
 
 
@@ -108,6 +108,7 @@ class Call:
         strategy: decode.Strategy | None = None,
         draft: Draft | None = None,
         stop_when: Callable[[tx.Context], Array] | None = None,
+        prune_when: Callable[[tx.Context], Array] | None = None,
         top_logprobs: int | None = None,
         seed: int | Iterable[int] | None = None,
         stop: str | Iterable[str] | None = None,
@@ -115,6 +116,7 @@ class Call:
         choices: Iterable[str] | None = None,
         regex: str | None = None,
         json_schema: Mapping[str, Any] | str | type | None = None,
+        grammar: str | None = None,
         thinking_budget: int | None = None,
         tool_choice: str | None = None,
         parallel_tool_calls: bool = True,
@@ -147,6 +149,8 @@ class Call:
             keywords["stop_strings"] = keywords.get("stop_strings", []) + string_list("stop", stop)
         own_config = read_config({} if config is None else config, excused=model.generation_config)
         given = overlay(keywords | languages.settings, own_config)
+        if given.get("dry") and "breakers" in given["dry"]:
+            given["dry"] = {**given["dry"], "breakers": breaker_ids(tokenizer, given["dry"]["breakers"])}
         self.stops = _configured_stops(given, model.generation_config)
         # A special token is usually left out of the text, where no search for a stop string would find it.
         self._stop_tokens = {token for token, text in tokenizer.special.items() if text in self.stops}
@@ -157,17 +161,18 @@ class Call:
         if response_template is not None:
             template_of(tokenizer, response_template)
 
-        constraint = constrain(tokenizer, choices, regex, json_schema)
+        constraint = constrain(tokenizer, choices=choices, regex=regex, json_schema=json_schema, grammar=grammar)
         self._call_rules = CallRules(tool_choice, parallel_tool_calls, strict_only, json_schema)
         self._answer_rules = AnswerRules(tokenizer, constraint, thinking_budget, self._call_rules)
         self._is_constrained = bool(constraint) or tool_choice is not None
         self._later_transforms = (*ban(tokenizer, bad_words), as_transform("transform", transform))
-        self._has_own_rules = transform is not None or stop_when is not None  # They may use `Context.key`.
+        self._has_own_rules = (transform, stop_when, prune_when) != (None,) * 3  # They may use `Context.key`.
         self._options: dict[str, Any] = {
             "generation_config": {**given, "stop_strings": []},
             "strategy": strategy,
             "draft": draft,
             "stop_when": stop_when,
+            "prune_when": prune_when,
             "top_logprobs": top_logprobs,
             **{name: keywords.get(name) for name in LENGTHS},
         }

@@ -7,7 +7,6 @@ import collections
 import marshal
 import threading
 from collections.abc import Callable, Hashable
-from typing import Any
 
 from jaxgen import transforms as tx
 from jaxgen._core.memory import size_of
@@ -19,19 +18,18 @@ _recent: collections.OrderedDict[Hashable, tuple[tx.Transform, int, Vocabulary]]
 _lock = threading.Lock()
 
 
-def constrain(tokenizer: Tokenizer, choices: object, regex: object, json_schema: object) -> list[tx.Transform]:
+def constrain(tokenizer: Tokenizer, **asked: object) -> list[tx.Transform]:
     """The one constraint that is asked for, if any."""
-    asked = {"choices": choices, "regex": regex, "json_schema": json_schema}
     given = [name for name, value in asked.items() if value is not None]
     if len(given) > 1:
-        raise ValueError(f"pass one of choices, regex and json_schema; got {' and '.join(given)}")
+        raise ValueError(f"pass one of choices, regex, json_schema and grammar; got {' and '.join(given)}")
     if not given:
         return []
 
     from jaxgen import constraints
 
-    build: Any = {"choices": constraints.choice, "regex": constraints.regex, "json_schema": constraints.json_schema}
-    return [_built(build[given[0]], tokenizer, asked[given[0]])]
+    build = constraints.choice if given[0] == "choices" else getattr(constraints, given[0])
+    return [_built(build, tokenizer, asked[given[0]])]
 
 
 def fingerprint(value: object) -> str | bytes | None:

@@ -124,6 +124,7 @@ class Pipeline:
             strategy (Strategy): Replaces the config's search settings.
             draft (PromptLookup | DraftModel): Guesses tokens ahead, which changes the speed and not the result.
             stop_when (Callable): Ends a result where it is true, as in `decode.generate`.
+            prune_when (Callable): The same, with the finish reason `"pruned"`.
             top_logprobs (int): Also return this many of the likeliest tokens at each position.
             seed (int | list[int]): With one, prompt i draws from `fold_in(key(seed), i)`; with one per prompt, from
                 `key(seed[i])`. Without it, each call draws anew.
@@ -132,6 +133,7 @@ class Pipeline:
             choices (list[str]): The text must be one of these.
             regex (str): The text must match this pattern.
             json_schema (dict | str | type): The text must be JSON that fits this schema or pydantic model.
+            grammar (str): The text must follow this grammar, in Lark's syntax or GBNF.
             thinking_budget (int): The most tokens of thought. The model's closing tag follows, and then the answer.
                 With this, or if the prompt ends inside a thought, a constraint holds for that answer.
             tool_choice (str): `"auto"`, `"none"`, `"required"` or a tool's name. Each call that is begun then names

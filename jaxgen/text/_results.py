@@ -11,7 +11,7 @@ from typing import Any, Literal
 import numpy as np
 
 Span = tuple[int, int]
-Ending = Literal["stop", "length", "error"]
+Ending = Literal["stop", "length", "error", "pruned"]
 
 ARRAYS = ("logits", "hidden", "attention", "cross_attention")
 _TOP = ("top_tokens", "top_texts", "top_logprobs")
@@ -32,8 +32,8 @@ class GeneratedText(Result):
         text: The new text, up to any stop string; with `include_prompt`, after the prompt.
         score: The sum of `token_scores`; for beams, the score that the search ranked it by.
         finished: Whether it ended by itself, with an end token or a stop string.
-        finish_reason: `"stop"`; `"length"` if the budget ran out, or made a constraint end the text early; or `"error"`
-            if no token was allowed or the logits held NaN.
+        finish_reason: `"stop"`; `"length"` if the budget ran out, or made a constraint end the text early; `"pruned"`
+            by `prune_when`; or `"error"` if no token was allowed or the logits held NaN.
         tokens: The new ids, up to and including the one that ended the text.
         token_texts: Each token's part of `text`. It is empty for an end token and inside a stop string. A character
             that spans tokens belongs to the last of them.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from jaxgen import transforms as tx
+from jaxgen._core.vocabulary import vocabulary_of
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
 
@@ -25,3 +26,16 @@ def ban(tokenizer: Tokenizer, bad_words: str | Iterable[str] | None) -> list[tx.
                 raise ValueError(f"bad_words holds {word!r}, for which the tokenizer has no tokens")
             spellings[tuple(ids)] = None
     return [tx.bad_words(spellings)] if spellings else []
+
+
+def breaker_ids(tokenizer: Tokenizer, breakers: Iterable[int | str]) -> list[int]:
+    """`dry`'s breakers. A string stands for every token that holds it."""
+    ids = {one for one in breakers if not isinstance(one, str)}
+    for text in string_list("dry's breakers", [one for one in breakers if isinstance(one, str)]):
+        pieces = vocabulary_of(tokenizer.wrapped).pieces.items()
+        found = [token for token, piece in pieces if text.encode() in piece]
+        found += [token for token, special in tokenizer.special.items() if special == text]
+        if not found:
+            raise ValueError(f"dry's breakers hold {text!r}, which is part of no single token")
+        ids.update(found)
+    return sorted(ids)

@@ -18,8 +18,21 @@ from jaxgen.transforms._penalties import (
     source_no_repeat_ngram,
     source_repetition_penalty,
 )
+from jaxgen.transforms._repeats import dry
 from jaxgen.transforms._thought import thinking_budget
-from jaxgen.transforms._truncation import epsilon, eta, min_p, temperature, top_h, top_k, top_p, typical
+from jaxgen.transforms._truncation import (
+    epsilon,
+    eta,
+    min_p,
+    p_less,
+    temperature,
+    top_h,
+    top_k,
+    top_n_sigma,
+    top_p,
+    typical,
+    xtc,
+)
 
 __all__ = [
     "Context",
@@ -29,6 +42,7 @@ __all__ = [
     "allow_tokens",
     "bad_words",
     "chain",
+    "dry",
     "epsilon",
     "eta",
     "exponential_length_decay",
@@ -39,6 +53,7 @@ __all__ = [
     "min_new_tokens",
     "min_p",
     "no_repeat_ngram",
+    "p_less",
     "presence_penalty",
     "remove_invalid",
     "renormalize",
@@ -52,6 +67,8 @@ __all__ = [
     "thinking_budget",
     "top_h",
     "top_k",
+    "top_n_sigma",
     "top_p",
     "typical",
+    "xtc",
 ]

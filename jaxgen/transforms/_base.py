@@ -189,13 +189,13 @@ def apply(transform: Transform, logits: Logits, context: Context | None) -> Logi
     return result.astype(logits.dtype)
 
 
-def initial_state(transform: Transform, context: Context) -> Tree:
+def initial_state(transform: Any, context: Context) -> Tree:
     """Calls `init`, and checks that the state can follow hypotheses."""
     state = transform.init(context)
     rows = context.length.shape
     for leaf in jax.tree.leaves(state):
         if np.shape(leaf)[:2] != rows:
-            raise ValueError(f"a transform's state must be arrays whose shape starts with {rows}, got {np.shape(leaf)}")
+            raise ValueError(f"a rule's state must be arrays whose shape starts with {rows}, got {np.shape(leaf)}")
     return state
 
 

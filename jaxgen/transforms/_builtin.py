@@ -74,5 +74,5 @@ def token_back(context: Context, distance: Tensor) -> Int[Array, "batch n k"]:
     return jnp.where(index >= 0, jnp.take_along_axis(context.tokens, index, axis=-1, mode="clip"), -1)
 
 
-def is_among(ids: Int[Array, " k"], vocab: int) -> Bool[Array, " vocab"]:
+def is_among(ids: Int[Tensor, " k"], vocab: int) -> Bool[Array, " vocab"]:
     return jnp.zeros(vocab, bool).at[ids].set(True, mode="drop")

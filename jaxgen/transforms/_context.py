@@ -36,6 +36,8 @@ class Context(PyTree):
         sampled: Under `score(sampled=True)`, the token that was drawn here. A rule that cuts the tail must keep it.
         key: In a run that was given a key: a random key for each hypothesis at this position, independent of those
             that the strategy draws from. The transforms of a chain get the same ones. Otherwise `None`.
+        logits: The model's own, before any transform, for the token that is being chosen. In `update` and in a stopping
+            rule, those that the newest token was chosen from. `None` in the first `init`.
     """
 
     tokens: Int[Array, "*rows slots"]
@@ -49,6 +51,7 @@ class Context(PyTree):
     hidden: Float[Array, "*rows layers width"] | None = None
     sampled: Int[Array, "*rows"] | None = None
     key: Key[Array, "*rows"] | None = None
+    logits: Float[Array, "*rows vocab"] | None = None
     _layers: dict[int, Array] | None = None  # The states that any transform of the run reads.
 
     @property
@@ -73,6 +76,7 @@ class Context(PyTree):
         source: Any = None,
         source_mask: Any = None,
         key: Array | None = None,
+        logits: Array | None = None,
     ) -> "Context":
         """Builds a context outside a loop, from `[..., length]` ids whose leading axes are those of the logits.
 
@@ -90,7 +94,7 @@ class Context(PyTree):
         )
         ends = jnp.asarray(eos_token_ids, jnp.int32).reshape(-1)
         keys = None if key is None else jax.random.split(key, length.shape)
-        return cls(tokens, length, generated, left, ends, source, source_mask, key=keys)
+        return cls(tokens, length, generated, left, ends, source, source_mask, key=keys, logits=logits)
 
 
 def _without_padding(name: str, tokens: ArrayLike, mask: ArrayLike | None) -> tuple[Array, Array]:

@@ -10,13 +10,14 @@ from jaxtyping import Array, Float
 from jaxgen._core.arguments import is_traced, whole_number
 from jaxgen._core.buckets import power_of_two
 from jaxgen._core.logits import largest, log_normalizer, log_softmax
-from jaxgen._core.pytree import static
+from jaxgen._core.pytree import expand_to, static
 from jaxgen.transforms._base import Logits, Transform
 from jaxgen.transforms._builtin import Builtin
 from jaxgen.transforms._settings import PerPrompt, Setting
 from jaxgen.transforms._thresholds import SHORTLIST, cut_below, floor_by_count, floor_by_mass
 
 _TOP_H_CANDIDATES = 100  # As in transformers.
+_XTC_STREAM = 7
 _LARGEST_DIRECT_K = 1024  # Past this, selecting the top k costs more than bisecting for the k-th.
 
 
@@ -137,6 +138,65 @@ class TopH(Truncation):
         top, _ = largest(logits, min(_TOP_H_CANDIDATES, logits.shape[-1]))
         entropy = jnp.cumsum(_entropy_terms(log_softmax(top)), axis=-1)
         return jnp.where(entropy <= setting * entropy[..., -1:], top, jnp.inf).min(axis=-1, keepdims=True)
+
+
+def top_n_sigma(n: PerPrompt, min_tokens_to_keep: int = 1) -> Transform:
+    """Keeps the tokens with `logit >= max - n * sigma` (Tang et al. 2024), whatever the temperature.
+
+    `sigma` is the standard deviation of the logits that are finite.
+    """
+    return TopNSigma(Setting.real("top_n_sigma", n, 0), _keep(min_tokens_to_keep))
+
+
+class TopNSigma(Truncation):
+    def floor(self, logits: Logits, setting: Array) -> Float[Array, "*rows 1"]:
+        top, is_finite = logits.max(axis=-1, keepdims=True), jnp.isfinite(logits)
+        count = jnp.maximum(is_finite.sum(axis=-1, keepdims=True), 1)
+        mean = jnp.where(is_finite, logits, 0).sum(axis=-1, keepdims=True) / count
+        variance = jnp.where(is_finite, jnp.square(logits - mean), 0).sum(axis=-1, keepdims=True) / count
+        return top - setting * jnp.sqrt(variance)
+
+
+def p_less(min_tokens_to_keep: int = 1) -> Transform:
+    """Keeps the tokens with `p >= sum(p ** 2)`, the chance that two draws agree (Tan et al. 2025)."""
+    return PLess(_keep(min_tokens_to_keep))
+
+
+class PLess(Builtin):
+    keep: int = static()
+
+    def __call__(self, logits: Logits, context: Any = None) -> Logits:
+        floor = log_normalizer(2 * _float32(logits)) - log_normalizer(_float32(logits))
+        return _with_sampled(cut_below(logits, floor, self.keep), logits, context)
+
+
+def xtc(probability: PerPrompt, threshold: PerPrompt) -> Transform:
+    """With `probability`, bans all but the least likely of the tokens with `p >= threshold` (Weidmann 2024).
+
+    This is "Exclude top choices". Tokens that tie with that least likely one stay. It draws from `Context.key`, so the
+    run needs a key.
+    """
+    return Xtc(Setting.real("xtc's probability", probability, 0, 1), Setting.real("xtc's threshold", threshold, 0, 1))
+
+
+class Xtc(Builtin):
+    probability: Setting
+    threshold: Setting
+
+    def __call__(self, logits: Logits, context: Any = None) -> Logits:
+        is_top = (jnp.exp(log_softmax(_float32(logits))) >= self.threshold.against(logits)) & (logits > -jnp.inf)
+        least = jnp.where(is_top, logits, jnp.inf).min(axis=-1, keepdims=True)
+        applies = self._draws(logits, context) < self.probability.against(logits)
+        return _with_sampled(jnp.where(applies & (logits > least), -jnp.inf, logits), logits, context)
+
+    def _draws(self, logits: Logits, context: Any) -> Array | float:
+        if (keys := getattr(context, "key", None)) is not None:
+            # The other transforms of a chain get the same keys.
+            draws = jax.vmap(lambda key: jax.random.uniform(jax.random.fold_in(key, _XTC_STREAM)))(keys.ravel())
+            return expand_to(draws.reshape(keys.shape), logits.ndim)
+        if is_traced(self.probability) or not np.isin(self.probability.value, (0, 1)).all():
+            raise ValueError("xtc draws random numbers: pass key=jax.random.key(seed) to the run, or to its context")
+        return 0.5
 
 
 def typical(mass: PerPrompt = 0.9, min_tokens_to_keep: int = 1) -> Transform:

@@ -39,8 +39,8 @@ def with_bans(logits):
 
 
 def test_every_exported_transform_has_cases():
-    with_state = {"after", "thinking_budget"}  # These are in test_after.py.
-    assert set(tx.__all__) - {"Context", "Setup", "Transform", "chain", *with_state} == set(SETTINGS)
+    apart = {"after", "thinking_budget", "xtc"}  # These are in test_after.py and test_samplers.py.
+    assert set(tx.__all__) - {"Context", "Setup", "Transform", "chain", *apart} == set(SETTINGS)
 
 
 @every_transform

@@ -69,7 +69,7 @@ def begin(plan: Plan, prompts: Prompts, *, slots: int, vocab_size: int) -> Searc
     batch, width = len(prompts.lengths), plan.strategy.width
     live = unstarted(batch, width, slots)
     context = endings_of(plan, prompts).context(live)
-    strategy_state, live = plan.strategy.init(live, context)
+    strategy_state, live = plan.strategy.init(live.replace(_stopping=plan.stopping.init(context)), context)
     seen = predicted(plan, batch, width, slots, vocab_size=vocab_size)
     search = Search(
         prompts=prompts,
@@ -103,15 +103,15 @@ def token_after(search: Search, steps: Int[Array, " batch"]) -> tuple[Int[Array,
 @by_row
 def choose(plan: Plan, search: Search, seen: Prediction, active: Bool[Array, " batch"]) -> Search:
     """Transforms the logits and lets the strategy pick, for the active prompts."""
-    endings, strategy = endings_of(plan, search.prompts).replace(states=seen.states.hidden), plan.strategy
-    raw = _without_overflow(seen.logits)
+    raw, strategy = _without_overflow(seen.logits), plan.strategy
+    endings = endings_of(plan, search.prompts).replace(logits=raw, states=seen.states.hidden)
     normalizer = log_normalizer(raw)
     logits = raw - normalizer if strategy.sums_logits else raw
     if seen.negative is not None and plan.guidance_scale is not None:
         logits = guided(raw - normalizer, _without_overflow(seen.negative), plan.guidance_scale)
-    context = endings.context(search.live).replace(state=search.transform_state, _layers=seen.states.hidden)
+    context = endings.context(search.live).replace(state=search.transform_state, logits=raw, _layers=seen.states.hidden)
     processed = apply(plan.transform, logits, context)
-    frontier = Frontier(search.live, usable(processed, search.live.running), raw, normalizer[..., 0], endings)
+    frontier = Frontier(search.live, usable(processed, search.live.running), normalizer[..., 0], endings)
     if may_cut_short(plan.transform):
         wanted = usable(apply(unhurried(plan.transform), logits, context), search.live.running)
         strategy_state, live = _step_noting_cuts(strategy, search.strategy_state, frontier, wanted)
@@ -202,4 +202,4 @@ def with_more_slots(plan: Plan, search: Search, slots: int, vocab_size: int) -> 
 
 
 def endings_of(plan: Plan, prompts: Prompts) -> Endings:
-    return Endings(prompts, plan.eos_token_ids, plan.stop_when)
+    return Endings(prompts, plan.eos_token_ids, plan.stopping)

@@ -19,7 +19,6 @@ from jaxgen._protocols.model import Model
 from jaxgen.decode._engine.footprint import Footprint
 from jaxgen.decode._engine.job import Job, StateSize
 from jaxgen.decode._engine.pages import Page, PageAllocator
-from jaxgen.decode._engine.stamp import stamp_of
 from jaxgen.decode._engine.weights import Memory, Weights
 
 _SHARED_STARTS = 8
@@ -233,7 +232,7 @@ class KeptPool:
         self._stamp: int | None = None
         self.pool: Pool | None = None
 
-    def check(self, model: Flat[Model]) -> None:
+    def check(self, stamp: int) -> None:
         """Drops the pool if another model has filled it. Calls that are under way keep it for themselves."""
-        if (stamp := stamp_of(model)) != self._stamp:
+        if stamp != self._stamp:
             self._stamp, self.pool = stamp, None

@@ -62,14 +62,14 @@ class Rules:
 
 
 def _has_state(plan: Plan, vocab_size: int) -> bool:
-    """Whether the transform or the strategy has one. A plan that raises is left to do so when it runs."""
+    """Whether a rule or the strategy has one. A plan that raises is left to do so when it runs."""
     rows = np.ones(1, np.int32)
     prompts: Any = Prompts(np.zeros((1, 64), np.int32), rows, rows, rows > 0)  # type: ignore[arg-type]
     try:
         search = _begin.trace(plan, prompts, slots=64, vocab_size=vocab_size)
     except Exception:
         return True
-    return bool(jax.tree.leaves((search.transform_state, search.strategy_state)))
+    return bool(jax.tree.leaves((search.transform_state, search.strategy_state, search.live._stopping)))
 
 
 _begin = Program(begin)

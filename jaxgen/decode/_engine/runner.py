@@ -116,7 +116,7 @@ class Runner:
         self._admission: Admission = None  # type: ignore[assignment]  # An encoder's cache has no shape before a job.
         self._clear_searches()
         if kept is not None:
-            kept.check(self.weights.flat)
+            kept.check(self.weights.stamps[0])
         if not model.is_encoder_decoder:
             self._make_pool(None)
 

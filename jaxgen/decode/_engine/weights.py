@@ -80,7 +80,7 @@ class Weights(Snapshot[Model]):
         leaves = [jax.device_put(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf for leaf in given.leaves]
         super().__init__(given.outline.unflatten(leaves))
         self.variants = weakref.WeakValueDictionary[int, Any]()  # Those that requests hold, by their stamps.
-        self.stamps = {stamp_of(given), stamp_of(self.flat)}  # They differ only if arrays were copied.
+        self.stamps = stamp_of(given), stamp_of(self.flat)  # They differ only if arrays were copied.
         with self.in_use():
             self.model, self.maker = self.tree, Maker.of(self.tree)
         self.history, self.shards = _history(self.maker), data_shards(mesh_of(self.leaves[:1]))

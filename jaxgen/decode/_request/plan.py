@@ -1,7 +1,6 @@
 """How to decode: everything about a call that is checked once, whatever its prompts are."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -18,8 +17,9 @@ from jaxgen.config._resolve import Resolved, resolve
 from jaxgen.decode._request.drafts import Draft, PromptLookup
 from jaxgen.decode._request.outputs import KeyCounts, Layers, Recording
 from jaxgen.strategies._base import Strategy
-from jaxgen.transforms._base import Setup, Transform, as_transform, takes_padding, traceable
-from jaxgen.transforms._context import UNLIMITED, Context
+from jaxgen.strategies._stopping import Stopping
+from jaxgen.transforms._base import Setup, Transform, as_transform, takes_padding
+from jaxgen.transforms._context import UNLIMITED
 from jaxgen.transforms._settings import Setting
 
 
@@ -69,7 +69,7 @@ class Plan(PyTree):
 
     strategy: Strategy
     transform: Transform
-    stop_when: Callable[[Context], Array] | None
+    stopping: Stopping
     draft: Draft | None
     eos_token_ids: Int[Tensor, " ends"]
     pad_token_id: Int[Tensor, ""]
@@ -107,11 +107,11 @@ class Plan(PyTree):
     @property
     def for_results(self) -> "Plan":
         """Without what ranking does not use, so that other rules compile nothing for it."""
-        return self if self.has_rows else self.replace(transform=as_transform("transform", None), stop_when=None)
+        return self if self.has_rows else self.replace(transform=as_transform("transform", None), stopping=Stopping({}))
 
     def takes_padding(self, model: Model) -> bool:
         """Whether rows of padding and a context with room to spare change no result, and cost next to nothing."""
-        if not all(map(takes_padding, (self.strategy, self.transform, self.stop_when))):
+        if not all(map(takes_padding, (self.strategy, self.transform, self.stopping))):
             return False
         return not self.has_values_per_prompt(model)
 
@@ -130,6 +130,7 @@ class Plan(PyTree):
         setup = Setup(model.vocab_size, tuple(self.eos_token_ids.tolist()), batch_size, lengths, budgets)
         self.strategy.check(setup)
         self.transform.check(setup)
+        self.stopping.check(setup)
         if self.draft is not None and self.draft.draft_model is not None:
             check_prompt_count(self.draft.draft_model, batch_size)
 
@@ -142,6 +143,7 @@ def make_plan(
     strategy: Any = None,
     transform: object = None,
     stop_when: object = None,
+    prune_when: object = None,
     draft: object = None,
     eos_token_id: object = None,
     pad_token_id: object = None,
@@ -177,7 +179,7 @@ def make_plan(
     return Plan(
         strategy=settings.strategy,
         transform=settings.transform,
-        stop_when=None if stop_when is None else traceable("stop_when", stop_when),
+        stopping=Stopping.of(stop_when=stop_when, prune_when=prune_when),
         draft=_checked_draft(model, draft, settings),
         eos_token_ids=np.asarray(settings.eos_token_ids, np.int32),
         pad_token_id=np.asarray(settings.pad_token_id, np.int32),

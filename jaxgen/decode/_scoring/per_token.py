@@ -46,11 +46,11 @@ def per_token(
         assert prompts is not None
         return prompts.context(tokens, jnp.full((batch, width), count, jnp.int32), plan.eos_token_ids)
 
-    def transformed(state: Tree, position: tuple[Array, Array, Array, States]) -> tuple[Tree, Array]:
-        index, raw, chosen, layers = position
-        before = context(index).replace(state=state, sampled=chosen if sampled else None, _layers=layers.hidden)
-        processed = apply(transform, raw, before)
-        return transform.update(chosen, score_of(processed, chosen), context(index + 1).replace(state=state)), processed
+    def transformed(state: Tree, position: tuple[Array, Array, Array, Array, States]) -> tuple[Tree, Array]:
+        index, raw, given, chosen, layers = position
+        before, after = (context(count).replace(state=state, logits=raw) for count in (index, index + 1))
+        processed = apply(transform, given, before.replace(sampled=chosen if sampled else None, _layers=layers.hidden))
+        return transform.update(chosen, score_of(processed, chosen), after), processed
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def chunk(
@@ -60,7 +60,7 @@ def per_token(
         raw = logits_of(model, states)
         processed = log_softmax(raw) if plan.strategy.sums_logits else raw
         if prompts is not None:
-            state, processed = jax.lax.scan(transformed, state, (indices, processed, chosen, layers))
+            state, processed = jax.lax.scan(transformed, state, (indices, raw, processed, chosen, layers))
         fields = {
             "logprobs": logprob_of(raw, chosen),
             "token_scores": score_of(processed, chosen),

@@ -53,7 +53,7 @@ class AnswerRules:
     """Those of one call. What they come to depends on the prompt, which may have opened a thought or have own tools.
 
     Attributes:
-        constraint: That of `choices`, `regex` or `json_schema`, if there is one.
+        constraint: That of `choices`, `regex`, `json_schema` or `grammar`, if there is one.
         are_asked_for: Whether there is a `thinking_budget` or a `tool_choice`.
         allow_calls: False where the constraint makes all of an answer content, whatever it looks like.
     """
@@ -63,7 +63,7 @@ class AnswerRules:
     ) -> None:
         may_call = calls.choice not in (None, "none")
         if constraint and may_call and calls.content is None:
-            raise ValueError(f"tool_choice={calls.choice!r} cannot be combined with choices or regex")
+            raise ValueError(f"tool_choice={calls.choice!r} cannot be combined with choices, regex or grammar")
         self._tokenizer, self.constraint, self.allow_calls = tokenizer, constraint, may_call or not constraint
         self._calls = calls if calls.choice is not None and self.allow_calls else None
         self._budget = None if thinking_budget is None else whole_number("thinking_budget", thinking_budget, 0)

@@ -156,7 +156,8 @@ def test_no_collective_crosses_the_data_axis_in_a_pass(tmp_path, monkeypatch):
     model, texts = models.load_model(tmp_path, mesh=jax.make_mesh((4, 1), ("data", "model"))), []
 
     def run_and_read(*arguments, **static):
-        texts.append(jax.jit(lambda *given: weights.paged_pass(*given, **static)).lower(*arguments).compile().as_text())
+        form, leaves = run_pass._form(arguments, static)
+        texts.append(form.jitted.lower(*leaves).compile().as_text())
         return run_pass(*arguments, **static)
 
     run_pass = weights.run_paged_pass

@@ -66,7 +66,7 @@ def test_new_values_and_nearby_sizes_do_not_recompile(run, arguments, compilatio
 
 
 def passes(compilations):
-    return compilations.count("jit(predict)")
+    return compilations.count("jit(_pass)")
 
 
 @pytest.mark.parametrize(

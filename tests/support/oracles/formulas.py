@@ -160,3 +160,31 @@ def renormalize(logits, history):
 def remove_invalid(logits, history):
     most = np.finfo(np.float32).max
     return np.where(np.isnan(logits), 0, np.clip(logits, -most, most))
+
+
+def top_n_sigma(logits, history, n):
+    return np.where(logits >= logits.max() - n * logits[np.isfinite(logits)].std(), logits, -np.inf)
+
+
+def p_less(logits, history):
+    p = softmax(logits)
+    return np.where((p >= (p**2).sum()) | (p == p.max()), logits, -np.inf)
+
+
+def xtc(logits, threshold):
+    """Where it applies."""
+    top = logits[(softmax(logits) >= threshold) & np.isfinite(logits)]
+    return np.where(logits > top.min(initial=np.inf), -np.inf, logits)
+
+
+def dry(logits, history, multiplier, base=1.75, allowed_length=2, breakers=()):
+    tokens, longest = history.tokens, {}
+    for place, token in enumerate(tokens):
+        for n in range(allowed_length, place + 1):
+            repeat = tokens[place - n : place]
+            if _ends_with(tokens, repeat) and not {token, *repeat} & set(breakers):
+                longest[token] = max(longest.get(token, 0), n)
+    penalties = [
+        multiplier * base ** (longest[id] - allowed_length) if id in longest else 0 for id in range(len(logits))
+    ]
+    return logits - penalties

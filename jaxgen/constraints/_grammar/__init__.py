@@ -1,0 +1,1 @@
+"""Context-free grammars. llguidance parses them and computes their masks, on the host."""

@@ -64,6 +64,21 @@ _GEMMA4 = {
     "tie_word_embeddings": False,
 }
 _MAMBA = {"mamba_num_heads": 6, "mamba_head_dim": 4, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 8}
+_QWEN4 = {
+    **_LLAMA,
+    **_DELTA_NET,
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "indexed_attention"],
+    "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.75, "mrope_section": [3, 2, 1]},
+    "hc_count": 3,
+    "hc_lowrank": 8,
+    # With few heads, many groups would score exactly 0, and PyTorch breaks such ties in no stated order.
+    "indexer_n_heads": 16,
+    "indexer_head_dim": 12,
+    "indexer_budget": 6,
+    "indexer_compress_ratio": 3,
+}
+_NGRAMS = {"ple_layer_ids": [1], "heads_per_ngram": 2, "ngram_vocab_size_base": 50, "split_ngram_parts": 4}
 
 TINY = {
     "gpt2": ("gpt2", {"n_embd": 32, "n_head": 4, "n_layer": 2, "n_positions": 60, "tie_word_embeddings": False}),
@@ -169,6 +184,12 @@ TINY = {
             "moe_intermediate_size": 16,
         },
     ),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {**_GEMMA4, "layer_types": ["sliding_attention", "full_attention"], "attention_k_eq_v": True},
+    ),
+    "qwen4": ("qwen4_text", {**_QWEN4, "output_gate_type": "sigmoid"}),
+    "qwen4_moe": ("qwen4_moe_text", {**_QWEN4, **_EXPERTS, **_NGRAMS, "shared_expert_intermediate_size": 24}),
     "nemotron_h": (
         "nemotron_h",
         {

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from jaxgen._core.progress import progress_bar
 from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache, PageTable
 from jaxgen._protocols.model import Model
@@ -34,7 +35,7 @@ _LONGEST_FOR_GRADIENTS = 64
 _PARENTS = np.array([[1, 0, 0], [2, 2, 1], [2, 0, 1]], np.int32)
 
 
-def check_model(model: Model, *, tolerance: float | None = None) -> None:
+def check_model(model: Model, *, tolerance: float | None = None, progress: bool | None = None) -> None:
     """Runs a model on a few random tokens in every way that decoding does, and compares the logits.
 
     The reference is the uncached run: each whole sequence in one call, with no padding.
@@ -61,6 +62,7 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
         model: Any `decode.Model`, with random weights or trained ones.
         tolerance: The largest difference allowed, as a share of the largest logit. By default 1e-4, or 0.05 if the
             weights or the cache have fewer than 32 bits.
+        progress: Whether to show which check has been reached. By default it does on a terminal or in a notebook.
 
     Raises:
         AssertionError: A check failed. The message starts with its name, and the rest are not run.
@@ -84,12 +86,15 @@ def check_model(model: Model, *, tolerance: float | None = None) -> None:
     if path := _in_training_mode(model):
         raise AssertionError(f"training mode: {path} is set for training, so results would be noisy; call model.eval()")
 
-    with jax.default_matmul_precision("highest"):
+    bar_options: dict[str, Any] = {"bar_format": "{n} comparisons{desc} [{elapsed}{postfix}]", "leave": False}
+    with jax.default_matmul_precision("highest"), progress_bar(progress, None, "comparison", **bar_options) as bar:
         trial = _Trial(model, length)
         allowed = np.abs(trial.expected).max() * (trial.rounding() if tolerance is None else tolerance)
         for check, fault, actual, expected in trial.comparisons():
             if not (error := np.abs(actual - expected).max()) <= allowed:
                 raise AssertionError(f"{check}: {fault} (logits differ by {error:.3g}, and {allowed:.3g} is allowed)")
+            bar.update()
+            bar.set_description_str(f", up to {check}")
         if path := trial.bad_gradient():
             raise AssertionError(f"gradients: the gradient of score is not finite in {path}")
 

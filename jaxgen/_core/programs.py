@@ -4,6 +4,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import logging
 import os
 import threading
 import time
@@ -17,6 +18,7 @@ import numpy as np
 from jax.extend.core import Jaxpr, get_opaque_trace_state, jaxprs_in_params
 from jax.sharding import AxisType
 
+from jaxgen._core import describe
 from jaxgen._core.flat import Outline, flattened
 from jaxgen._core.mesh import mesh_of
 
@@ -71,6 +73,21 @@ _TALLY: contextvars.ContextVar[tuple[Compilations | None, bool]] = contextvars.C
     "tally", default=(None, False)
 )
 _COMPILER = ThreadPoolExecutor(1, "jaxgen-compiler")
+_LOG = logging.getLogger("jaxgen")
+
+WATCHERS: set[Callable[[bool], None]] = set()
+"""Each is told when a caller begins to wait for a compilation, and when that is over."""
+
+
+@contextlib.contextmanager
+def _watched() -> Iterator[None]:
+    for watcher in (watchers := list(WATCHERS)):
+        watcher(True)
+    try:
+        yield
+    finally:
+        for watcher in watchers:
+            watcher(False)
 
 
 def wait_for_compilations() -> None:
@@ -82,8 +99,9 @@ def wait_for_compilations() -> None:
 class _Form:
     """A jitted function that serves one set of shapes."""
 
-    key: Hashable
+    key: tuple[Any, ...]  # The program, its arguments' outlines, and its static arguments.
     jitted: Any
+    signature: describe.Signature = dataclasses.field(default_factory=dict)
     cost: int = _LEAST_COST
     seconds: float = 0.0  # Spent on it so far.
     is_compiled: bool = False
@@ -95,11 +113,21 @@ class _Form:
         """Does work that compiles it."""
         start = time.perf_counter()
         result = work()
-        self.is_compiled = True
+        self.is_compiled, seconds = True, self.seconds + time.perf_counter() - start
         if tally is not None:
             tally.count += 1
-            tally.seconds += self.seconds + time.perf_counter() - start
+            tally.seconds += seconds
+        if _LOG.isEnabledFor(logging.INFO):
+            self._log(seconds)
         return result
+
+    def _log(self, seconds: float) -> None:
+        name = self.jitted.__name__.strip("_")
+        _LOG.info("Compiled %s in %.2f s, for %s", name, seconds, describe.sizes(self.signature))
+        if _LOG.isEnabledFor(logging.DEBUG):
+            others = (form for form in _COMPILED.of(self.key[0]) if form is not self)
+            if nearest := min((describe.differences(self.signature, x.signature) for x in others), key=len, default=[]):
+                _LOG.debug("Against the nearest %s that was kept, %s", name, "; ".join(nearest))
 
 
 class _Kept:
@@ -114,6 +142,11 @@ class _Kept:
             if (form := self._forms.get(key)) is not None:
                 self._forms.move_to_end(form.key)  # The very key, which is found without a comparison.
             return form
+
+    def of(self, program: object) -> list[_Form]:
+        """The most recently used first."""
+        with self._lock:
+            return [form for form in reversed(self._forms.values()) if form.key[0] is program]
 
     def add(self, new: _Form) -> None:
         with self._lock:
@@ -148,7 +181,8 @@ class Program(Generic[T]):
             form, leaves = self._form(arguments, static)
             if form.is_compiled or is_tracing():
                 return form.jitted(*leaves)
-            return form.compile(_TALLY.get()[0], lambda: form.jitted(*leaves))
+            with _watched():
+                return form.compile(_TALLY.get()[0], lambda: form.jitted(*leaves))
 
     def trace(self, *arguments: object, **static: Hashable) -> T:
         """The shapes of the results. It raises what a call would raise, and compiles nothing."""
@@ -178,7 +212,9 @@ class Program(Generic[T]):
         key = self, outlines, tuple(static.items())
         if (form := _COMPILED.get(key)) is None and not is_tracing():
             start, form = time.perf_counter(), _Form(key, self._jit(outlines, static))
-            form.cost += _operations(form.jitted.trace(*leaves).jaxpr.jaxpr, {})
+            with _watched():
+                form.cost += _operations(form.jitted.trace(*leaves).jaxpr.jaxpr, {})
+            form.signature = describe.signature_of(self._function, outlines, leaves, static)
             form.seconds = time.perf_counter() - start
             _COMPILED.add(form)
         if form is None and (form := _TRACED.get(key)) is None:

@@ -8,11 +8,19 @@ from jaxgen._openai.values import RequestError, list_of, mapping, refuse, string
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 TOOL_MODES = ("auto", "none", "required")
-_MOST_MESSAGES, _MOST_PARTS = 4096, 1024
+_MOST_MESSAGES, _MOST_PARTS, _MOST_IMAGES = 4096, 1024, 16
 
 
 def messages(name: str, value: Json) -> list[dict[str, Json]]:
-    return list_of(_message, _MOST_MESSAGES)(name, value) or refuse(name, "a list of one or more messages", value)
+    chat = list_of(_message, _MOST_MESSAGES)(name, value) or refuse(name, "a list of one or more messages", value)
+    if (count := count_images(chat)) > _MOST_IMAGES:
+        raise RequestError(f"{name} has {count:,} images, and the limit is {_MOST_IMAGES}", name)
+    return chat
+
+
+def count_images(chat: list[dict[str, Json]]) -> int:
+    parts = (part for message in chat if isinstance(message["content"], list) for part in message["content"])
+    return sum(part["type"] == "image_url" for part in parts)
 
 
 def tool(name: str, value: Json) -> dict[str, Json]:
@@ -55,9 +63,15 @@ def _message(name: str, value: Json) -> dict[str, Json]:
     return message
 
 
-def _part(name: str, value: Json) -> dict[str, str]:
-    if (kind := mapping(name, value).get("type")) != "text":
-        refuse(f"{name}.type", '"text"', kind)
+def _part(name: str, value: Json) -> dict[str, Json]:
+    """Only the keys that have been checked are kept, so that none can name a file."""
+    if (kind := mapping(name, value).get("type")) == "image_url":
+        url = string(f"{name}.image_url.url", mapping(f"{name}.image_url", value.get("image_url")).get("url"))
+        if not url.startswith("data:"):
+            refuse(f"{name}.image_url.url", "a data: URL, since the server fetches nothing", url)
+        return {"type": "image_url", "image_url": {"url": url}}
+    if kind != "text":
+        refuse(f"{name}.type", '"text" or "image_url"', kind)
     return {"type": "text", "text": string(f"{name}.text", value.get("text"))}
 
 

@@ -1,13 +1,17 @@
 """Every field of a request, and what becomes of it."""
 
+import json
+from collections.abc import Mapping
+
 from jaxgen._core.json import Json
 from jaxgen._openai import chats
 from jaxgen._openai.values import Check, RequestError, flag, list_of, mapping, number, refuse, string, whole
+from jaxgen.config._fields import SUPPORTED
 from jaxgen.config._read import suggestion
 
 MOST_RESULTS = 128
 _MOST_LOGPROBS = 20
-_MOST_IDS = 1024
+_MOST_IDS, _MOST_CHOICES, _MOST_NUMBERS, _LONGEST_SETTING = 1024, 4096, 4096, 4096
 _MOST_PROMPTS, _MOST_TOOLS = 2**16, 512
 _MOST_STOPS, _LONGEST_STOP = 64, 256  # Stop strings are searched for in the thread that all requests share.
 
@@ -61,7 +65,60 @@ def _stream_options(name: str, value: Json) -> bool:
     return flag(f"{name}.include_usage", value.get("include_usage") or False)
 
 
+def _structured_outputs(name: str, value: Json) -> dict[str, Json]:
+    """The pipeline's argument for the one constraint that it names."""
+    asked = {key: item for key, item in mapping(name, value).items() if item not in (None, False)}
+    if len(asked) != 1:
+        refuse(name, "an object with one of regex, choice, json, json_object and grammar", value)
+    ((key, item),) = asked.items()
+    match key:
+        case "regex" | "grammar":
+            return {key: string(f"{name}.{key}", item)}
+        case "choice":
+            return {"choices": list_of(string, _MOST_CHOICES)(f"{name}.choice", item)}
+        case "json":
+            return {"json_schema": item if isinstance(item, str) else json.dumps(mapping(f"{name}.json", item))}
+        case "json_object":
+            return {"json_schema": '{"type": "object"}'}
+    raise RequestError(f"{name}.{key:.60} is not supported", f"{name}.{key:.60}", code="unsupported_parameter")
+
+
+def _config_field(name: str, value: Json) -> Json:
+    """A sampler with several settings, which is written as in a generation config."""
+    if len(json.dumps(value)) > _LONGEST_SETTING:
+        raise RequestError(f"{name} is over the limit of {_LONGEST_SETTING:,} characters", name)
+    try:
+        return SUPPORTED[name][0](value)
+    except TypeError as allowed:
+        refuse(name, str(allowed), value)
+
+
+def numbers(name: str, value: Json) -> Json:
+    """The check of a server's own field: a number, or lists and objects of numbers."""
+    waiting, count = [value], 0
+    while waiting:
+        if (count := count + 1) > _MOST_NUMBERS:
+            raise RequestError(f"{name} has more than {_MOST_NUMBERS:,} values", name)
+        if isinstance(item := waiting.pop(), list | dict):
+            waiting += item.values() if isinstance(item, dict) else item
+        elif type(item) not in (int, float) or not abs(item) <= (2**31 - 1 if type(item) is int else 1e38):
+            refuse(name, "a number of 32 bits, or a list or an object of such numbers", item)
+    return value
+
+
+SAMPLERS: dict[str, Check] = {
+    "temperature": number(0),
+    "top_p": number(0, 1),
+    "top_k": whole(-1),
+    **dict.fromkeys(("min_p", "typical_p", "top_h", "epsilon_cutoff", "eta_cutoff"), number(0, 1)),
+    "top_n_sigma": number(0),
+    "p_less": flag,
+    "xtc": _config_field,
+}
+"""They have the pipeline's names, and act only when sampling."""
+
 _SHARED: dict[str, Check] = {
+    **SAMPLERS,
     "model": string,
     "max_tokens": whole(0),
     "n": whole(1, MOST_RESULTS),
@@ -69,15 +126,19 @@ _SHARED: dict[str, Check] = {
     "stop": _stops,
     "stream": flag,
     "stream_options": _stream_options,
-    "temperature": number(0),
-    "top_p": number(0, 1),
     "logit_bias": _biases,
     "presence_penalty": number(-2, 2),
     "frequency_penalty": number(-2, 2),
     "response_format": response_format,
+    "dry": _config_field,
+    "no_repeat_ngram_size": whole(0, 16),  # Each size is compiled.
     # The rest are vLLM's.
-    "top_k": whole(-1),
-    "min_p": number(0, 1),
+    "structured_outputs": _structured_outputs,
+    "min_tokens": whole(0),
+    "bad_words": _stops,
+    "ignore_eos": flag,
+    "use_beam_search": flag,
+    "length_penalty": number(-100, 100),
     "repetition_penalty": number(0),
     "stop_token_ids": list_of(whole(0), _MOST_IDS),
     "return_token_ids": flag,
@@ -112,18 +173,20 @@ _NEUTRAL: dict[str, Json] = {
     "best_of": 1,
     "continue_final_message": False,
     "echo": False,
-    "ignore_eos": False,
     "include_stop_str_in_output": False,
-    "min_tokens": 0,
     "modalities": ["text"],
     "suffix": "",
-    "use_beam_search": False,
     "verbosity": "medium",
 }
 """Features that are not served, each with the value that leaves it off."""
 
 
-def checked_fields(body: Json, checks: dict[str, Check]) -> dict[str, Json]:
+def is_taken(name: str) -> bool:
+    """Whether a request's field of this name has a meaning already."""
+    return name in {*CHAT, *COMPLETION, *_IGNORED, *_NEUTRAL}
+
+
+def checked_fields(body: Json, checks: Mapping[str, Check]) -> dict[str, Json]:
     """The fields that are set and that matter, parsed. As in OpenAI's API, a null leaves a field unset."""
     if not isinstance(body, dict):
         raise RequestError("the body must be a JSON object")

@@ -2,14 +2,13 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from jaxgen._core.json import Json
-from jaxgen._openai.fields import CHAT, COMPLETION, checked_fields
+from jaxgen._openai.chats import count_images
+from jaxgen._openai.fields import CHAT, COMPLETION, SAMPLERS, checked_fields, numbers
 from jaxgen._openai.values import RequestError
-from jaxgen.config._fields import KNOWN
-from jaxgen.config._read import overlay, read_config
 
 if TYPE_CHECKING:
     from jaxgen.text import Pipeline
@@ -21,10 +20,13 @@ _ARGUMENTS = {
     "max_tokens": "max_new_tokens",
     "max_completion_tokens": "max_new_tokens",
     "thinking_token_budget": "thinking_budget",
-    "stop": "stop",
-    "repetition_penalty": "repetition_penalty",
-    "skip_special_tokens": "skip_special_tokens",
+    "min_tokens": "min_new_tokens",
+    **{name: name for name in ("presence_penalty", "frequency_penalty", "repetition_penalty", "length_penalty", "dry")},
+    **{name: name for name in ("stop", "bad_words", "no_repeat_ngram_size", "skip_special_tokens")},
 }
+
+Makers = Mapping[str, Callable[..., Any]]
+"""A server's own fields, each with the function that makes a transform of its value."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,22 +36,27 @@ class Request:
     Attributes:
         prompts: Strings or lists of ids; or the one chat.
         fields: The others that are set, parsed.
+        makers: The server's own fields.
     """
 
     is_chat: bool
     prompts: list[Json]
     fields: dict[str, Any]
+    makers: Makers = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def parse(cls, body: Json, is_chat: bool) -> Self:
-        fields, key = checked_fields(body, CHAT if is_chat else COMPLETION), "messages" if is_chat else "prompt"
+    def parse(cls, body: Json, is_chat: bool, makers: Makers | None = None) -> Self:
+        checks, key = (CHAT, "messages") if is_chat else (COMPLETION, "prompt")
+        fields = checked_fields(body, checks | dict.fromkeys(makers or (), numbers))
         if (prompts := fields.pop(key, None)) is None:
             raise RequestError(f"{key} is required", key, code="missing_required_parameter")
         if len({fields[name] for name in ("max_tokens", "max_completion_tokens") if name in fields}) > 1:
             raise RequestError("max_tokens and max_completion_tokens differ: send one of them", "max_tokens")
         if fields.get("top_logprobs") and not fields.get("logprobs"):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        return cls(is_chat, [prompts] if is_chat else prompts, fields)
+        if "structured_outputs" in fields and fields.get("response_format") is not None:
+            raise RequestError("send structured_outputs or response_format, not both", "structured_outputs")
+        return cls(is_chat, [prompts] if is_chat else prompts, fields, makers or {})
 
     @property
     def n(self) -> int:
@@ -66,7 +73,12 @@ class Request:
 
     @property
     def is_constrained(self) -> bool:
-        return self.fields.get("response_format") is not None or bool(self.fields.keys() & {"tools", "tool_choice"})
+        names = self.fields.keys() & {"tools", "tool_choice", "structured_outputs"}
+        return self.fields.get("response_format") is not None or bool(names)
+
+    @property
+    def has_images(self) -> bool:
+        return self.is_chat and count_images(self.prompts[0]) > 0
 
     @property
     def echoing_field(self) -> str | None:
@@ -88,11 +100,14 @@ class Request:
 
     def settings(self, pipe: "Pipeline", arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Each prompt's own settings, all but the seed, in a call of `pipe` that has these arguments."""
-        fields, config = self.fields, configured(pipe, arguments)
+        from jaxgen.text._settings import end_ids, given_config, whole_config
+
+        fields, given = self.fields, given_config(pipe.model, pipe.generation_config, arguments)
         settings = {own: fields[name] for name, own in _ARGUMENTS.items() if name in fields}
-        settings |= self._search(config, arguments)
+        settings |= self._search(whole_config(pipe.model, given), arguments)
         if "response_format" in fields:  # As text, by which an engine knows a schema that it has built.
             settings["json_schema"] = None if (schema := fields["response_format"]) is None else json.dumps(schema)
+        settings |= fields.get("structured_outputs", {})
         if self.top_logprobs:
             settings["top_logprobs"] = self.top_logprobs
         if self.is_chat:
@@ -100,23 +115,26 @@ class Request:
         self._require_enforceable()
         if rules := self._transforms(pipe.model.vocab_size, arguments.get("transform")):
             settings["transform"] = rules
-        if fields.get("stop_token_ids"):
-            settings["eos_token_id"] = [
-                *self._ends(pipe, arguments),
-                *self._known("stop_token_ids", pipe.model.vocab_size),
-            ]
+        if fields.get("stop_token_ids") or fields.get("ignore_eos"):
+            usual = end_ids(pipe.model, given, pipe.tokenizer.eos_token_id if self.is_chat else None)
+            own = self._known("stop_token_ids", pipe.model.vocab_size) if fields.get("stop_token_ids") else []
+            settings["eos_token_id"] = own if fields.get("ignore_eos") else [*usual, *own]
         return settings
 
     def _search(self, config: Mapping[str, Any], arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Where nothing says otherwise, OpenAI's API samples from the whole distribution, and transformers does not."""
-        asked = {name: self.fields[name] for name in ("temperature", "top_p", "top_k", "min_p") if name in self.fields}
+        asked = {name: self.fields[name] for name in SAMPLERS if name in self.fields}
         temperature, has_beams = asked.get("temperature"), config.get("num_beams", 1) > 1
         n = self.fields.get("n", arguments.get("num_return_sequences", 1))
+        asks_beams = self.fields.get("use_beam_search")
         if (strategy := arguments.get("strategy")) is not None:
             samples, search = strategy.samples, {}
-            if self.n > 1 or (temperature and not samples):
-                name = "n" if self.n > 1 else "temperature"
+            clashes = {"n": self.n > 1, "temperature": temperature and not samples, "use_beam_search": asks_beams}
+            if name := next(filter(clashes.get, clashes), None):
                 raise RequestError(f"{name} cannot be set, since the strategy is {type(strategy).__name__}", name)
+        elif asks_beams:  # As in vLLM, there are as many beams as results.
+            samples = bool(temperature)
+            search = {"do_sample": samples, "num_beams": n, "num_return_sequences": n}
         else:
             samples = config.get("do_sample", not has_beams) if temperature is None else temperature > 0
             if not samples and not has_beams and n > 1:  # Copies, without greedy search's warning about them.
@@ -162,7 +180,8 @@ class Request:
             return rules | {"tool_choice": fields["tool_choice"]}
         if rules["tool_choice"] == "auto" or (rules["tool_choice"] and "tool_choice" not in fields):
             return rules
-        is_constrained = self._strict_tools or fields.get("response_format") or not rules["parallel_tool_calls"]
+        has_format = fields.get("response_format") or fields.get("structured_outputs")
+        is_constrained = self._strict_tools or has_format or not rules["parallel_tool_calls"]
         return rules | {"tool_choice": "auto" if is_constrained else None, "strict_only": bool(is_constrained)}
 
     @property
@@ -180,12 +199,17 @@ class Request:
                 raise RequestError(f"{name} is strict, but {reasons[0]}", name)
 
     def _transforms(self, vocab_size: int, own: Any) -> Any:
-        """The request's biases and penalties and then the caller's own transform; `None` if the request has none."""
+        """The request's own fields and its biases, and then the caller's transform; `None` if it has neither."""
         from jaxgen import transforms as tx
         from jaxgen.transforms._base import as_transform
 
-        makers = {"presence_penalty": tx.presence_penalty, "frequency_penalty": tx.frequency_penalty}
-        rules = [make(self.fields[name]) for name, make in makers.items() if self.fields.get(name)]
+        rules = []
+        for name in (name for name in self.makers if name in self.fields):
+            make, value = self.makers[name], self.fields[name]
+            try:
+                rules.append(as_transform(name, make(**value) if isinstance(value, dict) else make(value)))
+            except (ValueError, TypeError) as error:
+                raise RequestError(f"{name}: {error}", name) from error
         if self.fields.get("logit_bias"):
             rules.append(tx.sequence_bias(self._known("logit_bias", vocab_size)))
         return tx.chain(*rules, as_transform("transform", own)) if rules else None
@@ -195,24 +219,3 @@ class Request:
         if (last := max(value)[0] if isinstance(value, dict) else max(value)) >= vocab_size:
             raise RequestError(f"{name} holds the id {last}, and the model's ids are 0 to {vocab_size - 1}", name)
         return value
-
-    def _ends(self, pipe: "Pipeline", arguments: Mapping[str, Any]) -> list[int]:
-        """The ids that would end a result anyway."""
-        from jaxgen._core.arguments import token_ids
-
-        if (given := _given(pipe, arguments).get("eos_token_id")) is not None:
-            return given
-        ends, turn_end = list(token_ids("eos_token_id", pipe.model.eos_token_id)), pipe.tokenizer.eos_token_id
-        return [*ends, turn_end] if self.is_chat and turn_end is not None and turn_end < pipe.model.vocab_size else ends
-
-
-def configured(pipe: "Pipeline", arguments: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields of a generation config that a call with these arguments gets, the checkpoint's included."""
-    inherited = {name: value for name, value in pipe.model.generation_config.items() if value is not None}
-    return overlay(_given(pipe, arguments), inherited)
-
-
-def _given(pipe: "Pipeline", arguments: Mapping[str, Any]) -> dict[str, Any]:
-    own = arguments.get("generation_config")
-    config = read_config((pipe.generation_config or {}) if own is None else own, excused=pipe.model.generation_config)
-    return overlay(read_config({name: value for name, value in arguments.items() if name in KNOWN}), config)

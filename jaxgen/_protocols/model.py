@@ -1,5 +1,6 @@
 """What the loop asks of a model."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
@@ -11,6 +12,7 @@ from jaxgen._core.flat import Part
 from jaxgen._core.programs import Program
 from jaxgen._core.types import OwnCache, Tree
 from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.images import Fed, ImageVectors
 from jaxgen._protocols.variants import Change
 from jaxgen._protocols.visit import Edit, SiteShapes, Visit, found_at, replacing, visit_block_output, visits_for
 
@@ -34,44 +36,59 @@ class _OfInnerModels:
 
 
 def one_prompt_count(counts: Iterable[int | None]) -> int | None:
-    """That of a model whose parts have these."""
+    """The `prompt_count` of a model whose parts have these counts."""
     if len(given := sorted({count for count in counts if count is not None})) > 1:
         raise ValueError(f"the parts of this model hold values for different numbers of prompts: {given}")
     return given[0] if given else None
 
 
 class Model(Part):
-    """The protocol of a model: a pytree whose leaves are its weights. Subclass it, and write three methods.
+    """The protocol of a model: a pytree whose leaves are its weights.
+
+    Subclass it, set `vocab_size`, and write three methods: `init_cache`, `__call__` and `logits`. That gives every
+    strategy, transform and engine. The other members are optional, and each group unlocks one thing:
+
+    | For | Define |
+    |---|---|
+    | Defaults and limits | `eos_token_id`, `pad_token_id`, `generation_config`, `max_positions`, `trained_positions` |
+    | An encoder | `decoder_start_token_id`, `encode`; perhaps `source_vocab_size` |
+    | Images | `image_token_id`, `encode_images`; perhaps `split_images` |
+    | Soft prompts | `embeddings_for` |
+    | `classify` | `label_names`, `label_logits`; perhaps `label_pad_token_id`, `predicts_tokens` |
+    | Hidden states | `hidden_state_widths`, `call_layers`; perhaps `lens` |
+    | Values inside blocks | `site_shapes`, `call_sites`; for an encoder `encoder_site_shapes`, `encode_sites` |
+    | Pages, and a cache that grows | `resizable_cache` |
+    | Less compiling and memory | the methods that end in `_compiled`, `lazy_fork`, `computes_empty_slots` |
 
     Attributes:
         vocab_size: The width of the logits.
         eos_token_id: The default end id or ids.
         pad_token_id: The default padding past a row's end.
+        generation_config: The checkpoint's own generation settings.
         max_positions: The size of the position table. Going past it is an error.
         trained_positions: For a model with no table, the length it was trained on. Going past it warns.
         decoder_start_token_id: The token that an encoder-decoder's output starts from. `None` for a decoder.
         source_vocab_size: The encoder's vocabulary, if it is not the decoder's.
-        generation_config: The checkpoint's own generation settings.
-        label_names: For a model that defines `label_logits`, the name of each output.
+        image_token_id: The token that stands in a prompt for each of an image's vectors.
+        label_names: The name of each output of `label_logits`.
         label_pad_token_id: An id that the head was never trained at. `classify` reads the last token before any run of
             it at a text's end.
         predicts_tokens: False for a model that has only such a head, and no `logits`.
-        hidden_state_widths: For a model that defines `call_layers`, the width of each state that it returns.
-        site_shapes: For a model that defines `call_sites`, a dict for each block, from each of its sites to the shape
-            of one token's value. A pattern's is `(heads, None)`, with a number for `None` if its keys are fixed.
+        hidden_state_widths: The width of each state that `call_layers` returns.
+        site_shapes: A dict for each block, from each of its sites to the shape of one token's value. A pattern's is
+            `(heads, None)`, with a number for `None` if its keys are fixed.
         encoder_site_shapes: The same for `encode_sites`.
-        prompt_count: Set it if the model holds values for each of so many prompts. A call must then have that many,
-            and the model gets their rows in order, with no row of padding. A prompt may have several rows side by side,
-            as many as each other prompt. By default, that of the models among its fields.
-        computes_empty_slots: Set it if an empty slot of the cache costs a step as much as a token. Such a model gets
-            the least padding.
         resizable_cache: Set it if `Cache.with_more_slots` suits the cache, and its attention caches get the `positions`
             and rows that the model gets. The cache then grows with the tokens, and the engine keeps it in pages.
-        cache_dtype: `"int8"` if the cache holds keys and values in 8 bits. A prefix then serves only such a model. By
-            default, that of the models among its fields.
+        computes_empty_slots: Set it if an empty slot of the cache costs a step as much as a token. Such a model gets
+            the least padding.
+        prompt_count: Set it if the model holds values for each of so many prompts. A call must then have that many,
+            and the model gets their rows in order, with no row of padding. A prompt may have several rows side by side,
+            as many as each other prompt. This and the next three default to those of the models among its fields.
+        cache_dtype: `"int8"` if the cache holds keys and values in 8 bits. A prefix then serves only such a model.
         rope_switch_length: The length past which the encoding of every position depends on the length of the text, as
-            with LongRoPE. Longer prompts share no prefix. By default, that of the models among its fields.
-        rope_is_dynamic: Whether that encoding goes on changing with the length. The default is found likewise.
+            with LongRoPE. Longer prompts share no prefix.
+        rope_is_dynamic: Whether that encoding goes on changing with the length.
 
     Example:
         ```python
@@ -102,6 +119,7 @@ class Model(Part):
     trained_positions: int | None = None
     decoder_start_token_id: int | None = None
     source_vocab_size: int | None = None
+    image_token_id: int | None = None
     generation_config: Mapping[str, Any] = MappingProxyType({})
     label_names: tuple[str, ...] | None = None
     label_pad_token_id: int | None = None
@@ -117,6 +135,39 @@ class Model(Part):
     rope_is_dynamic: bool = _OfInnerModels(any, False)  # type: ignore[assignment]
     prompt_count: int | None = _OfInnerModels(one_prompt_count, None)  # type: ignore[assignment]
 
+    def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Cache:
+        """Makes an empty cache for `batch` prompts of up to `slots` tokens, with one hypothesis each."""
+        raise NotImplementedError(f"{type(self).__name__} must define init_cache")
+
+    def __call__(
+        self,
+        tokens: Fed,
+        positions: Int[Array, "batch n new"],
+        mask: Bool[Array, "batch n new"],
+        cache: OwnCache,
+    ) -> tuple[Float[Array, "batch n new hidden"], Cache]:
+        """Feeds new tokens to each hypothesis, and returns their hidden states and the cache that includes them.
+
+        `tokens` is `[batch, n, new]` ids, unless the model declares that it takes embeddings or images too.
+        Positions count a row's real tokens from 0. Real tokens come first; those whose `mask` is false must leave no
+        trace in the cache. No position lies outside the position table.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define __call__")
+
+    def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
+        """Projects hidden states onto the vocabulary."""
+        raise NotImplementedError(f"{type(self).__name__} must define logits")
+
+    def __repr__(self) -> str:
+        leaves = [leaf for leaf in jax.tree.leaves(self) if hasattr(leaf, "shape")]
+        size = sum(math.prod(leaf.shape) * leaf.dtype.itemsize for leaf in leaves if hasattr(leaf, "dtype"))
+        dtypes = " and ".join(sorted({str(leaf.dtype) for leaf in leaves if hasattr(leaf, "dtype")})) or "nothing"
+        return f"<{self._kind}: {size / 1e6:,.1f} MB of {dtypes}, a vocabulary of {self.vocab_size:,}>"
+
+    @property
+    def _kind(self) -> str:
+        return type(self).__name__.strip("_")
+
     @property
     def is_encoder_decoder(self) -> bool:
         """Whether `input_ids` is a source for `encode`."""
@@ -130,34 +181,29 @@ class Model(Part):
         """
         raise NotImplementedError(f"{type(self).__name__} has a decoder_start_token_id, so it must define encode")
 
-    def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Cache:
-        """Makes an empty cache for `batch` prompts of up to `slots` tokens, with one hypothesis each."""
-        raise NotImplementedError(f"{type(self).__name__} must define init_cache")
+    def encode_images(self, images: Mapping[str, Any]) -> ImageVectors:
+        """Optional, for `images=`: the vectors of all the images in such a dict, in order.
 
-    def __call__(
-        self,
-        tokens: Int[Array, "batch n new"],
-        positions: Int[Array, "batch n new"],
-        mask: Bool[Array, "batch n new"],
-        cache: OwnCache,
-    ) -> tuple[Float[Array, "batch n new hidden"], Cache]:
-        """Feeds new tokens to each hypothesis, and returns their hidden states and the cache that includes them.
-
-        Positions count a row's real tokens from 0. Real tokens come first; those whose `mask` is false must leave no
-        trace in the cache. No position lies outside the position table.
+        A model that defines it takes a `Mixed` in place of `tokens` in `__call__`, whenever some of those are an
+        image's. Outside `jit` this is called with each result of `split_images`, so it should compile its own work.
         """
-        raise NotImplementedError(f"{type(self).__name__} must define __call__")
+        raise NotImplementedError(f"{type(self).__name__} has an image_token_id, so it must define encode_images")
 
-    def logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows vocab"]:
-        """Projects hidden states onto the vocabulary."""
-        raise NotImplementedError(f"{type(self).__name__} must define logits")
+    def split_images(self, images: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], int]]:
+        """Cuts a dict of NumPy arrays into one for each image, and gives the number of tokens that each has.
+
+        By default, the arrays have one image on each index of their first axis, and every vector is real.
+        """
+        each = [{name: array[at : at + 1] for name, array in images.items()} for at in range(_row_count(images))]
+        tokens = len(jax.eval_shape(self.encode_images, each[0]).vectors) if each else 0
+        return [(image, tokens) for image in each]
 
     def label_logits(self, hidden: Float[Array, "*rows hidden"]) -> Float[Array, "*rows labels"]:
         """Optional, for `classify`: projects hidden states onto the labels, as a reward or value head does."""
         raise NotImplementedError(f"{type(self).__name__} has label_names, so it must define label_logits")
 
     def call_layers(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit
+        self, tokens: Fed, positions: Array, mask: Array, cache: OwnCache, edit: Edit
     ) -> tuple[Sequence[Float[Array, "batch n new width"]], Cache]:
         """Optional, for hidden states and `intervene`: `__call__`, with `edit(x, i)` in place of block i's output `x`.
 
@@ -172,7 +218,7 @@ class Model(Part):
         return [*(found_at(visits, "input", layer) for layer in blocks), hidden], cache
 
     def call_sites(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
+        self, tokens: Fed, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
     ) -> tuple[Tree, Cache]:
         """Optional, for `activations` and `intervene`: `__call__`, in which block i offers its sites to `visits[i]`.
 
@@ -225,7 +271,7 @@ class Model(Part):
         return self
 
     def call_compiled(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
+        self, tokens: Fed, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
     ) -> tuple[Tree, Cache]:
         """`__call__` as compiled programs, which may take over the memory of `cache`. Prefill and scoring call it.
 
@@ -235,7 +281,7 @@ class Model(Part):
         return _call(self, tokens, positions, mask, cache, hidden=hidden)
 
     def call_sites_compiled(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
+        self, tokens: Fed, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
     ) -> tuple[Tree, Cache]:
         """The same for `call_sites`."""
         cache, hidden, found = _call_sites(self, tokens, positions, mask, cache, visits)
@@ -256,6 +302,12 @@ class Model(Part):
         return None
 
 
+def _row_count(arrays: Mapping[str, Any]) -> int:
+    if len(counts := {len(array) for array in arrays.values()}) > 1:
+        raise ValueError(f"the arrays in images must have one row for each image, got {sorted(counts)} rows")
+    return max(counts, default=0)
+
+
 def require_layers(model: Model, need: str) -> tuple[int, ...]:
     """The widths of the model's hidden states."""
     if model.hidden_state_widths is None:
@@ -267,14 +319,14 @@ def require_layers(model: Model, need: str) -> tuple[int, ...]:
 
 
 def _call_model(
-    model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache, *, hidden: bool
+    model: Model, tokens: Fed, positions: Array, mask: Array, cache: Cache, *, hidden: bool
 ) -> tuple[Array | None, Cache]:
     states, cache = model(tokens, positions, mask, cache)
     return states if hidden else None, cache
 
 
 def _call_with_visits(
-    model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache, visits: Sequence[Visit]
+    model: Model, tokens: Fed, positions: Array, mask: Array, cache: Cache, visits: Sequence[Visit]
 ) -> tuple[Cache, Tree, list[dict[str, Array]]]:
     hidden, cache = model.call_sites(tokens, positions, mask, cache, visits)
     return cache, hidden, [visit.found for visit in visits]

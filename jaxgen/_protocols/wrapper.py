@@ -1,6 +1,6 @@
 """The base of models that are made from another model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxtyping import Array
@@ -8,6 +8,7 @@ from jaxtyping import Array
 from jaxgen._core.pytree import PyTree
 from jaxgen._core.types import OwnCache, Tree
 from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.images import Fed, ImageVectors
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.visit import Edit, Visit
 
@@ -19,8 +20,8 @@ def _of_model(name: str) -> Any:
 class ModelWrapper(PyTree, Model):
     """A model that behaves as `model` does, but for what a subclass overrides. It is a frozen dataclass and a pytree.
 
-    A subclass that overrides `__call__` offers no hidden states, sites or embeddings, and has no `resizable_cache`,
-    until it declares those itself: the inner model's would bypass its change.
+    A subclass that overrides `__call__` offers no hidden states, sites, embeddings or images, and has no
+    `resizable_cache`, until it declares those itself: the inner model's would bypass its change.
 
     Example:
         ```python
@@ -44,6 +45,7 @@ class ModelWrapper(PyTree, Model):
     trained_positions = _of_model("trained_positions")
     decoder_start_token_id = _of_model("decoder_start_token_id")
     source_vocab_size = _of_model("source_vocab_size")
+    image_token_id = _of_model("image_token_id")
     generation_config = _of_model("generation_config")
     label_names = _of_model("label_names")
     label_pad_token_id = _of_model("label_pad_token_id")
@@ -61,7 +63,11 @@ class ModelWrapper(PyTree, Model):
     cache_owner = _of_model("cache_owner")
     lazy_fork = _of_model("lazy_fork")
 
+    def __repr__(self) -> str:
+        return f"<{self._kind} of {self.model!r}>"
+
     def __init_subclass__(cls) -> None:
+        cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # Or the dataclass would print every array.
         super().__init_subclass__()
         for changed, bypassing in _BYPASSED_BY.items():
             for name in bypassing if changed in vars(cls) else ():
@@ -77,31 +83,37 @@ class ModelWrapper(PyTree, Model):
     def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Cache:
         return self.model.init_cache(batch, slots, encoded)
 
-    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: OwnCache) -> tuple[Tree, Cache]:
+    def __call__(self, tokens: Fed, positions: Array, mask: Array, cache: OwnCache) -> tuple[Tree, Cache]:
         return self.model(tokens, positions, mask, cache)
 
     def call_compiled(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
+        self, tokens: Fed, positions: Array, mask: Array, cache: OwnCache, *, hidden: bool
     ) -> tuple[Tree, Cache]:
         return self.model.call_compiled(tokens, positions, mask, cache, hidden=hidden)
 
     def call_layers(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, edit: Edit
+        self, tokens: Fed, positions: Array, mask: Array, cache: OwnCache, edit: Edit
     ) -> tuple[Sequence[Array], Cache]:
         return self.model.call_layers(tokens, positions, mask, cache, edit)
 
     def call_sites(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
+        self, tokens: Fed, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
     ) -> tuple[Tree, Cache]:
         return self.model.call_sites(tokens, positions, mask, cache, visits)
 
     def call_sites_compiled(
-        self, tokens: Array, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
+        self, tokens: Fed, positions: Array, mask: Array, cache: OwnCache, visits: Sequence[Visit]
     ) -> tuple[Tree, Cache]:
         return self.model.call_sites_compiled(tokens, positions, mask, cache, visits)
 
     def encode_sites(self, source: Tree, mask: Array | None, visits: Sequence[Visit]) -> Tree:
         return self.model.encode_sites(source, mask, visits)
+
+    def encode_images(self, images: Mapping[str, Any]) -> ImageVectors:
+        return self.model.encode_images(images)
+
+    def split_images(self, images: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], int]]:
+        return self.model.split_images(images)
 
     def embeddings_for(self, tokens: Array) -> Array:
         return self.model.embeddings_for(tokens)
@@ -124,6 +136,7 @@ _BYPASSED_BY = {
         "call_sites_compiled",
         "embeddings_for",
         "hidden_state_widths",
+        "image_token_id",
         "lazy_fork",
         "resizable_cache",
         "site_shapes",

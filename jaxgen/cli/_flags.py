@@ -62,11 +62,12 @@ def flag_of(name: str) -> str:
 
 def parse(argv: Sequence[str]) -> argparse.Namespace:
     top = _Parser(prog="jaxgen", description="Generate and score text with a transformers checkpoint, in JAX.")
-    commands = top.add_subparsers(title="commands", metavar="{generate,chat,score,serve}", required=True)
+    commands = top.add_subparsers(title="commands", metavar="{generate,chat,score,transcribe,serve}", required=True)
     for name, arguments, summary, add_flags in (
         ("generate", "MODEL [PROMPT]", "Continue or answer prompts.", _generate_flags),
         ("chat", "MODEL", "Talk with a model. Ctrl-C ends an answer, and Ctrl-D the chat.", _chat_flags),
         ("score", "MODEL [TEXT]", "Give the log-probability and perplexity of texts.", _score_flags),
+        ("transcribe", "FILE", "Write down the speech in a sound file, with Whisper.", _transcribe_flags),
         ("serve", "MODEL", "Serve a model over HTTP, with OpenAI's protocol.", _serve_flags),
     ):
         usage = f"jaxgen {name} {arguments} [flags]"
@@ -90,6 +91,8 @@ def parse(argv: Sequence[str]) -> argparse.Namespace:
         raise UsageError("--top-logprobs needs --json or --output")
     if getattr(args, "resume", False) and args.output is None:
         raise UsageError("--resume needs --output")
+    if getattr(args, "image", None):
+        args.vision = args.chat = True
     return args
 
 
@@ -142,6 +145,7 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
     add("--cache-dir", metavar="FOLDER", help="where downloads are kept")
     add("--adapter", metavar="NAME", help="LoRA factors to add: a PEFT folder, or a name on the Hub")
     add("--bridge", action="store_true", default=None, help="run transformers' own definition of the model")
+    add("--vision", action="store_true", default=None, help="load the image encoder too")
 
     add = command.add_argument_group("chat template").add_argument
     add("--tools", metavar="JSON", help="a list of the tools' JSON schemas: a file, or JSON itself")
@@ -151,7 +155,21 @@ def _model_flags(command: argparse.ArgumentParser) -> None:
 def _generate_flags(command: argparse.ArgumentParser) -> None:
     _shared_flags(command, "prompt")
     command.add_argument("--include-prompt", action="store_true", help="start each text with its prompt")
+    image = "show this image before each prompt; implies --vision and --chat; may be repeated"
+    command.add_argument("--image", metavar="FILE", action="append", help=image)
     _generation_flags(command)
+
+
+def _transcribe_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("file", metavar="FILE", help="WAV, FLAC, Ogg or MP3, of any length and sampling rate")
+    add("--model", default="openai/whisper-tiny", help="a name on the Hub, or a folder (default: openai/whisper-tiny)")
+    add("--language", metavar="CODE", help="such as en or de (default: detected)")
+    add("--task", choices=("transcribe", "translate"), help="translate gives the text in English")
+    add("--srt", action="store_true", help="write subtitles, with their times")
+    add("--num-beams", metavar="N", type=_at_least(1), help=_HELP["num_beams"])
+    add("--dtype", choices=("float32", "bfloat16", "float16", "auto"), help="default: float32")
+    add("--quantize", choices=("int8", "int4"), help="store the weights in 8 or 4 bits")
 
 
 def _chat_flags(command: argparse.ArgumentParser) -> None:
@@ -172,6 +190,8 @@ def _serve_flags(command: argparse.ArgumentParser) -> None:
     add("--batch-size", metavar="N", type=_at_least(1), help="the most prompts that run at once (default: 16)")
     add("--cache-tokens", metavar="N", type=_at_least(1), help="the most tokens in all caches (default: what fits)")
     add("--max-queue", metavar="N", type=_at_least(1), help="the most results that run or wait (default: 1024)")
+    add("--lora", metavar="NAME=ADAPTER", action="append", help="also serve this adapter, as the model NAME")
+    add("--warm-up", action="store_true", default=None, help="compile before listening")
     several: dict[str, Any] = {"nargs": "+", "action": "extend"}
     add("--allowed-origins", metavar="URL", help="the web pages that may call it (default: none)", **several)
     add("--allowed-hosts", metavar="NAME", help="the names that clients may call it by, beside localhost", **several)

@@ -47,6 +47,8 @@ def generate(args: argparse.Namespace) -> None:
     arguments = generation_arguments(args) | given(args, "include_prompt", *SHARED_FLAGS)
     entries = read_entries(args)
     asked = [entry.as_chat() for entry in entries] if args.chat else entries
+    if args.image:
+        asked = [entry.after_images(args.image) for entry in asked]
     progress = len(entries) > 1 and sys.stderr.isatty() if args.progress is None else args.progress
     if args.output is not None:
         with results_file(args, asked, arguments) as file:

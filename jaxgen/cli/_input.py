@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import hashlib
 import io
 import json
 import re
@@ -52,6 +53,19 @@ class Entry:
             return self
         return dataclasses.replace(self, prompt=[{"role": "user", "content": self.prompt}])
 
+    def after_images(self, paths: list[str]) -> "Entry":
+        """The chat, with these images at the start of its last message."""
+        *before, last = self.prompt
+        if not isinstance(last, dict):
+            return self  # The pipeline says what is wrong with it.
+        own = (
+            last["content"]
+            if isinstance(last.get("content"), list)
+            else [{"type": "text", "text": last.get("content")}]
+        )
+        images = [{"type": "image", "image": path} for path in paths]
+        return dataclasses.replace(self, prompt=[*before, {**last, "content": [*images, *own]}])
+
     def for_pipeline(self) -> Json:
         """The prompt, with the line's own settings, and its arguments for the template if it is a chat."""
         own = {key: self.metadata[key] for key in _TEMPLATE_KEYS if self.metadata.get(key) is not None}
@@ -60,11 +74,19 @@ class Entry:
 
     def content(self) -> Json:
         """All that its results depend on."""
-        return self.prompt, self.continuation, self.metadata, self.settings, self.request and repr(self.request.fields)
+        own = self.prompt, self.continuation, self.metadata, self.settings, self.request and repr(self.request.fields)
+        return *own, *(hashlib.sha256(_read_file(path)).hexdigest() for path in _image_paths(self.prompt))
 
     def labels(self) -> dict[str, Json]:
         """The fields of the input that are copied to its line of JSON output."""
         return {"prompt": self.prompt, **({"metadata": self.metadata} if self.metadata else {})}
+
+
+def _image_paths(prompt: Json) -> list[str]:
+    messages = [message for message in prompt if isinstance(message, dict)] if isinstance(prompt, list) else []
+    parts = (part for message in messages if isinstance(message.get("content"), list) for part in message["content"])
+    sources = (part.get(key) for part in parts if isinstance(part, dict) for key in ("image", "path", "url"))
+    return [source for source in sources if isinstance(source, str) and not source.startswith("data:")]
 
 
 def read_entries(args: argparse.Namespace) -> list[Entry]:

@@ -21,7 +21,7 @@ _DEFAULTS = {
 
 def load_pipeline(args: argparse.Namespace) -> "Pipeline":
     _set_up_environment()
-    options = ("dtype", "quantize", "cache_dtype", "revision", "subfolder", "cache_dir", "adapter", "bridge")
+    options = ("dtype", "quantize", "cache_dtype", "revision", "subfolder", "cache_dir", "adapter", "bridge", "vision")
     return jaxgen.Pipeline.from_pretrained(args.model, **given(args, *options))
 
 
@@ -33,7 +33,7 @@ def load_draft(args: argparse.Namespace) -> "DraftModel":
 
 def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
     """The flags among these that were passed, so that the library's defaults hold for the rest."""
-    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    return {name: getattr(args, name) for name in names if getattr(args, name, None) is not None}
 
 
 def _set_up_environment() -> None:

@@ -15,6 +15,7 @@ from jaxgen.cli._output import complain
 from jaxgen.cli._program_cache import after_repair
 from jaxgen.cli._score import score
 from jaxgen.cli._serve import serve
+from jaxgen.cli._transcribe import transcribe
 
 _FAILED, _MISUSED, _PIPE_CLOSED = 1, 2, 141
 
@@ -31,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 {"chat": chat, "serve": serve}[args.command](args)
             else:
                 with exit_on_interrupt():
-                    {"generate": generate, "score": score}[args.command](args)
+                    {"generate": generate, "score": score, "transcribe": transcribe}[args.command](args)
     except UsageError as error:
         complain("error", str(error))
         return _MISUSED

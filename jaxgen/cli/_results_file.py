@@ -166,6 +166,8 @@ def _model_digest(pipe: "Pipeline", args: argparse.Namespace) -> str:
         rules = sorted(tokenizer.get_vocab().items())
     names = "chat_template", "response_template", "special_tokens_map", "clean_up_tokenization_spaces"
     habits = [getattr(tokenizer, name, None) for name in names]
+    if pipe.processor is not None:
+        habits += [pipe.processor.image_processor.to_json_string(), pipe.model.origin.with_vision]  # type: ignore[attr-defined]
     settings = sorted(pipe.model.generation_config.items()), pipe.model.cache_dtype, _configs(pipe, args)
     return _digest(weights.digest(), rules, habits, settings)
 

@@ -62,8 +62,20 @@ def _config_file(given: str | os.PathLike[str]) -> Path:
     return path
 
 
+_ELSEWHERE = {
+    "n": "num_return_sequences",
+    "max_tokens": "max_new_tokens",
+    "min_tokens": "min_new_tokens",
+    "beam_width": "num_beams",
+    "stop_token_ids": "eos_token_id",
+    "logit_bias": "sequence_bias",
+}
+"""Our names for some of OpenAI's and vLLM's."""
+
+
 def suggestion(name: object, known: Collection[str] = KNOWN) -> str:
-    matches = difflib.get_close_matches(str(name).lower(), known, 1)
+    own = _ELSEWHERE.get(str(name))
+    matches = [own] if own in known else difflib.get_close_matches(str(name).lower(), known, 1)
     return f"; did you mean {matches[0]!r}?" if matches else ""
 
 

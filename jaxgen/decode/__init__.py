@@ -1,6 +1,7 @@
 """Generating, streaming and scoring, for any model that implements `Model`."""
 
 from jaxgen._protocols.cache import Cache, PageTable
+from jaxgen._protocols.images import ImageVectors, Mixed
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.variants import ByRow, Change
 from jaxgen._protocols.visit import Visit
@@ -45,6 +46,8 @@ __all__ = [
     "Generation",
     "Greedy",
     "Hypotheses",
+    "ImageVectors",
+    "Mixed",
     "Model",
     "ModelWrapper",
     "PageTable",

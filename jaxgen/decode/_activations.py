@@ -19,7 +19,7 @@ from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import Site, checked_site
 from jaxgen._protocols.visit import Visit, found_at, visits_for
 from jaxgen.decode._prefilling.embeddings import at_positions, given_vectors
-from jaxgen.decode._prefilling.feed import chunk_of, new_cache, padded_prompts, positions_from, source_of
+from jaxgen.decode._prefilling.feed import chunk_of, images_in, new_cache, padded_prompts, positions_from, source_of
 from jaxgen.decode._request.inputs import Batch, Inputs, check_positions, check_rotation, checked_inputs, checked_model
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.shapes import Demand, choose_shapes
@@ -36,6 +36,7 @@ def activations(
     embeddings: ArrayLike | None = None,
     decoder_input_ids: ArrayLike | None = None,
     source: Tree = None,
+    images: Any = None,
 ) -> dict[str, Array]:
     """Runs the model on some prompts, and returns values from inside its blocks. It is traceable and differentiable.
 
@@ -60,6 +61,7 @@ def activations(
         embeddings: In place of a decoder's `input_ids`, `[batch, length, width]` vectors, as for `prefill`.
         decoder_input_ids: For an encoder-decoder, its decoder's tokens, as for `generate`; by default the start token.
         source: For an encoder that does not read tokens, as for `generate`.
+        images: As for `generate`.
 
     Returns:
         For each site, a float32 array `[batch, length, layers, ...]`. Position i is token i's own, and is 0 at padding.
@@ -79,7 +81,7 @@ def activations(
     if embeddings is not None and model.is_encoder_decoder:
         raise ValueError("embeddings is for decoders, and this model is an encoder-decoder")
     input_ids, vectors = given_vectors(model, input_ids, embeddings)
-    batch = Batch(input_ids, attention_mask, prefix, source, decoder_input_ids)
+    batch = Batch(input_ids, attention_mask, prefix, source, decoder_input_ids, images=images)
     inputs = checked_inputs(model, batch, model.decoder_start_token_id, may_be_empty=True)
     if not inputs.prompt.ids.shape[1]:
         raise ValueError("there is nothing to read: pass input_ids or embeddings")
@@ -145,6 +147,8 @@ def _read(
         if vectors is not None:
             vectors, is_vector = at_positions(pad_rows(vectors, shapes.rows), own, skipped, width)
             tokens = jnp.where(is_vector[:, None, :, None], vectors[:, None], model.embeddings_for(tokens))
+        if (images := images_in(model, inputs, prompts)) is not None:
+            tokens = images.mixed(tokens, fed)
         cache = new_cache(model, inputs, shapes, prompts, prompts.lengths, encoded)
         # Under `vmap` or `grad`, a block's new cache cannot take over the memory of its old one.
         call = model.call_sites if is_transformed() else model.call_sites_compiled

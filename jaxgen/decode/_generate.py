@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Never
 
 import jax
 import jax.numpy as jnp
@@ -56,6 +56,8 @@ def generate(
     return_attention: bool | Sequence[int] | None = None,
     negative_prompt_ids: ArrayLike | None = None,
     negative_prompt_attention_mask: ArrayLike | None = None,
+    images: Any = None,
+    **unknown: Never,
 ) -> Generation:
     """Generates for a batch of prompts in one call.
 
@@ -99,6 +101,9 @@ def generate(
         negative_prompt_ids: What a config's `guidance_scale` steers away from: one row, or one for each prompt. By
             default, each prompt's last token alone.
         negative_prompt_attention_mask: 1 on its real tokens.
+        images: What the model's processor returns beside `input_ids` and `attention_mask`, or a list of such dicts.
+            Their vectors take the places of the image tokens in turn, row after row.
+        **unknown: Each is an error, which says what to pass in its place.
 
     Raises:
         ValueError: An argument has a bad value. Raised before anything compiles.
@@ -128,6 +133,7 @@ def generate(
         return_hidden=return_hidden,
         return_attention=return_attention,
         generation_config=generation_config,
+        **unknown,
     )
     batch = Batch(
         input_ids=input_ids,
@@ -140,6 +146,7 @@ def generate(
         return_prefix=return_prefix,
         negative_prompt_ids=negative_prompt_ids,
         negative_prompt_attention_mask=negative_prompt_attention_mask,
+        images=images,
     )
     with snapshot.in_use():
         request = make_request(model, plan, batch)

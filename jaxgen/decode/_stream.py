@@ -159,7 +159,7 @@ def _prefilled_again(model: Model, prompts: Prefix | None, results: Generation) 
     assert prompts is not None
     if prompts._has_vectors:
         raise ValueError(
-            "this stream's cache was lost, and a prefix with embeddings cannot be prefilled again; "
+            "this stream's cache was lost, and a prefix with embeddings or images cannot be prefilled again; "
             "run without return_prefix"
         )
     starts = (
@@ -167,7 +167,7 @@ def _prefilled_again(model: Model, prompts: Prefix | None, results: Generation) 
         for tokens, length in zip(*jax.device_get((prompts.tokens, prompts.lengths)), strict=True)
     )
     rows = [start + new for start, group in zip(starts, results.tolist(), strict=True) for new in group]
-    return prefill(model, rows, capacity=prompts._capacity)
+    return prefill(model, rows, capacity=prompts._capacity, images={})
 
 
 @Program

@@ -7,6 +7,7 @@ from jaxgen.models._change_attention import with_attention, with_eviction
 from jaxgen.models._combine import combine
 from jaxgen.models._from_function import from_function
 from jaxgen.models._intervene import intervene
+from jaxgen.models._kernels.segments import Sight
 from jaxgen.models._load import from_transformers, load_model
 from jaxgen.models._lora.factors import add_lora, merge_lora
 from jaxgen.models._lora.peft import load_adapter, save_adapter
@@ -18,6 +19,7 @@ __all__ = [
     "Held",
     "KVCache",
     "RecurrentCache",
+    "Sight",
     "SourceCache",
     "WindowCache",
     "add_head",

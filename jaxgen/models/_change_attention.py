@@ -13,7 +13,7 @@ from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.visit import AttentionRule, Visit
 from jaxgen.decode._request.inputs import checked_model
-from jaxgen.models._caches.attention import AttentionCache
+from jaxgen.models._caches.attention import AttentionCache, IndexCache
 from jaxgen.models._caches.evicting import EvictingCache, Held
 from jaxgen.models._layers.shared_keys import Borrowed
 from jaxgen.models._visiting import Visiting
@@ -99,13 +99,13 @@ class _Evicting(_WithRule):
     every: int = static()
 
     def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Cache:
-        def is_attention(part: object) -> bool:
-            return isinstance(part, AttentionCache | Borrowed)
+        def is_whole(part: object) -> bool:
+            return isinstance(part, AttentionCache | Borrowed | IndexCache)
 
         def evicting(part: Any) -> Any:
-            if not is_attention(part):
+            if not isinstance(part, AttentionCache | Borrowed):
                 return part
             own = part.own(batch) if isinstance(part, Borrowed) else part
             return EvictingCache.like(own, self.slots, self.every)
 
-        return jax.tree.map(evicting, self.model.init_cache(batch, slots, encoded), is_leaf=is_attention)
+        return jax.tree.map(evicting, self.model.init_cache(batch, slots, encoded), is_leaf=is_whole)

@@ -87,6 +87,8 @@ class _FunctionModel(PyTree, Model):
     computes_empty_slots = True
     resizable_cache = True
 
+    __repr__ = Model.__repr__
+
     def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> _Sequences:
         return _Sequences(jnp.zeros((batch, 1, slots), jnp.int32))
 

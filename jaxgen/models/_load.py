@@ -13,14 +13,15 @@ from jax.typing import DTypeLike
 from jaxgen._core.json import read_json
 from jaxgen._core.mesh import DATA, EXPERT, MODEL, automatic
 from jaxgen._protocols.model import Model
+from jaxgen.models._architectures import MULTIMODAL
 from jaxgen.models._architectures.architecture import Config
-from jaxgen.models._checkpoints.blueprint import architecture_of, blueprint, text_model
+from jaxgen.models._checkpoints.blueprint import add_vision, architecture_of, blueprint, layout_of, text_model
 from jaxgen.models._checkpoints.checkpoint import Checkpoint
 from jaxgen.models._checkpoints.files import Files
 from jaxgen.models._checkpoints.heads import head_among, set_head
 from jaxgen.models._checkpoints.placement import read_weights
 from jaxgen.models._formats import QUANTIZERS, Quantizer
-from jaxgen.models._layers.transformer import checked_cache_dtype
+from jaxgen.models._layers.transformer import Transformer, checked_cache_dtype
 from jaxgen.models._lora.peft import CONFIG as ADAPTER_CONFIG
 from jaxgen.models._lora.peft import base_and_adapter, source_of
 
@@ -40,6 +41,7 @@ def load_model(
     cache_dir: str | os.PathLike[str] | None = None,
     adapter: str | os.PathLike[str] | None = None,
     bridge: bool = False,
+    vision: bool = False,
 ) -> Model:
     """Loads a transformers checkpoint as a Flax NNX module, which is a pytree of its weights.
 
@@ -64,7 +66,8 @@ def load_model(
         cache_dir: Where downloads are kept, in place of the cache that transformers uses.
         adapter: The Hub name or the folder of LoRA factors to add, in PEFT's format.
         bridge: Whether to load it with transformers and PyTorch, and return `from_transformers` of that. This serves
-            architectures that are not built in. It takes no `quantize`, `cache_dtype`, `mesh` or `adapter`.
+            architectures that are not built in. It takes no `quantize`, `cache_dtype`, `mesh`, `adapter` or `vision`.
+        vision: Whether to load a multimodal checkpoint's image encoder too, for `images=`. It is never quantised.
 
     Raises:
         ValueError: The checkpoint cannot be found, its architecture is unknown, or a tensor is missing, has the wrong
@@ -77,11 +80,12 @@ def load_model(
         ```
     """
     dtype_name, cache_dtype = _checked_dtype(dtype), checked_cache_dtype(cache_dtype)
-    if not isinstance(bridge, bool):
-        raise TypeError(f"bridge must be True or False, got {bridge!r}")
+    for switch, is_on in (("bridge", bridge), ("vision", vision)):
+        if not isinstance(is_on, bool):
+            raise TypeError(f"{switch} must be True or False, got {is_on!r}")
     if bridge:
         lacking = {"quantize": quantize, "cache_dtype": cache_dtype, "mesh": mesh, "adapter": adapter}
-        for argument, value in lacking.items():
+        for argument, value in {**lacking, "vision": vision or None}.items():
             if value is not None:
                 raise ValueError(f"{argument}= does not work with bridge=True")
         files = Files(name, revision, subfolder, token, cache_dir)
@@ -96,15 +100,22 @@ def load_model(
     files, factors = base_and_adapter(Files(name, revision, subfolder, token, cache_dir), adapter, token, cache_dir)
     config = text_model(whole := read_json(files.require("config.json")))
     generation_config = files.json("generation_config.json")
-    model = blueprint(config, generation_config)  # A config that cannot be served should fail before the download.
+
+    def planned(optional: frozenset[str]) -> Transformer:
+        model = blueprint(config, generation_config, optional)
+        return add_vision(model, whole) if vision else model
+
+    model = planned(frozenset())  # A config that cannot be served should fail before the download.
     _refuse_modelopt(files, config)
-    architecture, fields = architecture_of(config)
-    checkpoint = Checkpoint(files.weights(config.get("transformers_weights")), architecture, fields)
+    layout, fields = layout_of(whole, with_vision=vision), architecture_of(config)[1]
+    checkpoint = Checkpoint(files.weights(config.get("transformers_weights")), layout, fields)
     if checkpoint.optional:
-        model = blueprint(config, generation_config, checkpoint.optional)
+        model = planned(checkpoint.optional)
     if (head := head_among(model, checkpoint.shape_of, whole)) is not None:
         set_head(model, head, predicts_tokens=checkpoint.predicts_tokens)
     model.origin = dataclasses.replace(model.origin, source=source_of(files), is_multimodal=config is not whole)
+    if config is not whole:
+        model.origin = dataclasses.replace(model.origin, text_prefix=MULTIMODAL[whole["model_type"]].text_prefix)
     if cache_dtype:
         model.cache_dtype = cache_dtype
     weights, structure = jax.tree.flatten(model)

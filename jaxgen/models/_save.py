@@ -3,6 +3,7 @@
 import collections
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,9 +12,11 @@ import jax
 import numpy as np
 
 from jaxgen._core.json import read_json
+from jaxgen._core.warn import warn
 from jaxgen._protocols.model import Model
+from jaxgen.models._architectures import MULTIMODAL
 from jaxgen.models._architectures.architecture import Architecture
-from jaxgen.models._checkpoints.blueprint import architecture_of, blueprint
+from jaxgen.models._checkpoints.blueprint import add_vision, architecture_of, blueprint, layout_of, text_model
 from jaxgen.models._checkpoints.heads import config_fields, set_head
 from jaxgen.models._checkpoints.writing import on_host, saving, write_folder
 from jaxgen.models._formats import saved
@@ -31,7 +34,8 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
     The folder gets `model.safetensors`, `config.json` and `generation_config.json`. All three are written aside and
     then moved in, so a failed write leaves an earlier checkpoint whole. Other files, such as a tokenizer's, are kept.
     If the weights are sharded over several hosts, every host must call this, and host 0 writes.
-    Quantised weights are written in their own bits, in a layout that only jaxgen reads.
+    Quantised weights are written in their own bits, in a layout that only jaxgen reads. A model with an image encoder
+    is written whole, and one without it as a text model.
 
     Raises:
         TypeError: The model did not come from `load_model`.
@@ -50,8 +54,10 @@ def save_model(model: Model, folder: str | os.PathLike[str]) -> None:
         raise ValueError(
             "this model has LoRA factors: call models.save_adapter to write them, or save models.merge_lora(model)"
         )
-    config = json.loads(model.origin.config)
+    config = json.loads(model.origin.with_vision or model.origin.config)
     layout = _layout(model, config)
+    if model.vision is not None:
+        config = _as_loaded(config)
     for outdated in ("torch_dtype", "transformers_weights", "quantization_config"):
         config.pop(outdated, None)
     if any(isinstance(weight, Quantized) for _, weight in layout):
@@ -111,11 +117,27 @@ def _tensors(
             for name, rows in _unfused(stored, next(arrays)):
                 tensors[name] = np.ascontiguousarray(rows.T if stored.transposed else rows).reshape(shapes[name])
 
-    architecture, complete = architecture_of(config)
+    architecture, complete = layout_of(config, with_vision=True), architecture_of(text_model(config))[1]
+    tensors |= architecture.constants(complete)
     embedding, *copies = architecture.tied(complete)
     if predicts_tokens and not complete["tie_word_embeddings"] and embedding in tensors:
         tensors = dict.fromkeys(copies, tensors[embedding]) | tensors
-    return _stacked(tensors, architecture) if architecture.saves_stacked else tensors
+    tensors = _stacked(tensors, architecture) if architecture.saves_stacked else tensors
+    if (family := MULTIMODAL.get(config["model_type"])) is None or family.vision is None:
+        return tensors
+    of_text_model = rf"^model\.(?!({family.vision.tensors})\.)"
+    return {re.sub(of_text_model, family.text_prefix, name): tensor for name, tensor in tensors.items()}
+
+
+def _as_loaded(whole: dict[str, Any]) -> dict[str, Any]:
+    """A multimodal config without the parts that have not been loaded, and without its parts' own dtypes."""
+    if whole.get("audio_config"):
+        warn("saving the model without its audio encoder, which jaxgen does not load")
+    vision: Any = MULTIMODAL[whole["model_type"]].vision
+    whole = dict(vision.when_saved(whole))
+    for part in ("text_config", "vision_config"):
+        whole[part] = {name: value for name, value in whole[part].items() if name not in ("dtype", "torch_dtype")}
+    return whole
 
 
 def _stacked(tensors: dict[str, np.ndarray], architecture: Architecture) -> dict[str, np.ndarray]:
@@ -132,7 +154,8 @@ def _stacked(tensors: dict[str, np.ndarray], architecture: Architecture) -> dict
 
 def _blueprint_of(model: Transformer, config: dict[str, Any]) -> Transformer:
     head = None if model.classifier is None else model.classifier.blueprint()
-    body = blueprint(config, optional=model.origin.optional_tensors)
+    body = blueprint(text_model(config), optional=model.origin.optional_tensors)
+    body = body if model.vision is None else add_vision(body, config)
     return set_head(body, head, predicts_tokens=model.predicts_tokens)
 
 

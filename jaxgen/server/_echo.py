@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from jaxgen._openai.request import Request
+from jaxgen._openai.values import RequestError
 from jaxgen.text import Pipeline, ScoredText
 from jaxgen.text._call import Task
 from jaxgen.text._tokens.detokenize import token_texts
@@ -27,7 +28,9 @@ class Echo:
 def echoes(request: Request, tasks: Sequence[Task], pipe: Pipeline) -> list[Echo]:
     scored: dict[int, ScoredText] = {}
     if (top := request.prompt_top_logprobs) is not None and (long := [task for task in tasks if len(task.ids) > 1]):
-        pipe = Pipeline(tasks[0].call.model, pipe.tokenizer)  # The engine may have been given new weights.
+        if any(task.images for task in tasks):
+            raise RequestError("prompt_logprobs does not work with images", "prompt_logprobs")
+        pipe = Pipeline(tasks[0].call.variant or tasks[0].call.model, pipe.tokenizer)  # Its weights may be new.
         results = pipe.score([task.ids for task in long], top_logprobs=max(top, 1), batch_size=len(long))
         scored = {task.index: result for task, result in zip(long, results, strict=True)}
     return [_echo(task, request.prompts[task.index], scored.get(task.index)) for task in tasks]

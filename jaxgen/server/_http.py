@@ -40,6 +40,7 @@ class Exchange(Response):
     def __init__(self, replies: Callable[[bytes], Replies], stopped: asyncio.Event) -> None:
         super().__init__()
         self._replies, self._stopped = replies, stopped
+        self._named_events = 0  # Those of the Responses API have names and numbers, and no mark at their end.
         self._has_body, self._is_started, self._is_stream = asyncio.Event(), False, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -61,7 +62,10 @@ class Exchange(Response):
         response = error_response(error)
         with contextlib.suppress(ClientDisconnect):
             if self._is_stream:
-                await send({"type": "http.response.body", "body": b"data: %s\n\n" % response.body})
+                event = json.loads(bytes(response.body))
+                if self._named_events:
+                    event |= {**event["error"], "type": "error", "sequence_number": self._named_events}
+                await send({"type": "http.response.body", "body": self._framed(event)})
             elif not self._is_started:
                 await response(scope, receive, send)
 
@@ -77,9 +81,14 @@ class Exchange(Response):
                 if not self._is_stream:
                     await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                     self._is_stream = True
-                events = b"".join(b"data: %s\n\n" % encoded(event) for event in reply)
+                events = b"".join(map(self._framed, reply))
                 await send({"type": "http.response.body", "body": events, "more_body": True})
-        await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+        await send({"type": "http.response.body", "body": b"" if self._named_events else b"data: [DONE]\n\n"})
+
+    def _framed(self, event: dict[str, Any]) -> bytes:
+        name = b"event: %s\n" % event["type"].encode() if "type" in event else b""
+        self._named_events += bool(name)
+        return b"%sdata: %s\n\n" % (name, encoded(event))
 
     async def _leaving(self, receive: Receive) -> None:
         await self._has_body.wait()

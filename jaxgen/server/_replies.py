@@ -18,7 +18,7 @@ Fields = dict[str, Any]
 
 
 class Reply(abc.ABC):
-    """The response to one request: `whole`, or else `opening`, an `event` for each chunk, and `closing`."""
+    """The response to one request: `whole`, or else `opening`, `events` for each chunk, and `closing`."""
 
     _PREFIX: ClassVar[str]
     _OBJECTS: ClassVar[tuple[str, str]]  # That of a whole response, and that of an event.
@@ -42,16 +42,15 @@ class Reply(abc.ABC):
     @abc.abstractmethod
     def opening(self) -> list[Fields]: ...
 
-    def event(self, chunk: TextChunk) -> Fields:
+    def events(self, chunk: TextChunk) -> list[Fields]:
         index = chunk.prompt_index * self._request.n + chunk.sequence_index
-        return {**self._head, "choices": [self._choice(index, chunk)]}
+        return [{**self._head, "choices": [self._choice(index, chunk)]}]
 
     def closing(self, results: list[list[GeneratedText]]) -> list[Fields]:
         return [{**self._head, "choices": [], "usage": self._usage(results)}] if "usage" in self._head else []
 
     def _choice(self, index: int, part: GeneratedText | TextChunk) -> Fields:
-        if part.finish_reason == "error":
-            raise RequestError("a result ended early, as no token was allowed or the logits held NaN", status=500)
+        require_no_error(part)
         ids = {"token_ids": part.tokens} if self._has_ids else {}
         reason = "length" if part.finish_reason == "pruned" else part.finish_reason  # OpenAI's word for a cut answer.
         return {"index": index, "finish_reason": reason, **self._content(index, part), **ids}
@@ -142,6 +141,14 @@ class ChatReply(Reply):
         function, place = call["function"], {"index": self._calls[index]} if is_chunk else {}
         self._calls[index] += 1
         arguments = json.dumps(function["arguments"], ensure_ascii=False)
-        # Mistral's templates refuse an id that is not nine letters and digits.
-        id = call.get("id") or uuid.uuid4().hex[:9]
-        return {**place, "id": id, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
+        written = {"name": function["name"], "arguments": arguments}
+        return {**place, "id": call_id(call), "type": "function", "function": written}
+
+
+def call_id(call: Fields) -> str:
+    return call.get("id") or uuid.uuid4().hex[:9]  # Mistral's templates refuse any but nine letters and digits.
+
+
+def require_no_error(part: GeneratedText | TextChunk) -> None:
+    if part.finish_reason == "error":
+        raise RequestError("a result ended early, as no token was allowed or the logits held NaN", status=500)

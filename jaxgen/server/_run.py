@@ -6,7 +6,7 @@ from concurrent.futures import Future
 
 from jaxgen._openai.request import Request
 from jaxgen._openai.values import RequestError
-from jaxgen.text import Engine, GeneratedText, TextChunk
+from jaxgen.text import Engine, EngineClosedError, GeneratedText, TextChunk
 from jaxgen.text._answer import Answer
 
 Results = Future[list[GeneratedText]]
@@ -31,7 +31,7 @@ class Run:
 
     def start(self, prompts: int) -> None:
         for _ in range(min(prompts, len(self._waiting))):
-            future = self._engine._start(self._waiting.pop(), self._arrive if self._request.streams else None)
+            future = self._engine.start(self._waiting.pop(), self._arrive if self._request.streams else None)
             self._futures.append(future)
             future.add_done_callback(self._arrive)
 
@@ -63,6 +63,6 @@ class Run:
             self._release(self._request.n)
             try:
                 self.start(1)
-            except RuntimeError:  # The engine is closed.
+            except EngineClosedError:
                 (stopped := Results()).cancel()
                 self._arrivals.put_nowait(stopped)

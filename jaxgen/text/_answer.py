@@ -34,7 +34,7 @@ class Answer:
         listens = streams or (bool(call.stops) and not strategy.reorders)
         # The likeliest tokens along a ranked result are known only at the end.
         listens &= not (strategy.ranks and task.plan.recording.top_logprobs)
-        batch = Batch(np.array([task.ids]), key=task.key, negative_prompt_ids=call.negative_ids)
+        batch = Batch(np.array([task.ids]), key=task.key, negative_prompt_ids=call.negative_ids, images=task.images)
         with blame(task.index):
             client = Client(self._listen if listens else None, task.turn_start)
             self.job = runner.make_job(task.plan, batch, client, task.rules, call.variant)

@@ -15,8 +15,8 @@ from jaxgen import transforms as tx
 from jaxgen._core.arguments import whole_number
 from jaxgen._core.errors import TooLongError
 from jaxgen._protocols.model import Model
-from jaxgen.config._fields import KNOWN, LENGTHS, RIVALS
-from jaxgen.config._read import overlay, read_config, suggestion
+from jaxgen.config._fields import KNOWN, LENGTHS
+from jaxgen.config._read import read_config, suggestion
 from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._request.drafts import Draft
 from jaxgen.decode._request.plan import Plan, make_plan
@@ -31,6 +31,7 @@ from jaxgen.text._prompts.forms import Prompt, blame, without_settings
 from jaxgen.text._prompts.intake import Intake
 from jaxgen.text._rules import ban, breaker_ids, string_list
 from jaxgen.text._seeds import Seeds
+from jaxgen.text._settings import end_ids, given_config, overridden, whole_config
 from jaxgen.text._tokens.detokenize import Detokenizer
 from jaxgen.text._tokens.languages import Languages
 from jaxgen.text._tokens.tokenizer import Tokenizer
@@ -40,8 +41,6 @@ from jaxgen.transforms._base import TransformLike, as_transform
 BATCH_SIZE = 16
 _NEW_TOKENS = 256
 _KEPT_CALLS = 64
-_REPLACED_TOGETHER = ({"choices", "regex", "json_schema", "grammar"}, {"stop", "stop_strings"}, *map(set, RIVALS))
-"""A prompt's own setting replaces the call's other settings of the same thing."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,6 +57,7 @@ class Task:
         context: The tokens that the new text goes on from; none if it is a text of its own.
         turn_start: For a chat, as for `Client`.
         reading: For a chat, how its answers are made into messages.
+        images: The processor's arrays for each of a chat's images.
     """
 
     call: "Call"
@@ -70,6 +70,21 @@ class Task:
     context: Sequence[int] = ()
     turn_start: Callable[[], int] | None = None
     reading: Reading | None = None
+    images: Sequence[Mapping[str, Any]] = ()
+
+    def within_context(self, default_budget: int) -> "Task":
+        """For a caller who would see no warning: it must fit the model's context. A default is cut to what fits."""
+        model, plan, length = self.call.model, self.plan, len(self.ids)
+        if not self.call.has_length:
+            plan = plan.with_limits(max_new_tokens=default_budget, is_checkpoints=True)
+        context = None if model.is_encoder_decoder else model.max_positions or model.trained_positions
+        if context is not None and plan.limits.is_checkpoints and length < context:
+            plan = plan.with_limits(max_length=min(plan.limits.max_length or context, context))
+        elif context is not None and length + (budget := plan.limits.budgets(np.array([length])).item()) > context:
+            with blame(self.index):
+                limit = f"the model's maximum context length is {context} tokens"
+                raise TooLongError(f"{limit}; this has {length} and asks for {budget} more")
+        return dataclasses.replace(self, plan=plan)
 
     def transcript(self) -> Transcript:
         """An empty text for one of its results."""
@@ -147,11 +162,10 @@ class Call:
             raise ValueError(f"tgt_lang sets {both.pop()}: pass one of them")
         if stop is not None:
             keywords["stop_strings"] = keywords.get("stop_strings", []) + string_list("stop", stop)
-        own_config = read_config({} if config is None else config, excused=model.generation_config)
-        given = overlay(keywords | languages.settings, own_config)
+        given = given_config(model, config, keywords | languages.settings)
         if given.get("dry") and "breakers" in given["dry"]:
             given["dry"] = {**given["dry"], "breakers": breaker_ids(tokenizer, given["dry"]["breakers"])}
-        self.stops = _configured_stops(given, model.generation_config)
+        self.stops = string_list("stop_strings", whole_config(model, given).get("stop_strings", []))
         # A special token is usually left out of the text, where no search for a stop string would find it.
         self._stop_tokens = {token for token, text in tokenizer.special.items() if text in self.stops}
         variables = template_arguments(tools, chat_template_kwargs)
@@ -177,7 +191,7 @@ class Call:
             **{name: keywords.get(name) for name in LENGTHS},
         }
         plan = self._made(constraint)
-        self._has_length = (plan.limits.max_new_tokens, plan.limits.max_length) != (None, None)
+        self.has_length = (plan.limits.max_new_tokens, plan.limits.max_length) != (None, None)
         self.plan = self._completed(plan)
         self.negative_ids = None if negative_prompt is None else [self._negative_ids(negative_prompt)]
         self._rules = functools.cache(functools.partial(Rules, model))
@@ -203,7 +217,7 @@ class Call:
             return call._task(index, prompt, functools.partial(seeds.key, 0), most)
 
     def episode(self, messages: Prompt) -> Episode:
-        if not isinstance(chat := self._intake.check(messages), Chat):
+        if not isinstance(chat := self._intake.check(messages, takes_images=True), Chat):
             raise TypeError(f"an episode starts from a list of chat messages, got {messages!r:.60}")
         if not can_parse():
             raise ImportError("episodes need transformers 5.27 or later")
@@ -271,7 +285,7 @@ class Call:
                 )
 
     def _task(self, index: int, prompt: Prompt, key: Callable[[], np.ndarray], most: int | None) -> Task:
-        is_decoder, checked = not self.model.is_encoder_decoder, self._intake.check(prompt)
+        is_decoder, checked = not self.model.is_encoder_decoder, self._intake.check(prompt, takes_images=True)
         ids = self._intake.input_ids(checked, most or (self.plan.limits.max_length if is_decoder else None))
         chat = checked if isinstance(checked, Chat) else None
         plan, reading = self._plan_and_reading(chat, ids)
@@ -289,6 +303,7 @@ class Call:
             context=ids if goes_on else (),
             turn_start=None if chat is None else functools.partial(chat.next_turn_start, ids),
             reading=reading,
+            images=() if chat is None else chat.images(),
         )
 
     def _with_settings(self, settings: dict[str, Any]) -> "Call":
@@ -310,11 +325,10 @@ class Call:
 
     @functools.cached_property
     def _chat_plan(self) -> Plan:
-        """A turn ends with the tokenizer's end token, which a tuned checkpoint's config often does not name."""
-        ends, end = self.plan.eos_token_ids.tolist(), self.tokenizer.wrapped.eos_token_id
-        if "eos_token_id" in self._options["generation_config"] or end in (None, *ends) or end >= self.model.vocab_size:
+        ends = end_ids(self.model, self._options["generation_config"], self.tokenizer.wrapped.eos_token_id)
+        if set(ends) <= set(self.plan.eos_token_ids.tolist()):
             return self.plan
-        return self._completed(self._made(self._answer_rules.constraint, eos_token_id=(*ends, end)))
+        return self._completed(self._made(self._answer_rules.constraint, eos_token_id=ends))
 
     def _made(self, rules: list[tx.Transform], **changes: Any) -> Plan:
         return make_plan(self.model, **self._options, transform=tx.chain(*rules, *self._later_transforms), **changes)
@@ -330,14 +344,14 @@ class Call:
 
     def _completed(self, plan: Plan) -> Plan:
         plan.check(self.model, None)
-        if self._has_length:
+        if self.has_length:
             return plan
         return plan.with_limits(max_new_tokens=_NEW_TOKENS, max_length=self._intake.context)
 
     def _require_room(self, plan: Plan, length: int) -> None:
         if (total := plan.limits.max_length) is not None and total <= length:
-            limit = "max_length" if self._has_length else "the model's context"
-            advice = "" if self._has_length or self.model.max_positions else "; pass max_new_tokens to go past it"
+            limit = "max_length" if self.has_length else "the model's context"
+            advice = "" if self.has_length or self.model.max_positions else "; pass max_new_tokens to go past it"
             raise TooLongError(f"it has {length} tokens, so {limit} ({total}) leaves no room for more{advice}")
         if (positions := self.model.max_positions) is not None:
             budget = plan.limits.within(positions, length).budgets(np.array([length])).item()
@@ -347,11 +361,6 @@ class Call:
 
 
 _SETTINGS = {*KNOWN, *inspect.getfullargspec(Call).kwonlyargs, "generation_config"}
-
-
-def overridden(arguments: Mapping[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
-    replaced = set().union(*(names for names in _REPLACED_TOGETHER if names & settings.keys()))
-    return {name: value for name, value in arguments.items() if name not in replaced} | settings
 
 
 def _description(value: object) -> Hashable:
@@ -364,8 +373,3 @@ def _description(value: object) -> Hashable:
     if isinstance(value, list | tuple):
         return list, tuple(map(_description, value))
     return (type(value).__name__, value) if isinstance(value, Hashable) else object()
-
-
-def _configured_stops(*configs: Mapping[str, Any]) -> list[str]:
-    stops: Any = next((config["stop_strings"] for config in configs if config.get("stop_strings") is not None), [])
-    return string_list("stop_strings", stops)

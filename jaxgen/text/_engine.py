@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, NamedTuple, Self
 
@@ -18,6 +18,10 @@ from jaxgen.text._call import Call, Task
 from jaxgen.text._prompts.forms import Prompt, one_prompt
 from jaxgen.text._results import GeneratedText, TextChunk
 from jaxgen.text._tokens.tokenizer import Tokenizer
+
+
+class EngineClosedError(RuntimeError):
+    """The engine has been closed or has failed, and takes no more requests."""
 
 
 class _Order(NamedTuple):
@@ -89,6 +93,52 @@ class Engine:
         next(started := chunks())
         return started
 
+    def prepare(
+        self, prompts: Sequence[Prompt], *, streams: bool = False, default_budget: int | None = None, **arguments: Any
+    ) -> list[Answer]:
+        """The first half of `submit`, for a server that checks all of a request's prompts before it starts any.
+
+        It runs in the caller's thread, and returns something to `start` for each prompt.
+
+        Args:
+            prompts: Prompt i draws from the seed's i-th key, as in a pipeline's call.
+            streams: Whether `start` will be given `on_chunk`.
+            default_budget: Replaces the default of 256 new tokens. With it, a prompt and its budget must fit the
+                model's context, where a pipeline would only warn.
+            **arguments: Those of a pipeline's call.
+
+        Raises:
+            PromptError: A prompt is malformed, or `is_too_long`.
+        """
+        call, most = self._call(arguments), None
+        call.seeds.require_count(len(prompts))
+        if default_budget is not None:
+            most = (
+                None if call.model.is_encoder_decoder else call.model.trained_positions
+            ) or self.stats().cache_tokens
+        tasks = [call.task(index, prompt, most) for index, prompt in enumerate(prompts)]
+        if default_budget is not None:
+            tasks = [task.within_context(default_budget) for task in tasks]
+        return [Answer(self._runner, task, streams=streams) for task in tasks]
+
+    def start(
+        self, prepared: Answer, on_chunk: Callable[[TextChunk], None] | None = None
+    ) -> Future[list[GeneratedText]]:
+        """The second half of `submit`. `on_chunk` is called in one of the engine's threads, so it must not wait.
+
+        Raises:
+            EngineClosedError: The engine is closed.
+        """
+        order = _Order(prepared, Future(), on_chunk)
+        self._send(functools.partial(self._add, order), order.future)
+        order.future.add_done_callback(functools.partial(self._forget, prepared.job))
+        return order.future
+
+    @property
+    def closed(self) -> bool:
+        """Whether it has been closed, or has failed."""
+        return self._is_closed
+
     def update_weights(self, model: Model) -> None:
         """As `decode.Engine.update_weights`. A request that is submitted after this returns uses only these weights."""
         weights = self._runner.checked_weights(model)
@@ -140,37 +190,27 @@ class Engine:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self.close(cancel=kind is not None)
 
+    def __repr__(self) -> str:
+        return f"<{'Closed engine' if self._is_closed else 'Engine'}: {self.stats().summary}>"
+
     def _submit(
         self, prompt: Prompt, arguments: dict[str, Any], on_chunk: Callable[[TextChunk], None] | None = None
     ) -> Future[list[GeneratedText]]:
-        if shared := arguments.keys() & {"batch_size", "progress"}:
-            raise TypeError(f"{shared.pop()} is no setting of one request")
-        call = self._call(arguments)
-        call.seeds.require_count(1)
-        return self._start(self._answer(call.task(0, one_prompt(prompt)), streams=on_chunk is not None), on_chunk)
-
-    # The three stages of a request are apart, so that the server can check all of its prompts before it starts any.
+        (prepared,) = self.prepare([one_prompt(prompt)], streams=on_chunk is not None, **arguments)
+        return self.start(prepared, on_chunk)
 
     def _call(self, arguments: dict[str, Any]) -> Call:
+        if shared := arguments.keys() & {"batch_size", "progress"}:
+            raise TypeError(f"{shared.pop()} is no setting of one request")
         return Call.of(self._model, self._tokenizer, self._config, arguments)
 
-    def _answer(self, task: Task, *, streams: bool) -> Answer:
-        return Answer(self._runner, task, streams=streams)
-
-    def _start(self, answer: Answer, on_chunk: Callable[[TextChunk], None] | None) -> Future[list[GeneratedText]]:
-        """`on_chunk` is called in one of the engine's threads, so it must not wait."""
-        order = _Order(answer, Future(), on_chunk)
-        self._send(functools.partial(self._add, order), order.future)
-        order.future.add_done_callback(functools.partial(self._forget, answer.job))
-        return order.future
-
     def _job_of_length(self, task: Task, length: int) -> Job:
-        return self._answer(dataclasses.replace(task, ids=[0] * length), streams=False).job
+        return Answer(self._runner, dataclasses.replace(task, ids=[0] * length)).job
 
     def _send(self, message: Callable[[], object], *futures: Future[list[GeneratedText]]) -> None:
         with self._lock:
             if self._is_closed:
-                raise RuntimeError("this engine is closed")
+                raise EngineClosedError("this engine is closed")
             self._futures.update(futures)
             self._inbox.put(message)
 

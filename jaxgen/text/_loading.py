@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import importlib
+import importlib.util
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -46,10 +47,16 @@ def load(
     location = {key: value for key, value in location.items() if value is not None}
     if options.get("bridge"):  # Both import transformers, which two threads cannot do at once.
         return load_model(name, **location, **options), load_tokenizer(name, **location)
+    if options.get("vision"):
+        model: Any = load_model(name, **location, **options)
+        source = model.origin.source
+        if _is_adapter_alone(name, location):
+            name, location = source.name, location | {"revision": source.revision, "subfolder": ""}
+        return model, _load_processor(name, **location)
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         tokenizer = pool.submit(load_tokenizer, name, **location)
         # The weights load in the caller's thread, because JAX's default device and mesh are thread-local.
-        model: Any = load_model(name, **location, **options)
+        model = load_model(name, **location, **options)
     if tokenizer.exception() and _is_adapter_alone(name, location):
         base = model.origin.source
         return model, load_tokenizer(base.name, **location | {"revision": base.revision, "subfolder": ""})
@@ -74,6 +81,21 @@ def load_tokenizer(name: str | os.PathLike[str], **location: Any) -> "PreTrained
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ValueError(f"the checkpoint {name} has no tokenizer; load one, and use Pipeline(model, tokenizer)")
     return tokenizer
+
+
+def _load_processor(name: str | os.PathLike[str], **location: Any) -> Any:
+    if importlib.util.find_spec("PIL") is None:
+        raise ImportError("images need Pillow: pip install 'jaxgen[images]'")
+    import transformers
+
+    source = str(folder) if (folder := Path(name).expanduser()).is_dir() else str(name)
+    try:
+        processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False, **location)
+    except (OSError, ValueError) as error:
+        raise ValueError(f"the processor of {name} could not be loaded: {' '.join(str(error).split())}") from error
+    if not hasattr(processor, "image_processor"):
+        raise ValueError(f"the checkpoint {name} has no processor for images; use Pipeline(model, processor)")
+    return processor
 
 
 def tokenizer_class(source: str, **location: Any) -> "type[PreTrainedTokenizerBase]":

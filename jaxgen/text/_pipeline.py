@@ -29,6 +29,7 @@ from jaxgen.text._scoring.labels import classify_texts
 from jaxgen.text._scoring.passages import passages, score_passages
 from jaxgen.text._tokens.languages import Languages
 from jaxgen.text._tokens.tokenizer import Tokenizer
+from jaxgen.text._transcribe import Transcriber, checked_sounds
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -42,7 +43,7 @@ class Pipeline:
 
     Args:
         model: From `jaxgen.load_model`, or any `decode.Model`.
-        tokenizer: A transformers tokenizer.
+        tokenizer: A transformers tokenizer; or for a model that sees images, its processor.
         generation_config: For calls that bring none of their own: a `transformers.GenerationConfig`, a dict, a JSON
             file or a folder. It overrides the checkpoint's.
 
@@ -60,7 +61,14 @@ class Pipeline:
         self.generation_config = read_config(
             {} if generation_config is None else generation_config, excused=model.generation_config
         )
-        self._tokenizer = Tokenizer(tokenizer).wrapped
+        self._processor = tokenizer if hasattr(tokenizer, "image_processor") else None
+        self._tokenizer = Tokenizer(tokenizer if self._processor is None else tokenizer.tokenizer).wrapped
+        if self._processor is not None and self._processor.chat_template not in (None, self._tokenizer.chat_template):
+            self._tokenizer = copy.copy(self._tokenizer)
+            self._tokenizer.chat_template = self._processor.chat_template
+
+    def __repr__(self) -> str:
+        return f"<Pipeline of {self.model!r}, with {type(self._processor or self._tokenizer).__name__}>"
 
     @classmethod
     def from_pretrained(
@@ -78,6 +86,7 @@ class Pipeline:
         cache_dir: str | os.PathLike[str] | None = None,
         adapter: str | os.PathLike[str] | None = None,
         bridge: bool = False,
+        vision: bool = False,
     ) -> Self:
         """Loads a checkpoint and its tokenizer.
 
@@ -94,15 +103,21 @@ class Pipeline:
             cache_dir: As for `jaxgen.load_model`.
             adapter: As for `jaxgen.load_model`. The tokenizer is still that of `name`.
             bridge: As for `jaxgen.load_model`.
+            vision: As for `jaxgen.load_model`. The checkpoint's processor is then loaded too.
         """
         location = {"revision": revision, "subfolder": subfolder, "token": token, "cache_dir": cache_dir}
         options = {"dtype": dtype, "quantize": quantize, "cache_dtype": cache_dtype, "mesh": mesh, "adapter": adapter}
-        return cls(*load(name, location, **options, bridge=bridge), generation_config)
+        return cls(*load(name, location, **options, bridge=bridge, vision=vision), generation_config)
 
     @property
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         """The transformers tokenizer."""
         return self._tokenizer
+
+    @property
+    def processor(self) -> Any:
+        """The transformers processor that prepares images, or `None`."""
+        return self._processor
 
     def __call__(
         self, prompts: Prompt | Iterable[Prompt], generation_config: Any = None, **arguments: Any
@@ -111,8 +126,9 @@ class Pipeline:
 
         Args:
             prompts: A string, a chat, a list of token ids, an `Episode`, or any number of those. A chat is a list of
-                messages; if the last is the assistant's, the model goes on with it. A prompt with settings of its own
-                is a dict of `prompt` or `messages` and any of the arguments below, which override the call's.
+                messages, whose parts may be images; if the last is the assistant's, the model goes on with it. A prompt
+                with settings of its own is a dict of `prompt` or `messages` and any of the arguments below, which
+                override the call's.
             generation_config: Replaces the pipeline's.
             **arguments: Any field of a generation config, which overrides the config, and those below. With no length
                 from anywhere, a prompt gets up to 256 new tokens within the model's context.
@@ -267,6 +283,23 @@ class Pipeline:
         intake = self._intake(template_arguments(tools, chat_template_kwargs))
         return classify_texts(intake, prompts, whole_number("batch_size", batch_size, 1), progress)
 
+    def transcribe(self, sound: Any, *, sampling_rate: int, language: str | None = None, **arguments: Any) -> Any:
+        """Writes down the speech in a sound of any length, with Whisper. It returns a `Transcription`, or a list.
+
+        Args:
+            sound: One channel of floats, or a list of such sounds, which then share a batch.
+            sampling_rate: In samples a second. Any other than 16,000 is resampled.
+            language: A code such as `"en"`. By default it is detected in the first 30 seconds of each sound.
+            **arguments: `task="translate"` for a text in English; and as for a call, the fields of a generation config,
+                `generation_config`, `transform`, `strategy`, `seed`, `batch_size` (8 by default) and `progress`.
+        """
+        (sounds, is_one), rate = checked_sounds(sound), whole_number("sampling_rate", sampling_rate, 1)
+        tokenizer = Tokenizer(self._tokenizer)
+        results = Transcriber(self.model, tokenizer, self.generation_config, language=language, **arguments)(
+            sounds, rate
+        )
+        return results[0] if is_one else results
+
     def episode(self, messages: Sequence[Message], **template_arguments: Any) -> Episode:
         """Starts an `Episode`, for training on a chat of several turns.
 
@@ -284,15 +317,17 @@ class Pipeline:
 
     def engine(self, batch_size: int = BATCH_SIZE, cache_tokens: int | None = None) -> Engine:
         """Starts an `Engine`, for prompts that arrive one at a time. The arguments are those of `decode.Engine`."""
-        return Engine(self.model, Tokenizer(self._tokenizer), self.generation_config, batch_size, cache_tokens)
+        return Engine(
+            self.model, Tokenizer(self._tokenizer, self._processor), self.generation_config, batch_size, cache_tokens
+        )
 
     def _intake(self, template: Mapping[str, Any], src_lang: str | None = None, tgt_lang: str | None = None) -> Intake:
-        tokenizer, config = Tokenizer(self._tokenizer), read_config(self.generation_config or {})
+        tokenizer, config = Tokenizer(self._tokenizer, self._processor), read_config(self.generation_config or {})
         return Intake(self.model, tokenizer, config, template, Languages(tokenizer, src_lang, tgt_lang))
 
     def _call(self, generation_config: Any, arguments: dict[str, Any]) -> Call:
         config = self.generation_config if generation_config is None else generation_config
-        return Call.of(self.model, Tokenizer(self._tokenizer), config, arguments)
+        return Call.of(self.model, Tokenizer(self._tokenizer, self._processor), config, arguments)
 
 
 class Session:

@@ -1,10 +1,13 @@
 """What a pipeline returns."""
 
+import base64
 import dataclasses
 import datetime
 import html
+import io
 import itertools
 import math
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal
 
@@ -177,7 +180,7 @@ class TextChunk(Result):
 
 @dataclasses.dataclass(frozen=True)
 class PipelineOutput(Result):
-    """The results of one call.
+    """The results of one call. In a notebook it shows each prompt with its results.
 
     Attributes:
         created: When the call ended, in UTC.
@@ -188,6 +191,73 @@ class PipelineOutput(Result):
     created: datetime.datetime
     prompts: list[Any]
     generations: list[list[GeneratedText]]
+
+    def _repr_html_(self) -> str:
+        pairs = list(zip(self.prompts, self.generations, strict=True))
+        parts = [
+            _PROMPT.format(_BLOCK.format(html.escape(_shown(prompt))))
+            + "".join(_RESULT.format(_caption(result), result._repr_html_()) for result in results)
+            for prompt, results in pairs[:_MOST_SHOWN]
+        ]
+        more = f"<p>and {len(pairs) - _MOST_SHOWN:,} more prompts</p>" if len(pairs) > _MOST_SHOWN else ""
+        return "".join(parts) + more
+
+
+@dataclasses.dataclass(frozen=True)
+class Segment(Result):
+    """A stretch of speech.
+
+    Attributes:
+        start: In seconds from the start of the sound.
+        end: Likewise.
+        text: What was said.
+        tokens: The model's ids, its timestamps included.
+        logprobs: The model's own log-probability of each.
+        finish_reason: `"stop"`; or, as for `GeneratedText`, why the rest of its 30 seconds has not been transcribed.
+    """
+
+    start: float
+    end: float
+    text: str
+    tokens: list[int] = dataclasses.field(repr=False)
+    logprobs: list[float] = dataclasses.field(repr=False)
+    finish_reason: Ending = "stop"
+
+
+@dataclasses.dataclass(frozen=True)
+class Transcription(Result):
+    """What was said in one sound.
+
+    Attributes:
+        text: All of it.
+        language: The code that was given or detected, such as `"en"`.
+        segments: Its parts, with their times.
+    """
+
+    text: str
+    language: str
+    segments: list[Segment]
+
+
+def _caption(result: GeneratedText) -> str:
+    return f"{len(result.tokens)} tokens, score {result.score:.2f}, {result.finish_reason}"
+
+
+def _shown(prompt: Any) -> str:
+    """A prompt as plain text. Of a long one, the middle is left out."""
+    if isinstance(prompt, Mapping):
+        prompt = prompt.get("messages", prompt.get("prompt"))
+    prompt = getattr(prompt, "messages", prompt)
+    if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        prompt = "\n".join(f"{message['role']}: {_content(message)}" for message in prompt)
+    text = str(prompt)
+    return text if len(text) <= 2 * _SHOWN_END else f"{text[:_SHOWN_END]} [\u2026] {text[-_SHOWN_END:]}"
+
+
+def _content(message: Mapping[str, Any]) -> str:
+    content = message.get("content") or ""
+    text = content if isinstance(content, str) else "".join(part.get("text", "[image]") for part in content)
+    return text + "".join(f" [{call.get('function', call).get('name')}]" for call in message.get("tool_calls") or ())
 
 
 def _lead(result: GeneratedText | ScoredText) -> str:
@@ -203,7 +273,7 @@ def _derived(result: GeneratedText | ScoredText) -> dict[str, Any]:
     return {"spans": list(itertools.pairwise(edges)), "total_logprob": total, "perplexity": perplexity}
 
 
-def plain(value: object) -> Any:
+def plain(value: Any) -> Any:
     match value:
         case Result():
             return value.to_dict()
@@ -219,11 +289,20 @@ def plain(value: object) -> Any:
             return {name: plain(item) for name, item in value.items()}
         case Sequence():
             return list(map(plain, value))
+        case os.PathLike():
+            return os.fspath(value)
+        case _ if hasattr(value, "getbands"):  # A PIL image.
+            value.convert("RGBA" if value.has_transparency_data else "RGB").save(file := io.BytesIO(), "PNG")
+            return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
     return value
 
 
 # Notebooks typeset whatever stands between dollar signs, unless an element has one of these classes.
 _BLOCK = '<div class="tex2jax_ignore mathjax_ignore" style="white-space: pre-wrap; font-family: monospace">{}</div>'
+# The colours are the page's own or translucent, so they suit a light theme and a dark one.
+_PROMPT = '<div style="margin-top: 1em; padding: 0.3em 0.5em; background: rgba(128, 128, 128, 0.15)">{}</div>'
+_RESULT = '<div style="margin: 0.4em 0 0 1.5em"><small style="opacity: 0.7">{}</small>{}</div>'
+_MOST_SHOWN, _SHOWN_END = 50, 500
 _TOKEN = '<span title="p = {probability:.3g}" style="background: rgba(255, 110, 0, {doubt:.2f})">{text}</span>'
 
 

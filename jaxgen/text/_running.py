@@ -1,11 +1,10 @@
 """Runs the prompts of one call on an engine of its own, in the caller's thread."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import cast
 
-from tqdm.auto import tqdm
-
+from jaxgen._core.progress import progress_bar
 from jaxgen._protocols.model import Model
 from jaxgen.decode._engine.job import Job
 from jaxgen.decode._engine.pool import KeptPool
@@ -46,14 +45,14 @@ def stream(call: Call, tasks: Sequence[Task], kept: KeptPool | None = None) -> I
     def chunks() -> Iterator[TextChunk]:
         for job in by_job:
             runner.add(job)
-        with progress_bar(call.progress, len(tasks), "prompt") as bar, contextlib.closing(runner):
+        with _progress(call.progress, runner, len(tasks)) as show, contextlib.closing(runner):
             while runner.unfinished:
                 runner.step()
                 for job in (*runner.running, *runner.finished):
                     if job.error is not None:
                         raise job.error
                     yield from by_job[job].chunks()
-                bar.update(len(runner.finished))
+                show(len(tasks) - runner.unfinished)
                 runner.finished.clear()
 
     return chunks()
@@ -67,8 +66,27 @@ def kept_prefix(model: Model, ids: list[int], kept: KeptPool) -> Prefix:
     return cast(Prefix, prefix)
 
 
-def progress_bar(shown: bool, total: int | None, unit: str) -> tqdm:
-    return tqdm(total=total, unit=unit, disable=not shown)
+@contextlib.contextmanager
+def _progress(shown: bool, runner: Runner, total: int | None) -> Iterator[Callable[[int], None]]:
+    """Gives a function to call after each step, with the prompts that are done. The bar moves with every token."""
+    form = (
+        "{desc} [{elapsed}{postfix}]"
+        if total is None
+        else "{percentage:3.0f}%|{bar}| {desc} [{elapsed}<{remaining}{postfix}]"
+    )
+    with progress_bar(shown, total, "prompt", bar_format=form, miniters=0, smoothing=0) as bar:
+
+        def show(done: int) -> None:
+            if bar.disable:
+                return
+            tokens, of = runner.generated_tokens, "" if total is None else f"/{total}"
+            rate = tokens / max(bar.format_dict["elapsed"], 1e-9)
+            bar.set_description_str(f"{done}{of} prompts, {tokens:,} tokens, {rate:.1f} tokens/s", refresh=False)
+            begun = sum(min(job.steps / max(job.budget, 1), 1) for job in runner.running)
+            bar.update(max(done + begun - bar.n, 0))
+
+        show(0)
+        yield show
 
 
 def _answers(
@@ -86,6 +104,7 @@ def _completed(
     call: Call, runner: Runner, answers: Iterable[Answer], ahead: int, total: int | None
 ) -> Iterator[Completed]:
     by_job: dict[Job, Answer] = {}
+    done = 0
 
     def jobs() -> Iterator[Job]:
         for answer in answers:
@@ -93,10 +112,11 @@ def _completed(
             yield answer.job
 
     def results(job: Job) -> Completed:
+        nonlocal done
         completed = by_job[job].task.index, by_job[job].results()
-        bar.update()
+        done += 1
         del by_job[job]
         return completed
 
-    with progress_bar(call.progress, total, "prompt") as bar:
-        yield from runner.completed(jobs(), ahead, results)
+    with _progress(call.progress, runner, total) as show:
+        yield from runner.completed(jobs(), ahead, results, lambda: show(done))

@@ -20,6 +20,7 @@ from jaxgen.transforms._penalties import (
 )
 from jaxgen.transforms._repeats import dry
 from jaxgen.transforms._thought import thinking_budget
+from jaxgen.transforms._timestamps import whisper_timestamps
 from jaxgen.transforms._truncation import (
     epsilon,
     eta,
@@ -70,5 +71,6 @@ __all__ = [
     "top_n_sigma",
     "top_p",
     "typical",
+    "whisper_timestamps",
     "xtc",
 ]

@@ -173,14 +173,33 @@ def as_transform(name: str, transform: "TransformLike | None") -> Transform:
         raise TypeError(f"{name} must be one transform, got a {type(transform).__name__}: use chain(*transforms)")
     if inspect.isfunction(transform) and transform.__module__.startswith("jaxgen.transforms."):
         raise TypeError(f"{name} must be a transform, got the function that makes one: call {transform.__name__}(...)")
+    if _takes_ids_first(transform):
+        raise TypeError(
+            f"{name} takes (input_ids, scores), as a logits processor of transformers does. A transform takes "
+            "(logits, context), and finds the ids in context.tokens"
+        )
     return _Function(traceable(name, transform))
+
+
+def _takes_ids_first(function: Any) -> bool:
+    try:
+        names = [*inspect.signature(function).parameters, "", ""]
+    except (TypeError, ValueError):  # It has no signature, or is no function.
+        return False
+    return names[0] in ("ids", "input_ids") or names[1] in ("logits", "scores")
 
 
 def apply(transform: Transform, logits: Logits, context: Context | None) -> Logits:
     """Calls a transform that may be the user's, and names it if its result is not logits."""
     if context is not None and len(transform.hidden_layers) and context._layers:
         context = context.replace(hidden=jnp.stack([context._layers[i] for i in transform.hidden_layers], axis=-2))
-    result = transform(logits, context)
+    try:
+        result = transform(logits, context)
+    except jax.errors.TracerBoolConversionError as error:
+        raise TypeError(
+            f"the transform {_name(transform)} has a Python `if` or another truth test on an array. It is compiled, "
+            "and runs for all rows at once: write jnp.where(condition[..., None], changed_logits, logits)"
+        ) from error
     if getattr(result, "shape", None) != logits.shape:
         got = getattr(result, "shape", type(result).__name__)
         raise ValueError(f"the transform {_name(transform)} must return logits of shape {logits.shape}, got {got}")

@@ -24,7 +24,7 @@ transformers.logging.disable_progress_bar()
 torch.set_num_threads(1)
 
 BASIC = ("gpt2", "llama", "t5", "mistral", "qwen2", "qwen3", "opt", "bart", "marian")
-LEARNED_BUFFERS = ("e_score_correction_bias", "layer_scalar")
+LEARNED_BUFFERS = ("e_score_correction_bias", "layer_scalar", "std_bias", "std_scale")
 
 
 def architectures(*quick, among=TINY):
@@ -66,7 +66,9 @@ def randomized(model, seed=0):
                 weight.copy_(torch.randn(weight.shape, generator=generator) * 0.25 + is_scale)
         for name, buffer in model.named_buffers():
             if name.endswith(LEARNED_BUFFERS):
-                buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.25 + name.endswith("scalar"))
+                buffer.copy_(torch.randn(buffer.shape, generator=generator) * 0.25 + name.endswith(("scalar", "scale")))
+            elif name.endswith(("put_min", "put_max")):
+                buffer.copy_((1 + torch.rand((), generator=generator)) * (1 if name.endswith("max") else -1))
         if (bias := getattr(model, "final_logits_bias", None)) is not None:
             bias.copy_(torch.randn(bias.shape, generator=generator) * 0.25)
             _keep_from_repeating(model)
@@ -99,25 +101,38 @@ def tiny(name):
     return load_pair(folder)
 
 
-_TOWER = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 4}
+_TOWER = {"hidden_size": 16, "intermediate_size": 24, "patch_size": 4}
+_SIGLIP = {**_TOWER, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 24}
+_QWEN = {**_TOWER, "depth": 2, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16}
+_GEMMA4 = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
 TOWERS = {
-    "gemma3": {**_TOWER, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16},
-    "qwen3_5": {**_TOWER, "depth": 1, "num_heads": 2, "out_hidden_size": 32, "num_position_embeddings": 16},
+    **dict.fromkeys(("gemma3", "idefics3", "smolvlm"), _SIGLIP),
+    **dict.fromkeys(("qwen3_5", "qwen3_5_moe", "qwen4", "qwen4_moe"), _QWEN),
+    **dict.fromkeys(("qwen3_vl", "qwen3_vl_moe"), _QWEN | {"deepstack_visual_indexes": [1, 0]}),
     "mistral3": {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 16},
-    "gemma4": {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 8},
+    "gemma4": {**_TOWER, **_GEMMA4, "position_embedding_size": 12, "use_clipped_linears": True, "standardize": True},
+    "gemma4_unified": {"patch_size": 2, "mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 8},
 }
 """The image encoder of each multimodal family."""
-TOWERS["qwen3_5_moe"] = TOWERS["qwen3_5"]
 
-TEXT_MODELS = {"mistral3": "ministral3"}
-"""The entry of `TINY` that is inside a multimodal family, where it has another name."""
+IMAGE = VOCAB - 1
+_MROPE = {"head_dim": 12, "rope_parameters": {"rope_theta": 300.0, "mrope_section": [3, 2, 1]}}
+_TEXT_MODELS = {
+    "mistral3": TINY["ministral3"],
+    "idefics3": TINY["llama"],
+    "smolvlm": TINY["llama"],
+    "gemma4": ("gemma4_text", TINY["gemma4"][1] | {"use_bidirectional_attention": "vision"}),
+    "qwen3_vl": ("qwen3_vl_text", TINY["llama"][1] | _MROPE),
+    "qwen3_vl_moe": ("qwen3_vl_moe_text", TINY["llama"][1] | _MROPE | {"num_experts": 6, "moe_intermediate_size": 12}),
+}
 
 
-def random_multimodal(name, tied=False):
-    text = config_json(*TINY[TEXT_MODELS.get(name, name)]) | {"tie_word_embeddings": tied}
-    config = transformers.AutoConfig.for_model(
-        name, text_config=text, vision_config=TOWERS[name], tie_word_embeddings=tied, mm_tokens_per_image=4
-    )
+def random_multimodal(name, tied=False, **changes):
+    """`changes` are to the encoder's config."""
+    text = config_json(*_TEXT_MODELS.get(name) or TINY[name]) | {"tie_word_embeddings": tied}
+    token = {"image_token_index" if name in ("gemma3", "mistral3") else "image_token_id": IMAGE}
+    parts = {"text_config": text, "vision_config": copy.deepcopy(TOWERS[name] | changes)}
+    config = transformers.AutoConfig.for_model(name, **parts, **token, tie_word_embeddings=tied, mm_tokens_per_image=9)
     options = {"dtype": torch.float32, "attn_implementation": "eager"}
     return randomized(transformers.AutoModelForImageTextToText.from_config(config, **options).eval())
 

@@ -72,7 +72,8 @@ def start(model: Model, plan: Plan, request: Request, ahead: Tensor | int = 0, *
     kept, spread, is_forked = None, 1, forks(strategy, request.return_prefix)
     if request.return_prefix:
         own: Any = cache if strategy.ranks else None
-        kept = Prefix._of(model, prompts, fed, own, request.capacity)
+        has_vectors = prompts.has_vectors or request.inputs.images is not None
+        kept = Prefix._of(model, prompts.replace(has_vectors=has_vectors), fed, own, request.capacity)
     if not is_forked and (strategy.width > 1 or (kept is not None and strategy.ranks)):
         spread = strategy.width
     fork_slots = stage.cache_slots if is_forked else None
@@ -129,6 +130,7 @@ def prefill_draft(plan: Plan, inputs: Inputs, prompts: Prompts, shapes: Shapes, 
         whole = Tokens.of_lengths(prompts.tokens[: inputs.batch], prompts.lengths[: inputs.batch])
         inputs = inputs.replace(prompt=whole, prefix=None)
     shapes = dataclasses.replace(shapes, own=None)
+    inputs = inputs.replace(images=None)  # That changes only how often it is right.
     cache = prefill_prompts(model, inputs, shapes, *padded_prompts(model, inputs, shapes))
     cache = for_hypotheses(model, plan, cache, prompts, None, shapes, fork_slots if plan.strategy.width > 1 else None)
     return DraftCache(cache, jax.device_put(np.zeros(shapes.rows, np.int32)))

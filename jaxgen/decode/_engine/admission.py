@@ -15,6 +15,7 @@ from jaxgen._core.programs import Program
 from jaxgen._protocols.cache import Cache
 from jaxgen.decode._engine.batch import Batch, batch_key
 from jaxgen.decode._engine.footprint import row_count
+from jaxgen.decode._engine.images import without_image_keys
 from jaxgen.decode._engine.job import Job, StateSize
 from jaxgen.decode._engine.pool import Pool
 from jaxgen.decode._engine.prefill import Prefiller
@@ -117,10 +118,11 @@ class Admission:
         state = _one_row(self.batch_of[job].state_of(one), np.array([job.shard], np.int32))
         like = jax.tree.leaves(empty_cache_shapes(weights.model, 1, slots))
         cache = merge(state, self.pool.read(one.pages, one.fed, slots))
-        tokens = np.pad(np.array([one.tokens], np.int32), ((0, 0), (0, slots - len(one.tokens))))
+        ids = without_image_keys(one.tokens, weights.model.image_token_id)
+        tokens = np.pad(np.array([ids], np.int32), ((0, 0), (0, slots - len(ids))))
         fields: Any = tokens, np.array([len(one.tokens)], np.int32), np.array([one.fed], np.int32), job.prompt.valid
         fields = *fields, _resized(cache, shapes=tuple(leaf.shape for leaf in like)), weights.maker, capacity
-        return on_device(Prefix(*fields).replace(_has_vectors=job.prompt.has_vectors))
+        return on_device(Prefix(*fields).replace(_has_vectors=job.prompt.has_vectors or bool(job.images)))
 
     def used_bytes(self) -> int:
         rows = sum(len(batch.rows) * batch.row_bytes for batch in list(self.batches.values()))

@@ -154,6 +154,9 @@ class Engine:
         """What the engine holds now, and what it has done so far."""
         return self._runner.stats()
 
+    def __repr__(self) -> str:
+        return f"<Engine: {self.stats().summary}>"
+
     def _note(self, ticket: int, index: int, new: NewTokens) -> bool:
         if (update := self._open.get(ticket)) is None:
             update = self._open[ticket] = self._empty_update(ticket)

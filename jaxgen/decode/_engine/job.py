@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxgen.decode._decoding.results import Generation
+from jaxgen.decode._engine.images import by_digest
 from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._engine.scheduler import Sequence
 from jaxgen.decode._engine.variants import Variant
@@ -78,6 +79,7 @@ class Job:
         key: The data of its random key.
         budget: The most new tokens.
         shared_length: The longest prompt whose keys do not depend on what follows. A longer one shares no page.
+        ids: The prompt's tokens, by which its pages are found.
         variant: What its model adds to the engine's.
         is_alone: Whether it shares no program with others, after one that it did share has raised.
         sent: For each result, the tokens that the listener has had.
@@ -96,6 +98,7 @@ class Job:
     key: np.ndarray | None
     budget: int
     shared_length: float
+    ids: list[int]
     variant: Variant | None = None
     is_alone: bool = False
     is_cancelled: bool = False
@@ -108,7 +111,7 @@ class Job:
     error: Exception | None = None
 
     def __post_init__(self) -> None:
-        self.ids: list[int] = self.prompt.tokens[0].tolist()
+        self.images = by_digest(self.request.inputs.images)
         self.length, self.width = len(self.ids), self.rules.plan.strategy.width
         self.twins = 1 if self.rules.plan.guidance_scale is None else 2  # The sequences of each lane.
         self.source_length = 0 if self.prompt.source_mask is None else int(self.prompt.source_mask.sum())

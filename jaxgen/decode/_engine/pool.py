@@ -153,11 +153,19 @@ class Pool:
         return [_read_pages(layer, index.astype(np.int32), np.array([length], np.int32)) for layer in self.layers]
 
     def run(
-        self, weights: Weights, model: Snapshot[Model], layers: Any, feed: Array, chosen: Any, state: Any, table: Any
+        self,
+        weights: Weights,
+        model: Snapshot[Model],
+        layers: Any,
+        feed: Array,
+        chosen: Any,
+        state: Any,
+        table: Any,
+        images: Any = None,
     ) -> tuple[Memory, Any]:
         """`Weights.run` over these pages."""
         memory, seen = weights.run(
-            model, layers, feed, chosen, Memory.of(state, self.held, table), self.pages.page_size
+            model, layers, feed, chosen, Memory.of(state, self.held, table), self.pages.page_size, images
         )
         self.held = memory.layers
         return memory, seen

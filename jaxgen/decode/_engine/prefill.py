@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxgen._core.buckets import power_of_two
 from jaxgen._core.mesh import DATA, mesh_of, on_mesh, replicated
 from jaxgen._core.programs import Program
 from jaxgen._core.sequences import common_length
@@ -16,6 +17,7 @@ from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache, PageTable
 from jaxgen._protocols.model import Model
 from jaxgen.decode._engine.footprint import page_size, source_of
+from jaxgen.decode._engine.images import EncodedImages, without_image_keys
 from jaxgen.decode._engine.job import Job, StateSize
 from jaxgen.decode._engine.pages import Page
 from jaxgen.decode._engine.pool import Pool, StateSnapshot
@@ -43,7 +45,7 @@ class Prefiller:
     """
 
     def __init__(self, weights: Weights, pool: Pool, variants: Variants) -> None:
-        self.variants = variants
+        self.variants, self.images = variants, EncodedImages()
         self.weights, self._pool, self.jobs, self.passes = weights, pool, dict[Job, None](), 0
         self._branches: dict[Job, list[int]] = {}
 
@@ -64,6 +66,8 @@ class Prefiller:
     def remove(self, job: Job) -> None:
         self.jobs.pop(job, None)
         self._branches.pop(job, None)
+        if job.images:
+            self.images.keep_only(digest for other in self.jobs for digest in other.images)
 
     def unready(self) -> dict[Job, list[Sequence]]:
         """The sequences that are not ready, by job."""
@@ -85,16 +89,17 @@ class Prefiller:
         jobs = [job for job in self.jobs if job in unready]
         if self.passes % 2 == 0:
             jobs.sort(key=lambda job: len(unready[job][0].tokens) - unready[job][0].fed)
-        if self._pool.footprint.has_state or jobs[0].is_alone:
+        if self._pool.footprint.has_state or jobs[0].is_alone or jobs[0].images:
             return jobs[:1]
-        return [job for job in jobs if not job.is_alone and pass_key(job.variant) == pass_key(jobs[0].variant)]
+        key = pass_key(jobs[0].variant)
+        return [job for job in jobs if not (job.is_alone or job.images) and pass_key(job.variant) == key]
 
     def feed(self, unready: dict[Job, list[Sequence]], waiting: list[Job]) -> int:
         """Sends off one pass, and returns its number of tokens."""
-        if not self._pool.footprint.has_state:
-            return self._feed_packed(unready)
-        ((job, sequences),) = unready.items()
-        return self._feed_with_state(job, sequences[0], waiting)
+        job, (one, *_) = next(iter(unready.items()))
+        if self._pool.footprint.has_state:
+            return self._feed_with_state(job, one, waiting)
+        return self._feed_one(job, one, len(one.tokens) - 1)[1] if job.images else self._feed_packed(unready)
 
     def _feed_packed(self, unready: dict[Job, list[Sequence]]) -> int:
         """Where every layer is paged, the rows of a pass hold consecutive pieces of any prompts."""
@@ -119,13 +124,8 @@ class Prefiller:
         if one.state is None:
             self._begin(job, one)
             return job.source_length
-        marks, (pages, limit) = self._marks(job, one, waiting), self._pool.pages.readable(one.pages)
-        end = min(limit, len(one.tokens) - 1, *(mark for mark in marks if mark > one.fed))
-        width = next(chunk_sizes(1, end - one.fed))
-        width = width if self.weights.model.resizable_cache else min(width, job.state_size.slots)
-        (table, feed), end = self._empty_feed(1, width), min(end, one.fed + width)
-        self._place((one, pages, one.fed, end), table[job.shard], feed[job.shard])
-        state = self._run(table, feed, self.state_of(job, one), [job.variant] * len(feed))
+        marks = self._marks(job, one, waiting)
+        state, width, end = self._feed_one(job, one, min(at for at in (*marks, len(one.tokens) - 1) if at > one.fed))
         one.fed, one.state = end, self.snapshot(job, one, end, state)
         one.state.is_start = end in marks
         if end in marks or (end == len(one.tokens) - 1 and self._keeps_prompt(job)):
@@ -135,6 +135,21 @@ class Prefiller:
             for sibling in other.sequences:
                 self._resume(other, sibling, one.state)
         return width
+
+    def _feed_one(self, job: Job, one: Sequence, end: int) -> tuple[Cache, int, int]:
+        """A pass for one sequence, towards `end`. It returns the state, the width of the pass, and where it ended."""
+        model, (pages, limit) = self.weights.model, self._pool.pages.readable(one.pages)
+        end = min(end, limit)
+        width = next(chunk_sizes(1, end - one.fed))
+        end = min(end, one.fed + width)
+        end += self.images.ahead(model, job.images, one.tokens[end - 1])
+        width = max(width, power_of_two(end - one.fed))
+        width = width if model.resizable_cache else min(width, job.state_size.slots)
+        table, feed = self._empty_feed(1, width)
+        self._place((one, pages, one.fed, end), table[job.shard], feed[job.shard])
+        images = self.images.among(model, job.images, one.tokens[one.fed : end], width)
+        images = jax.tree.map(lambda field: np.broadcast_to(field, (len(feed), 1, *field.shape)), images)
+        return self._run(table, feed, self.state_of(job, one), [job.variant] * len(feed), images), width, end
 
     def state_of(self, job: Job, one: Sequence) -> Cache:
         """A copy of a sequence's state, in the job's size."""
@@ -195,13 +210,16 @@ class Prefiller:
         one, pages, start, end = piece
         tokens, targets = feed[1:].reshape(2, -1)[:, : end - start]
         table[: len(pages)] = [page.index for page in pages]
-        feed[0], tokens[:], targets[:] = start, one.tokens[start:end], self._pool.pages.fill(pages, start, end)
+        feed[0], targets[:] = start, self._pool.pages.fill(pages, start, end)
+        tokens[:] = without_image_keys(one.tokens[start:end], self.weights.model.image_token_id)
 
-    def _run(self, table: np.ndarray, feed: np.ndarray, state: Cache, variants: list[Variant | None]) -> Cache:
+    def _run(
+        self, table: np.ndarray, feed: np.ndarray, state: Cache, variants: list[Variant | None], images: Tree = None
+    ) -> Cache:
         self.passes += 1
-        uploaded: Any = self.weights.put((feed, PageTable(table)), DATA)  # type: ignore[arg-type]
+        uploaded: Any = self.weights.put((feed, PageTable(table), images), DATA)  # type: ignore[arg-type]
         model = self.variants.model_for(self.weights, variants)
-        return self._pool.run(self.weights, model, None, uploaded[0], None, state, uploaded[1])[0].state.tree
+        return self._pool.run(self.weights, model, None, uploaded[0], None, state, *uploaded[1:])[0].state.tree
 
     def _begin(self, job: Job, one: Sequence) -> None:
         """Gives an empty state, with the encoded source in it, to a sequence and its siblings."""

@@ -26,6 +26,7 @@ from jaxgen.decode._decoding.results import Generation, with_key_counts
 from jaxgen.decode._engine.admission import Admission
 from jaxgen.decode._engine.footprint import Footprint
 from jaxgen.decode._engine.group import Group, empty_result, group_key
+from jaxgen.decode._engine.images import with_image_keys
 from jaxgen.decode._engine.job import Client, Job, Report
 from jaxgen.decode._engine.pool import KeptPool, Pool
 from jaxgen.decode._engine.rules import Rules
@@ -77,6 +78,12 @@ class EngineStats:
     preemptions: int = 0
     compilations: int = 0
     compile_seconds: float = 0.0
+
+    @property
+    def summary(self) -> str:
+        """What the engine holds now, in a few words."""
+        cache = f"{self.used_tokens:,} of {self.cache_tokens:,} cache tokens in use"
+        return f"{self.running} running, {self.waiting} waiting, {cache}"
 
 
 class Runner:
@@ -132,6 +139,10 @@ class Runner:
     def running(self) -> list[Job]:
         return self._scheduler.running
 
+    @property
+    def generated_tokens(self) -> int:
+        return self._totals["generated_tokens"]
+
     def make_job(
         self,
         plan: Plan,
@@ -163,7 +174,9 @@ class Runner:
             if rules is None or request.key_counts:
                 rules = Rules(model, plan.with_keys(request.key_counts))
             shared_length = 0 if model.is_encoder_decoder else model.rope_switch_length or math.inf
-            job = Job(rules, request, client or Client(), prompt, key, budget, shared_length, variant)
+            start = length - int(inputs.prompt.mask.sum())
+            tokens = with_image_keys(prompt.tokens[0].tolist(), start, inputs.images, model.image_token_id)
+            job = Job(rules, request, client or Client(), prompt, key, budget, shared_length, tokens, variant)
             if self._admission is None:
                 self._make_pool(inputs.features)
             self._admission.pool.footprint.require_room(job)
@@ -205,6 +218,7 @@ class Runner:
             with self._changing():
                 self._scheduler.forget_pages(admission.pages)
                 admission.prefiller.weights, admission.pool.snapshots = weights, []
+                admission.prefiller.images.keep_only(())
                 for group in self._groups.values():
                     group.weights = weights
                 if not self.running:  # The memory is left to the trainer until the next request.
@@ -261,7 +275,13 @@ class Runner:
                     self._leave(job)
                 self._jobs.clear()
 
-    def completed(self, jobs: Iterator[Job], ahead: int, convert: Callable[[Job], T]) -> Iterator[T]:
+    def completed(
+        self,
+        jobs: Iterator[Job],
+        ahead: int,
+        convert: Callable[[Job], T],
+        after_step: Callable[[], None] = lambda: None,
+    ) -> Iterator[T]:
         """Runs jobs from an iterator, with at most `ahead` unfinished, and yields what `convert` makes of each.
 
         If the iterator or a job raises, the jobs that were begun are finished first. At Ctrl-C, those that have
@@ -293,6 +313,7 @@ class Runner:
                     break
                 self.step()
                 yield from hand_out()
+                after_step()
         except KeyboardInterrupt:
             yield from hand_out()
             raise
@@ -472,10 +493,12 @@ class Runner:
             prefix = Prefix.join(job.prefixes[lane] for lane in range(job.width))
         else:
             given, start = job.request.inputs.prompt, job.request.inputs.prefix
-            rows = [given.ids[given.mask].tolist() + new for new in result.tolist()[0]]
             model = self.model if job.variant is None else job.variant.alone(self.model)
-            start = start and start.replace(_maker=Maker.of(model))
-            prefix = prefill(model, rows, prefix=start, capacity=job.request.capacity)
+            start, ids = start and start.replace(_maker=Maker.of(model)), given.ids[given.mask].tolist()
+            if job.images:
+                start, ids = prefill(model, [ids], prefix=start, images=job.request.inputs.images), []
+            rows = [ids + new for new in result.tolist()[0]]
+            prefix = prefill(model, rows, prefix=start, capacity=job.request.capacity, images={})
         return prefix if job.variant is None else prefix.replace(_maker=job.variant.maker)
 
     def _end(self, job: Job, result: Generation | None, error: Exception | None) -> None:

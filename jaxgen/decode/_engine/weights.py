@@ -16,6 +16,7 @@ from jaxgen._core.flat import Flat, Snapshot, flattened, kept_flat
 from jaxgen._core.mesh import DATA, data_shards, mesh_of, on_mesh, shard, spans_hosts, spec
 from jaxgen._core.programs import Program, is_tracing
 from jaxgen._protocols.cache import Cache, PageTable
+from jaxgen._protocols.images import Fed, ImageVectors, Mixed
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.prediction import Prediction
 from jaxgen.decode._engine.stamp import stamp_of
@@ -122,19 +123,20 @@ class Weights(Snapshot[Model]):
         chosen: Array | None,
         memory: Memory,
         page_size: int,
+        images: ImageVectors | None = None,
     ) -> tuple[Memory, Any]:
         """One pass of these weights or of a variant, as in `paged_pass`. It takes over `memory`.
 
         Until the whole pass has been compiled, in a thread, Python calls one compiled block for each layer.
         """
-        arguments = model.flat, *map(flattened, (layers, feed, chosen, memory))
+        arguments = model.flat, *map(flattened, (layers, feed, chosen, memory, images))
         if self.compiles_at_once or run_paged_pass.is_compiled(*arguments, page_size=page_size):
             return run_paged_pass(*arguments, page_size=page_size)
         # A CPU spends so long on a chunk of a prompt that the calls of the blocks do not count.
         if self.is_lasting and (layers is not None or jax.default_backend() != "cpu"):
             run_paged_pass.compile_in_thread(*arguments, page_size=page_size)
         last, state, pool = self.model.max_positions, memory.state.tree, memory.layers.tree
-        inputs, tables = _run_unpack(feed, chosen, memory.table, size=page_size, last=last, copies=len(pool))
+        inputs, tables = _run_unpack(feed, chosen, memory.table, images, size=page_size, last=last, copies=len(pool))
         cache = merge(state, [pages.with_table(own) for pages, own in zip(pool, tables, strict=False)])
         with model.in_use():
             if layers is None:
@@ -151,6 +153,7 @@ def paged_pass(
     feed: Int[Array, "rows columns"],
     chosen: Int[Array, "2 many"] | None,
     memory: Memory,
+    images: ImageVectors | None = None,
     *,
     page_size: int,
 ) -> tuple[Memory, Prediction | None]:
@@ -160,8 +163,9 @@ def paged_pass(
         layers: `None` for a prefill, which computes no logits.
         feed: The step's one upload. For each row: its first position, its new tokens, and the page that each goes to.
         chosen: Its first line has the token that was last chosen for each row, or `NOTHING` if the row has ended.
+        images: In a prefill, the vectors among the new tokens.
     """
-    inputs, (table,) = _unpack(feed, chosen, memory.table, size=page_size, last=model.max_positions, copies=0)
+    inputs, (table,) = _unpack(feed, chosen, memory.table, images, size=page_size, last=model.max_positions, copies=0)
     state, pool = memory.state.tree, memory.layers.tree
     cache = merge(state, [pages.with_table(table) for pages in pool])
     hidden, states, cache = (layers or Layers()).call(model, *inputs, cache)
@@ -171,8 +175,15 @@ def paged_pass(
 
 
 def _unpack(
-    feed: Array, chosen: Array | None, table: PageTable, *, size: int, last: int | None, copies: int
-) -> tuple[tuple[Array, Array, Array], list[PageTable]]:
+    feed: Array,
+    chosen: Array | None,
+    table: PageTable,
+    images: ImageVectors | None,
+    *,
+    size: int,
+    last: int | None,
+    copies: int,
+) -> tuple[tuple[Fed, Array, Array], list[PageTable]]:
     """The model's inputs, and the table with the feed's pages in it: once, and a copy for each block to use up."""
     start, (tokens, targets) = feed[:, :1], jnp.split(feed[:, 1:], 2, axis=1)
     positions, pages = jnp.clip(start + np.arange(tokens.shape[1]), 0, None if last is None else last - 1), table.pages
@@ -180,7 +191,8 @@ def _unpack(
         tokens = jnp.where(tokens < NOTHING, jnp.take(chosen[0], NOTHING - 1 - tokens, mode="clip"), tokens)
         for position, target in zip(positions.T[..., None], targets.T[..., None], strict=True):
             pages = jnp.where((np.arange(pages.shape[1]) == position // size) & (target >= 0), target, pages)
-    inputs = jnp.maximum(tokens, 0)[:, None], positions[:, None], (tokens >= 0)[:, None]
+    ids = jnp.maximum(tokens, 0)[:, None]
+    inputs = ids if images is None else Mixed(ids, images), positions[:, None], (tokens >= 0)[:, None]
     table = table.replace(pages=pages, targets=targets)
     return shard(mesh_of(feed), (inputs, [jax.tree.map(jnp.copy, table) for _ in range(copies + 1)]), DATA)
 

@@ -1,6 +1,7 @@
 """Feeds prompts to a model. From Python it runs a few small programs, and under `jit` it is part of the caller's."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from jaxgen._core.types import Tensor, Tree
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.wrapper import ModelWrapper
+from jaxgen.decode._prefilling.images import Placed, placed
 from jaxgen.decode._request.inputs import Inputs, outgrows_rotation
 from jaxgen.decode._request.shapes import FEW_ROWS, Shapes
 from jaxgen.strategies._prompts import Prompts
@@ -50,7 +52,22 @@ def prefill_prompts(
     cache = new_cache(model, inputs, shapes, prompts, prompts.lengths + ahead)
     width = inputs.prompt.ids.shape[1]
     most = width * (width > 1) if inputs.prefix is None else width + inputs.prefix._most_unfed - 1
-    return feed(model, cache, prompts.tokens, fed, fed_after_prefill(prompts.lengths, fed), most)
+    images = images_in(model, inputs, prompts)
+    return feed(model, cache, prompts.tokens, fed, fed_after_prefill(prompts.lengths, fed), most, images)
+
+
+def own_start(inputs: Inputs, prompts: Prompts) -> Int[Array, " rows"]:
+    """The position of each row's first token after its prefix."""
+    return prompts.lengths - inputs.prompt.with_rows(len(prompts.lengths)).mask.sum(axis=1, dtype=np.int32)
+
+
+def images_in(model: Model, inputs: Inputs, prompts: Prompts) -> Placed | None:
+    """The images of the padded prompts, by position."""
+    if inputs.images is None:
+        return None
+    slots = prompts.tokens.shape[1]
+    is_own = first(prompts.lengths - 1, slots) & ~first(own_start(inputs, prompts), slots)
+    return placed(model, inputs.images, prompts.tokens, is_own)
 
 
 def new_cache(
@@ -106,40 +123,54 @@ def affordable(cache: Cache, rows: int, slots: int) -> Cache:
     return cache
 
 
-def feed(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int) -> Cache:
+def feed(
+    model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int, images: Placed | None = None
+) -> Cache:
     """Feeds each row's tokens or vectors from `start` to `end`, which are at most `most`. `cache` is used up."""
-    if is_traced(tokens, start, end, cache):
-        return _feed_traced(model, cache, tokens, start, end, most)
+    if is_traced(tokens, start, end, cache, images):
+        return _feed_traced(model, cache, tokens, start, end, most, images)
     counts = np.asarray(end - start)
     if not _is_cheaper_by_row(model, counts):
-        return _feed_together(model, cache, tokens, start, end)
+        return _feed_together(model, cache, tokens, start, end, images)
     for row in np.flatnonzero(counts > 0).tolist():
         one = take_rows(cache, np.array([row], np.int32))
-        one = _feed_together(model, one, *(x[row, None] for x in (tokens, start, end)))
+        own = None if images is None else images.replace(index=images.index[row, None])
+        one = _feed_together(model, one, tokens[row, None], start[row, None], end[row, None], own)
         cache = _place(cache, np.int32(row), one)
     return cache
 
 
-def _feed_traced(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int) -> Cache:
+def _feed_traced(
+    model: Model, cache: Cache, tokens: Array, start: Array, end: Array, most: int, images: Placed | None
+) -> Cache:
     if not (chunks := -(-most // LONG_CHUNK)):
         return cache
+    if images is not None and images.table.ahead is not None:  # No chunk may end inside an image.
+        chunks = 1
     size = -(-most // chunks)
 
     def chunk(cache: Cache, offset: Tensor | int) -> tuple[Cache, None]:
-        return _feed_chunk(model, cache, tokens, start + offset, end, size), None
+        return _feed_chunk(model, cache, tokens, start + offset, end, size, images), None
 
     return chunk(cache, 0)[0] if chunks == 1 else jax.lax.scan(chunk, cache, jnp.arange(chunks) * size)[0]
 
 
-def _feed_together(model: Model, cache: Cache, tokens: Array, start: Array, end: Array) -> Cache:
-    for size in chunk_sizes(len(tokens), int((end - start).max())):
-        size = min(size, tokens.shape[1])
-        cache, start = _feed_chunk(model, cache, tokens, start, end, size), start + size
+def _feed_together(model: Model, cache: Cache, tokens: Array, start: Any, end: Any, images: Placed | None) -> Cache:
+    while (left := int((end - start).max())) > 0:
+        size = min(next(chunk_sizes(len(tokens), left)), tokens.shape[1])
+        stop = np.minimum(start + size, end)
+        if images is not None:
+            stop = np.minimum(stop + images.ahead(stop - 1), end)
+            size = max(size, min(power_of_two(int((stop - start).max())), tokens.shape[1]))
+        cache, start = _feed_chunk(model, cache, tokens, start, stop, size, images), np.maximum(start, stop)
     return cache
 
 
-def _feed_chunk(model: Model, cache: Cache, tokens: Array, start: Array, end: Array, size: int) -> Cache:
-    chunk, mask = chunk_of(tokens, start, end, size)
+def _feed_chunk(
+    model: Model, cache: Cache, tokens: Array, start: Array, end: Any, size: int, images: Placed | None
+) -> Cache:
+    ids, mask = chunk_of(tokens, start, end, size)
+    chunk = ids if images is None else images.mixed(ids, start)
     return model.call_compiled(chunk, positions_from(model, start, mask), mask, cache, hidden=False)[1]
 
 

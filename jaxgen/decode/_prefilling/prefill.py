@@ -15,6 +15,7 @@ from jaxgen.decode._prefilling.feed import (
     fed_after_prefill,
     feed,
     new_cache,
+    own_start,
     padded_prompts,
     prefill_prompts,
     take_rows,
@@ -42,6 +43,7 @@ def prefill(
     prefix: Prefix | None = None,
     capacity: int | None = None,
     embeddings: ArrayLike | None = None,
+    images: Any = None,
 ) -> Prefix:
     """Feeds the start of some prompts to the model once, for many later calls. It is traceable and differentiable.
 
@@ -53,6 +55,7 @@ def prefill(
         capacity: The most tokens that a row will ever hold, which later calls inherit. It fixes the prefix's shapes.
         embeddings: In place of `input_ids`, `[batch, length, width]` vectors to feed as if they were token embeddings.
             They take positions, and are no tokens to a transform. The call that follows must bring a token.
+        images: As for `generate`. Later calls on the prefix do not need them again.
 
     Raises:
         ValueError: An argument has a bad value, or a row passes `capacity` or the model's position table.
@@ -67,7 +70,7 @@ def prefill(
     if model.is_encoder_decoder:
         raise ValueError("prefill is for decoders; an encoder-decoder takes a forced start in decoder_input_ids")
     input_ids, embeddings = given_vectors(model, input_ids, embeddings)
-    inputs = checked_inputs(model, Batch(input_ids, attention_mask, prefix), may_be_empty=True)
+    inputs = checked_inputs(model, Batch(input_ids, attention_mask, prefix, images=images), may_be_empty=True)
     capacity, lengths = checked_capacity(capacity, inputs.prefix), inputs.known_lengths
     check_positions(model, lengths, "the prefix")
     check_rotation(model, inputs.prefix, lengths)
@@ -85,10 +88,11 @@ def _prefill(model: Model, inputs: Inputs, embeddings: Array | None, shapes: Sha
     prompts = prompts.replace(valid=prompts.valid & (prompts.lengths <= (capacity or shapes.slots)))
     if embeddings is None:
         cache = prefill_prompts(model, inputs, shapes, prompts, fed)
+        prompts = prompts.replace(has_vectors=prompts.has_vectors or inputs.images is not None)
         return on_device(Prefix._of(model, prompts, fed_after_prefill(prompts.lengths, fed), cache, capacity))
 
     xp, cache = numpy_for(prompts), new_cache(model, inputs, shapes, prompts, prompts.lengths)
-    start = prompts.lengths - inputs.prompt.mask.sum(axis=1, dtype=np.int32)
+    start = own_start(inputs, prompts)
     # A prefix usually leaves its last token for the next call to feed. It does not keep vectors, so a row that ends
     # with some is fed to its very end.
     end = xp.where(start < prompts.lengths, prompts.lengths, fed_after_prefill(prompts.lengths, fed))

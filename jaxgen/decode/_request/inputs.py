@@ -17,6 +17,7 @@ from jaxgen._core.types import Tensor, Tree
 from jaxgen._core.warn import warn
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import check_prompt_count
+from jaxgen.decode._request.images import Images
 from jaxgen.decode._request.prefix import Prefix, checked_prefix
 from jaxgen.decode._request.tokens import Tokens, appended
 from jaxgen.strategies._prompts import Prompts
@@ -31,12 +32,16 @@ class Inputs(PyTree):
         prefix: With one row, or one for each prompt.
         source: The tokens for an encoder.
         features: For an encoder that reads no tokens, the caller's `source=`.
+        images: Those among the tokens of `prompt`.
+        scored_images: In place of those, where `score` has made targets of the prompt's tokens.
     """
 
     prompt: Tokens
     prefix: Prefix | None = None
     source: Tokens | None = None
     features: Tree = None
+    images: Images | None = None
+    scored_images: Images | None = None
 
     @property
     def batch(self) -> int:
@@ -122,6 +127,7 @@ class Batch:
     return_prefix: bool = False
     negative_prompt_ids: Any = None
     negative_prompt_attention_mask: Any = None
+    images: Any = None
 
 
 def checked_inputs(model: Model, batch: Batch, start: int | None = None, *, may_be_empty: bool = False) -> Inputs:
@@ -133,6 +139,8 @@ def checked_inputs(model: Model, batch: Batch, start: int | None = None, *, may_
     if model.is_encoder_decoder:
         if prefix is not None:
             raise ValueError("a prefix is for decoders; an encoder-decoder takes a forced start in decoder_input_ids")
+        if batch.images:
+            raise ValueError("images is for decoders; an encoder-decoder takes its encoder's input in source")
         return _with_source(model, input_ids, attention_mask, source, decoder_input_ids, start)
     if decoder_input_ids is not None:
         raise ValueError("decoder_input_ids is for encoder-decoders; put a decoder's forced start in input_ids")
@@ -144,6 +152,7 @@ def checked_inputs(model: Model, batch: Batch, start: int | None = None, *, may_
         input_ids = np.zeros((len(prefix.lengths), 0), np.int32)
     given = Tokens.parse("input_ids", input_ids, "attention_mask", attention_mask)
     inputs = Inputs(given.require_vocabulary("input_ids", model.vocab_size), prefix)
+    inputs = inputs.replace(images=Images.parse(model, batch.images, given))
     if prefix is not None and len(prefix.lengths) not in (1, inputs.batch):
         raise ValueError(
             f"the prefix has {len(prefix.lengths)} rows for {inputs.batch} prompts: pass one row, or one each"

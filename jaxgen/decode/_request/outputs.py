@@ -16,6 +16,7 @@ from jaxgen._core.memory import require_memory
 from jaxgen._core.pytree import PyTree, static
 from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.images import Fed
 from jaxgen._protocols.model import Model, require_layers
 from jaxgen._protocols.sites import Site, checked_site
 from jaxgen._protocols.visit import found_at, visits_for
@@ -138,7 +139,7 @@ class Layers(PyTree):
         return {"hidden": jnp.stack([states.hidden[layer] for layer in self.returned], axis=-2), **states.attention}
 
     def call(
-        self, model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache
+        self, model: Model, tokens: Fed, positions: Array, mask: Array, cache: Cache
     ) -> tuple[Tree, States, Cache]:
         """Calls the model, and returns what `logits` takes, the states and the cache."""
         if not (self._all or self.patterns):
@@ -147,7 +148,7 @@ class Layers(PyTree):
         return self._visit(model.call_sites, tokens, positions, mask, cache)
 
     def call_compiled(
-        self, model: Model, tokens: Array, positions: Array, mask: Array, cache: Cache
+        self, model: Model, tokens: Fed, positions: Array, mask: Array, cache: Cache
     ) -> tuple[Tree, States, Cache]:
         """`call`, compiled. It may take over the memory of the cache."""
         if not (self._all or self.patterns):

@@ -1,6 +1,7 @@
 """How to decode: everything about a call that is checked once, whatever its prompts are."""
 
 import dataclasses
+import inspect
 from typing import Any
 
 import jax
@@ -13,6 +14,8 @@ from jaxgen._core.pytree import PyTree, static
 from jaxgen._core.types import Tensor
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import check_prompt_count
+from jaxgen.config._fields import SUPPORTED
+from jaxgen.config._read import suggestion
 from jaxgen.config._resolve import Resolved, resolve
 from jaxgen.decode._request.drafts import Draft, PromptLookup
 from jaxgen.decode._request.outputs import KeyCounts, Layers, Recording
@@ -156,7 +159,7 @@ def make_plan(
 ) -> Plan:
     """Takes the arguments of `generate` that do not belong to its prompts."""
     if unknown:
-        raise TypeError(f"unexpected argument {', '.join(unknown)}; the arguments are those of decode.generate")
+        raise TypeError(f"unexpected argument {', '.join(unknown)}; {_advice(*next(iter(unknown.items())))}")
     if not model.predicts_tokens:
         raise ValueError("this model has a classification head in place of a language model's; use classify")
     each = _budget_per_prompt(max_new_tokens)
@@ -193,6 +196,15 @@ def make_plan(
             settings.length_is_checkpoints,
         ),
     )
+
+
+def _advice(name: str, value: object) -> str:
+    """For an argument that another library takes."""
+    if name in ("n", "num_return_sequences", "num_beams"):
+        return f"pass strategy=decode.{'Beam' if name == 'num_beams' else 'Sample'}({value!r:.20})"
+    if name in SUPPORTED:
+        return f"pass it in generation_config={{{name!r}: ...}}, or pass a strategy or a transform"
+    return f"the arguments are those of decode.generate{suggestion(name, inspect.getfullargspec(make_plan).kwonlyargs)}"
 
 
 def _budget_per_prompt(value: Any) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 
 from jaxgen._core.arguments import is_traced, numpy_for
 from jaxgen._core.flat import flattened
+from jaxgen._core.memory import size_of
 from jaxgen._core.programs import Program
 from jaxgen._core.pytree import PyTree, first, static
 from jaxgen._protocols.cache import Cache, widened
@@ -31,6 +32,7 @@ class Maker:
     dtypes: str
     shapes: int = dataclasses.field(repr=False)  # A checksum.
     cache_dtype: str | None
+    image_token_id: int | None
 
     @classmethod
     def of(cls, model: Model) -> Self:
@@ -39,7 +41,7 @@ class Maker:
         dtypes = sorted({str(jax.dtypes.canonicalize_dtype(dtype, allow_extended_dtype=True)) for dtype in held})
         shapes = [tuple(array.shape) for array in arrays]
         weights, checksum = sum(map(math.prod, shapes)), zlib.crc32(b"%a" % shapes)
-        return cls(model.vocab_size, weights, " and ".join(dtypes), checksum, model.cache_dtype)
+        return cls(model.vocab_size, weights, " and ".join(dtypes), checksum, model.cache_dtype, model.image_token_id)
 
     def __str__(self) -> str:
         cache = f", a cache in {self.cache_dtype}" if self.cache_dtype else ""
@@ -69,7 +71,15 @@ class Prefix(PyTree):
     _maker: Maker = static()
     _capacity: int | None = static()
     _most_unfed: int = static(default=1)
-    _has_vectors: bool = static(default=False)
+    _has_vectors: bool = static(default=False)  # Whether it holds embeddings or images, which its tokens do not give.
+
+    def __repr__(self) -> str:
+        if not hasattr(self.tokens, "shape"):  # JAX may put any objects in a pytree's place.
+            return "<Prefix>"
+        (rows, slots), size = self.tokens.shape, size_of(self._cache) / 1e6
+        is_known = isinstance(self.lengths, jax.Array | np.ndarray) and not is_traced(self.lengths)
+        lengths = f" of {np.array2string(np.asarray(self.lengths), threshold=8)} tokens" if is_known else ""
+        return f"<Prefix: {rows} row{'s' * (rows != 1)}{lengths}, in {slots:,} slots and {size:,.1f} MB>"
 
     @classmethod
     def _of(cls, model: Model, prompts: Prompts, fed: Array, cache: Cache, capacity: int | None) -> Self:
@@ -135,7 +145,8 @@ class Prefix(PyTree):
         if is_known and not is_traced(cut) and (lost := np.asarray(self._valid) & ~np.asarray(cut._valid)).any():
             raise ValueError(
                 f"row {lost.argmax()} cannot be truncated to {lengths[lost.argmax()]} tokens: the ring of a sliding "
-                "window has wrapped, and lost what came before; pass the shorter prompt to decode.prefill"
+                "window has wrapped and lost what came before, or the cut would undo an image; pass the shorter prompt "
+                "to decode.prefill"
             )
         return cut
 
@@ -164,6 +175,8 @@ def _truncate(prefix: Prefix, lengths: Array) -> Prefix:
     last = prefix.tokens[np.arange(len(lengths)), lengths - 1]
     fed = (lengths - (last != VECTOR)).clip(0, prefix._fed)
     is_possible = (lengths >= 0) & (lengths <= prefix.lengths) & ((fed == 0) | (fed >= prefix._cache.rewind_limit()))
+    if prefix._maker.image_token_id is not None:  # The next call would feed that token without its vector.
+        is_possible &= (last != prefix._maker.image_token_id) | (lengths == 0) | (lengths == prefix.lengths)
     return prefix.replace(
         tokens=prefix.tokens * first(lengths, prefix.tokens.shape[1]),
         lengths=lengths,

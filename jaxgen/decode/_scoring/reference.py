@@ -31,11 +31,11 @@ class Reference(PyTree):
         if prefix is not None:
             if prefix._has_vectors:
                 raise ValueError(
-                    "a reference must prefill the prefix again, which it cannot where that holds embeddings"
+                    "a reference must prefill the prefix again, which it cannot where that holds embeddings or images"
                 )
             # The cache of a prefix belongs to the scored model's weights, so only its tokens are of use.
             real = first(prefix.lengths, prefix.tokens.shape[1])
-            inputs = inputs.replace(prefix=prefill(model, prefix.tokens, attention_mask=real))
+            inputs = inputs.replace(prefix=prefill(model, prefix.tokens, attention_mask=real, images={}))
         forced = teacher_force(model, Layers(), inputs, targets, pads_rows=rows > inputs.batch)[0]
         if len(forced.valid) != rows:  # The two models are on different meshes, or only one is traced.
             forced = take_rows(forced, np.arange(rows, dtype=np.int32))

@@ -53,6 +53,7 @@ def score(
     sampled: bool = False,
     return_attention: bool | Sequence[int] | None = None,
     key: Array | None = None,
+    images: Any = None,
 ) -> Scores:
     """Scores given continuations of the prompts. It is traceable and differentiable.
 
@@ -81,6 +82,7 @@ def score(
             rounding has moved its cut. Bans and constraints still give `-inf`.
         return_attention: Also return attention weights, as for `generate`.
         key: For a transform that uses `Context.key`. With a run's key, candidate n gets the keys of its sample n.
+        images: Those of `input_ids`, as for `generate`. To leave their tokens unscored, pass `score_mask`.
 
     Raises:
         ValueError: An argument has a bad value. Under the caller's `jit`, a row with a bad value scores NaN instead.
@@ -102,7 +104,7 @@ def score(
     plan = make_plan(model, return_attention=return_attention, **outputs, **settings).replace(draft=None)
     if plan.guidance_scale is not None:
         raise ValueError("score does not take guidance_scale: set it to 1, or score a model from models.combine")
-    given = Batch(input_ids, attention_mask, prefix, source, decoder_input_ids)
+    given = Batch(input_ids, attention_mask, prefix, source, decoder_input_ids, images=images)
     inputs = checked_inputs(model, given, plan.limits.decoder_start_token_id)
     batch, lengths = inputs.batch, inputs.known_lengths
     if targets is None:
@@ -162,7 +164,7 @@ def _split_first_token(inputs: Inputs) -> tuple[Inputs, Tokens]:
     if inputs.prefix is not None:
         leads &= (xp.asarray(inputs.prefix.lengths) <= xp.asarray(inputs.prefix._fed))[:, None]
     prompt = Tokens((ids * leads).sum(axis=1, keepdims=True), leads.any(axis=1, keepdims=True))
-    return inputs.replace(prompt=prompt), Tokens(ids, mask & ~leads)
+    return inputs.replace(prompt=prompt, images=None, scored_images=inputs.images), Tokens(ids, mask & ~leads)
 
 
 def _parse_targets(targets: ArrayLike, mask: ArrayLike | None, batch: int, vocab_size: int) -> Tokens:

@@ -9,10 +9,12 @@ from jaxgen._protocols.model import Model
 from jaxgen.decode._prefilling.feed import (
     fed_after_prefill,
     fork,
+    own_start,
     padded_prompts,
     positions_from,
     prefill_prompts,
 )
+from jaxgen.decode._prefilling.images import placed
 from jaxgen.decode._request.inputs import Inputs
 from jaxgen.decode._request.outputs import Layers, States
 from jaxgen.decode._request.shapes import Demand, Shapes, bucketed, choose_shapes
@@ -63,6 +65,9 @@ def _force(
         cache = fork(cache, width=width, slots=slots, reorders=False) if lazy is None else lazy(cache, width, slots)
     last = xp.broadcast_to(prompts.last_token[..., None], (*lengths.shape, 1))
     before, mask = xp.concatenate([last, tokens[..., :-1]], axis=-1), first(lengths, slots)
+    if inputs.scored_images is not None:
+        is_own = mask[:, 0] & ~first(own_start(inputs, prompts) - fed, slots)
+        before = placed(model, inputs.scored_images, before[:, 0], is_own).mixed(before, 0 * fed)
     hidden, states, _ = layers.call_compiled(model, before, positions_from(model, fed, mask), mask, cache)
     return TargetStates(hidden, states, valid), prompts
 

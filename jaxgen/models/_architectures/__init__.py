@@ -11,6 +11,7 @@ from jaxgen.models._architectures import (
     gpt_neox,
     gpt_oss,
     granite,
+    idefics3,
     llama,
     m2m_100,
     marian,
@@ -28,10 +29,14 @@ from jaxgen.models._architectures import (
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    qwen3_vl,
+    qwen4,
+    qwen4_moe,
     smollm3,
     t5,
     whisper,
 )
+from jaxgen.models._architectures.architecture import Multimodal
 
 ARCHITECTURES = {
     "bart": bart.ARCHITECTURE,
@@ -39,6 +44,7 @@ ARCHITECTURES = {
     "gemma2": gemma2.ARCHITECTURE,
     "gemma3_text": gemma3.ARCHITECTURE,
     "gemma4_text": gemma4.ARCHITECTURE,
+    "gemma4_unified_text": gemma4.UNIFIED,
     "glm4_moe_lite": glm4_moe_lite.ARCHITECTURE,
     "gpt2": gpt2.ARCHITECTURE,
     "gpt_neox": gpt_neox.ARCHITECTURE,
@@ -62,6 +68,8 @@ ARCHITECTURES = {
     "qwen3_5_moe_text": qwen3_5_moe.ARCHITECTURE,
     "qwen3_5_text": qwen3_5.ARCHITECTURE,
     "qwen3_moe": qwen3_moe.ARCHITECTURE,
+    "qwen4_moe_text": qwen4_moe.ARCHITECTURE,
+    "qwen4_text": qwen4.ARCHITECTURE,
     "smollm3": smollm3.ARCHITECTURE,
     "t5": t5.ARCHITECTURE,
     "whisper": whisper.ARCHITECTURE,
@@ -69,10 +77,17 @@ ARCHITECTURES = {
 """By the `model_type` of `config.json`."""
 
 MULTIMODAL = {
-    "gemma3": gemma3.from_multimodal,
-    "gemma4": gemma4.from_multimodal,
-    "mistral3": mistral.from_multimodal,
-    "qwen3_5": qwen3_5.from_multimodal,
-    "qwen3_5_moe": qwen3_5_moe.from_multimodal,
+    "gemma3": gemma3.MULTIMODAL,
+    "gemma4": gemma4.MULTIMODAL,
+    "gemma4_unified": gemma4.UNIFIED_MULTIMODAL,
+    "idefics3": idefics3.MULTIMODAL,
+    "mistral3": Multimodal(mistral.from_multimodal),
+    "qwen3_5": qwen3_5.MULTIMODAL,
+    "qwen3_5_moe": qwen3_5_moe.MULTIMODAL,
+    "qwen3_vl": qwen3_vl.MULTIMODAL,
+    "qwen3_vl_moe": qwen3_vl.MOE_MULTIMODAL,
+    "qwen4": qwen4.MULTIMODAL,
+    "qwen4_moe": qwen4_moe.MULTIMODAL,
+    "smolvlm": idefics3.MULTIMODAL,
 }
-"""The checkpoints of which only the text model is loaded, each with a function that gives that model's config."""
+"""The checkpoints that hold a text model and more."""

@@ -5,8 +5,11 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Self, TypeAlias
 
+import numpy as np
+
 from jaxgen.models._layers.basic import Embedding
-from jaxgen.models._layers.transformer import Transformer
+from jaxgen.models._layers.transformer import TEXT_PREFIX, Transformer
+from jaxgen.models._layers.vision.encoder import ImageEncoder
 
 Config: TypeAlias = Mapping[str, Any]
 
@@ -34,12 +37,15 @@ class Architecture:
             differ from the embedding's is loaded as an optional tensor.
         optional: Other tensors that a checkpoint may lack.
         ignored: A regular expression for the ends of the names that are not loaded, such as buffers, in our spelling.
+        needed: A regular expression for whole names to which `ignored` does not apply.
         spare: The starts of the names that a checkpoint of this config may hold, and that are not loaded either.
         renames: Maps a regular expression for another spelling of a name's start to our spelling.
         stacked_experts: Maps the name of a tensor that holds all of a layer's experts, as transformers 5 can save them,
             to the modules of one expert whose rows it holds, in order. A name with a dot is a module's tensor other
             than its weight.
         saves_stacked: Whether transformers reads this family's experts only from such tensors.
+        transposes_experts: Whether such a tensor may have its last two axes swapped.
+        constants: Tensors whose values follow from the config. They are checked on loading, and written on saving.
         aliases: Maps another name of a config field to ours. As in transformers, the alias wins.
         refused: Config fields that are not supported, and must be off.
         varies_by_layer: Whether `build` reads `per_layer_config`, which is otherwise refused.
@@ -54,10 +60,13 @@ class Architecture:
     tied: Callable[[Config], tuple[str, ...]]
     optional: tuple[str, ...] = ()
     ignored: str | None = None
+    needed: str | None = None
     spare: Callable[[Config], Iterable[str]] = lambda config: ()
     renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
     stacked_experts: Mapping[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
     saves_stacked: bool = False
+    transposes_experts: bool = False
+    constants: Callable[[Config], Mapping[str, np.ndarray]] = lambda config: {}
     aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
     refused: tuple[str, ...] = ()
     varies_by_layer: bool = False
@@ -84,7 +93,62 @@ class Architecture:
 
     def ignores(self, key: str) -> bool:
         """Whether a checkpoint's tensor is one that is never loaded."""
-        return bool(self.ignored and re.search(f"(?:{self.ignored})$", self.renamed(key)))
+        name = self.renamed(key)
+        is_needed = self.needed and re.fullmatch(self.needed, name)
+        return bool(self.ignored and re.search(f"(?:{self.ignored})$", name) and not is_needed)
+
+
+@dataclasses.dataclass(frozen=True)
+class Vision:
+    """A family's image encoder.
+
+    Attributes:
+        build: Makes its blueprint from its config, the text model's config, and the text model, which it may adapt.
+        defaults: As for `Architecture`, for `vision_config`.
+        outer: The same for fields of the whole config, which are added to the encoder's.
+        tensors: A regular expression for the starts of its tensors' names, in our spelling.
+        aliases: As for `Architecture`.
+        renames: As for `Architecture`.
+        unused: A regular expression for those of its tensors that are never loaded.
+        when_saved: Changes a whole config so that it describes only what has been loaded.
+    """
+
+    build: Callable[[Config, Config, Transformer], ImageEncoder]
+    defaults: Config
+    outer: Config
+    tensors: str
+    aliases: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    renames: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    unused: str = "(?!)"
+    when_saved: Callable[[Config], Config] = lambda config: config
+
+
+@dataclasses.dataclass(frozen=True)
+class Multimodal:
+    """A family of checkpoints that hold a text model, and more.
+
+    Attributes:
+        text_config: From the whole config to the text model's.
+        vision: Its image encoder, if that can be loaded.
+        text_prefix: Where transformers' class has the text model.
+        changes: To the attributes of the text model's architecture, for reading and writing such a checkpoint.
+    """
+
+    text_config: Callable[[Config], Config]
+    vision: Vision | None = None
+    text_prefix: str = TEXT_PREFIX
+    changes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    def around(self, text: Architecture, *, with_vision: bool) -> Architecture:
+        """The text model's architecture, as it reads this family's checkpoints."""
+        text = dataclasses.replace(text, **self.changes)
+        if (vision := self.vision) is None:
+            return text
+        encoder = rf"(model\.)?({vision.tensors})\..*"
+        ignored = f"{text.ignored or '(?!)'}|^{encoder}"
+        # With the encoder loaded, a tensor of its own that is left over shows that the config is wrong.
+        needed = f"(?!{vision.unused}){encoder}" if with_vision else None
+        return dataclasses.replace(text, ignored=ignored, needed=needed, renames={**text.renames, **vision.renames})
 
 
 def head_size(width: int, heads: int) -> int:

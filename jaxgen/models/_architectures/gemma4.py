@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from jaxgen.models._architectures import gemma3, llama
+from jaxgen.models._architectures import gemma3, gemma4_vision, llama
 from jaxgen.models._architectures.architecture import (
     FULL,
     SLIDING,
     STACKED_EXPERTS,
     Config,
+    Multimodal,
     layer_type,
     output_head,
     text_config,
@@ -136,8 +137,9 @@ class Gemma4(llama.Llama):
         return Norm("", width, self.config["rms_norm_eps"], rms=True, affine=False)
 
 
-def from_multimodal(config: Config) -> Config:
-    return text_config(config, "gemma4_text", tied=True)
+def _unified(config: Config, optional: frozenset[str]) -> Transformer:
+    """Gemma 4 12B, whose class has neither an embedding for each block nor experts, whatever the config says."""
+    return Gemma4.build({**config, "hidden_size_per_layer_input": 0, "enable_moe_block": False}, optional)
 
 
 def _unused_keys(config: Config) -> list[str]:
@@ -172,3 +174,12 @@ ARCHITECTURE = gemma3.ARCHITECTURE.descendant(
     refused=("rope_scaling",),
     varies_by_layer=True,
 )
+
+UNIFIED = ARCHITECTURE.descendant(
+    _unified,
+    {"max_position_embeddings": 262144, "sliding_window": 1024},
+    ignored=r"^(model\.)?(vision_embedder|embed_vision|embed_audio)\..*",
+)
+
+MULTIMODAL = Multimodal(lambda config: text_config(config, "gemma4_text", tied=True), gemma4_vision.VISION)
+UNIFIED_MULTIMODAL = Multimodal(lambda config: text_config(config, "gemma4_unified_text", tied=True))

@@ -106,5 +106,6 @@ ARCHITECTURE = Architecture(
     },
     prefix="model.",
     tied=lambda config: ("model.embed_tokens.weight", HEAD),
+    renames={r"model\.(language|text)_model\.": "model."},  # Inside a multimodal checkpoint.
     ignored=r"rotary_emb\.inv_freq",
 )

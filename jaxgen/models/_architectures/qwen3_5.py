@@ -1,7 +1,7 @@
 """Qwen3.5's text model: Qwen3 with gated attention and partial rotation in some layers, and Gated DeltaNet in most."""
 
-from jaxgen.models._architectures import qwen3
-from jaxgen.models._architectures.architecture import FULL, LINEAR, Config, layer_type, text_config
+from jaxgen.models._architectures import qwen3, qwen3_vl
+from jaxgen.models._architectures.architecture import FULL, LINEAR, Multimodal, layer_type, text_config
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.basic import Linear, Norm
 from jaxgen.models._layers.block import Mixer
@@ -17,7 +17,7 @@ class Qwen35(qwen3.Qwen3):
             return self.attention(f"{at}.self_attn", index, gated=True)
         return self.delta_net(f"{at}.linear_attn")
 
-    def delta_net(self, at: str) -> GatedDeltaNet:
+    def delta_net(self, at: str, gate: str = "silu") -> GatedDeltaNet:
         config = self.config
         groups, heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
         if heads % groups:
@@ -34,6 +34,7 @@ class Qwen35(qwen3.Qwen3):
             Stored.tensor(f"{at}.dt_bias", heads),
             Norm(f"{at}.norm", values // heads, config["rms_norm_eps"], rms=True),
             Linear([(f"{at}.out_proj", self.width)], values, bias=False),
+            gate,
         )
 
     def qkv(self, at: str) -> list[tuple[str, int]]:
@@ -41,7 +42,6 @@ class Qwen35(qwen3.Qwen3):
         return [(queries, 2 * width), *others]
 
     def rotary(self, index: int) -> Rotary:
-        # Its RoPE has three axes, for images. For text all three hold the same position, so it is plain RoPE.
         return rotary_of(self.config, self.head_size, partial=True)
 
     def window(self, index: int) -> None:
@@ -51,9 +51,7 @@ class Qwen35(qwen3.Qwen3):
         return Norm(at, width or self.width, self.config["rms_norm_eps"], rms=True, from_one=True)
 
 
-def from_multimodal(config: Config) -> Config:
-    return text_config(config, "qwen3_5_text", tied=False)
-
+MULTIMODAL = Multimodal(lambda config: text_config(config, "qwen3_5_text", tied=False), qwen3_vl.vision(is_deep=False))
 
 ARCHITECTURE = qwen3.ARCHITECTURE.descendant(
     Qwen35.build,

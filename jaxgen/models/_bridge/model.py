@@ -49,6 +49,8 @@ class BridgedModel(PyTree, Model):
     rope_switch_length = None
     rope_is_dynamic = False
 
+    __repr__ = Model.__repr__
+
     @property
     def generation_config(self) -> dict[str, Any]:  # type: ignore[override]
         """The model's own generation settings, as a new dict."""

@@ -1,7 +1,7 @@
 """What the caches of self-attention have in common."""
 
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,9 +11,10 @@ from jaxgen._core.buckets import largest_divisor
 from jaxgen._core.mesh import mesh_of, on_mesh
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.visit import NO_VISIT, Visit
+from jaxgen.models._kernels import best_groups
 from jaxgen.models._kernels.attention import attend
 from jaxgen.models._kernels.int8_vectors import Int8Vectors, Vectors
-from jaxgen.models._kernels.segments import Pattern, Segment, weights_by_position
+from jaxgen.models._kernels.segments import Pattern, Segment, Sight, weights_by_position
 
 T = TypeVar("T")
 
@@ -41,7 +42,19 @@ def in_int8(empty: T) -> T:
     def narrowed(part: object) -> object:
         return part._mapped(Int8Vectors.zeros_like) if isinstance(part, AttentionCache) else part
 
-    return jax.tree.map(narrowed, empty, is_leaf=lambda part: isinstance(part, AttentionCache))
+    return jax.tree.map(narrowed, empty, is_leaf=lambda part: isinstance(part, AttentionCache | IndexCache))
+
+
+class IndexCache(Cache):
+    """What the indexer of sparse attention remembers. Its keys are neither narrowed to 8 bits nor evicted.
+
+    Attributes:
+        keys: A `FullCache`, or its pages, with one head and values that mean nothing.
+        recent: For the latest tokens, what the key of a group is made from.
+    """
+
+    keys: Any
+    recent: Float[Array, "batch n earlier size"]
 
 
 class AttentionCache(Cache):
@@ -72,6 +85,7 @@ class AttentionCache(Cache):
         visit: Visit = NO_VISIT,
         sinks: Float[Array, " heads"] | None = None,
         latent: bool = False,
+        sight: Sight | None = None,
     ) -> tuple[Float[Array, "batch n new heads value"], Self]:
         """Stores the new keys and values, and returns causal attention over the past, and the new cache.
 
@@ -90,16 +104,29 @@ class AttentionCache(Cache):
             sinks: One more score for each head, which takes its share of the softmax and has no value.
             latent: Whether a token's whole key is its value followed by `keys`, as in latent attention. The part that
                 they have in common is then stored once.
+            sight: Which keys each query sees, if those are not just the ones up to its own.
         """
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
+        cache, segments = self._fed(keys, values, positions, mask, mesh_of(queries))
+        pattern = Pattern(True, self._window(window), bias, soft_cap, sinks, latent, sight)
+        pattern = pattern.under(visit, queries.shape[3])
+        if wanted := visit.keys_wanted("pattern"):
+            visit("pattern", weights_by_position(queries, positions, segments, pattern, wanted))
+        mixed = attend(queries, positions, segments, pattern)
+        return mixed[..., : values.shape[-1]].astype(queries.dtype), cache
+
+    def _best_groups(
+        self, queries: Array, keys: Array, positions: Array, mask: Array, budget: best_groups.Budget
+    ) -> tuple[Sight, Self]:
+        """For an indexer: stores its keys, and finds the groups that each query is to see."""
+        cache, segments = self._fed(keys, keys[..., :1], positions, mask, mesh_of(queries))
+        return best_groups.in_segments(queries, positions, segments, budget), cache
+
+    def _fed(self, keys: Array, values: Array, positions: Array, mask: Array, mesh: Any) -> tuple[Self, list[Segment]]:
+        """The cache with the new tokens in it, and all that their queries read."""
         end = jnp.where(mask, positions + 1, 0).max(axis=(1, 2))
         cache, owned = self._extended(storable(keys, values, self._keys), positions, mask, end)
-        cache = on_mesh(mesh_of(queries), cache.replace(_length=jnp.maximum(self._length, end)))
-        pattern = Pattern(True, self._window(window), bias, soft_cap, sinks, latent).under(visit, queries.shape[3])
-        if wanted := visit.keys_wanted("pattern"):
-            visit("pattern", weights_by_position(queries, positions, [*self._shared, *owned], pattern, wanted))
-        mixed = attend(queries, positions, [*self._shared, *owned], pattern)
-        return mixed[..., : values.shape[-1]].astype(queries.dtype), cache
+        return on_mesh(mesh, cache.replace(_length=jnp.maximum(self._length, end))), [*self._shared, *owned]
 
     def fork(self, width: int, slots: int, reorders: bool) -> "AttentionCache":
         if self._keys.shape[2] > 1 or self._of_prompt is not None:

@@ -1,7 +1,7 @@
 """The cache of a layer under `with_eviction`."""
 
 import functools
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jaxgen._core.pytree import PyTree, static, where_rows
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._caches.attention import AttentionCache, storable
-from jaxgen.models._kernels.segments import Pattern, Segment, exponentials, mix, normalized, scores_of
+from jaxgen.models._kernels.segments import Pattern, Segment, Sight, exponentials, mix, normalized, scores_of
 
 EMPTY = -1
 
@@ -79,22 +79,25 @@ class EvictingCache(Cache):
         visit: Visit = NO_VISIT,
         sinks: Float[Array, " heads"] | None = None,
         latent: bool = False,
+        sight: Sight | None = None,
     ) -> tuple[Float[Array, "batch n new heads value"], "EvictingCache"]:
         """As `FullCache.attend`."""
+        if sight is not None and sight.last is not None:
+            raise ValueError("with_eviction feeds one token at a time, so it cannot take images whose tokens see ahead")
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
         pattern = Pattern(True, window or self._window, bias, soft_cap, sinks, latent).under(visit, queries.shape[3])
         new = jax.tree.map(lambda x: x.swapaxes(1, 2), storable(keys, values, self._keys))
         of_one = functools.partial(_feed, pattern, visit.keys_wanted("pattern"))
-        cache, mixed, weights = jax.vmap(jax.vmap(of_one))(self, queries, new, positions, mask)
+        cache, mixed, weights = jax.vmap(jax.vmap(of_one))(self, queries, new, positions, mask, sight)
         if weights is not None:
             visit("pattern", weights)
         return mixed[..., : values.shape[-1]].astype(queries.dtype), cache
 
 
 def _feed(
-    pattern: Pattern, wanted: int, cache: EvictingCache, queries: Array, new: tuple[Array, Array], *tokens: Array
+    pattern: Pattern, wanted: int, cache: EvictingCache, queries: Array, new: tuple[Array, Array], *tokens: Any
 ) -> tuple[EvictingCache, Array, Array | None]:
-    """One hypothesis's tokens, given by their positions and their mask."""
+    """One hypothesis's tokens, given by their positions, their mask and their sight."""
     keys, values = (jnp.concatenate(pair, axis=1) for pair in zip((cache._keys, cache._values), new, strict=True))
     (heads, size), at = cache._positions.shape, jnp.arange(cache._positions.shape[1])
     importance = next((rule.importance for rule in pattern.rules if rule.importance is not None), None)
@@ -106,14 +109,15 @@ def _feed(
         return Held(pattern.layer, slots.positions, *own, slots.attention)  # type: ignore[arg-type, call-arg]
 
     @jax.checkpoint
-    def step(old: _Slots, token: tuple[Array, ...]) -> tuple[_Slots, tuple[Array, Array | None]]:
-        source, query, position, is_real = token
+    def step(old: _Slots, token: tuple[Any, ...]) -> tuple[_Slots, tuple[Array, Array | None]]:
+        source, query, position, is_real, sight = token
         is_new = at == (old.positions[0] != EMPTY).sum()
         slots = _Slots(
             jnp.where(is_new, source, old.sources), jnp.where(is_new, position, old.positions), old.attention
         )
         held = held_in(slots)
-        mixed, weights = _attend(query.reshape(heads, -1, query.shape[-1]), position, held, pattern)
+        own = pattern.replace(sight=jax.tree.map(lambda x: x[None, None, None], sight))
+        mixed, weights = _attend(query.reshape(heads, -1, query.shape[-1]), position, held, own)
         held = held.replace(attention=held.attention + jax.lax.stop_gradient(weights.sum(axis=1)))
         slots = slots._replace(attention=held.attention)
         kept = _evicted(slots, _checked(importance(jax.lax.stop_gradient(held)), (heads, size)), cache._every)

@@ -13,11 +13,13 @@ from jaxgen._core.pytree import take_hypotheses
 from jaxgen._protocols.cache import Cache, PageTable
 from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._caches.attention import AttentionCache, storable
+from jaxgen.models._kernels import best_groups
 from jaxgen.models._kernels.int8_vectors import Vectors
 from jaxgen.models._kernels.paged.attention import attend_to_pages
 from jaxgen.models._kernels.paged.choice import new_pool
 from jaxgen.models._kernels.paged.layouts import Pool
-from jaxgen.models._kernels.segments import Pattern, Segment
+from jaxgen.models._kernels.paged.plain import Step
+from jaxgen.models._kernels.segments import Pattern, Segment, Sight
 
 _WIDEST_MASKED_BEAM = 8
 """Up to this width, beams see their ancestors through a mask, which copies nothing but multiplies the arithmetic."""
@@ -149,14 +151,25 @@ class PagedCache(Cache):
         visit: Visit = NO_VISIT,
         sinks: Float[Array, " heads"] | None = None,
         latent: bool = False,
+        sight: Sight | None = None,
     ) -> tuple[Float[Array, "rows 1 new heads value"], Self]:
         """As `FullCache.attend`."""
         assert self._table is not None
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
-        pattern = Pattern(True, window, bias, soft_cap, sinks, latent).under(visit, queries.shape[3])
+        pattern = Pattern(True, window, bias, soft_cap, sinks, latent, sight).under(visit, queries.shape[3])
         new = storable(keys, values, self._pool.shapes[0])
         wanted = visit.keys_wanted("pattern")
         pool, mixed, weights = attend_to_pages(self._pool, new, queries, positions, mask, self._table, pattern, wanted)
         if weights is not None:
             visit("pattern", weights)
         return mixed[..., : values.shape[-1]].astype(queries.dtype), self.replace(_pool=pool)
+
+    def _best_groups(
+        self, queries: Array, keys: Array, positions: Array, mask: Array, budget: best_groups.Budget
+    ) -> tuple[Sight, Self]:
+        """As `FullCache._best_groups`."""
+        assert self._table is not None
+        new = storable(keys, keys[..., :1], self._pool.shapes[0])
+        step = Step(new, queries, positions, mask, self._table, Pattern(causal=True))
+        pool, sight = best_groups.in_pages(self._pool, step, budget)
+        return sight, self.replace(_pool=pool)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._kernels.attention import attend
-from jaxgen.models._kernels.segments import Pattern, Segment, weights_by_position
+from jaxgen.models._kernels.segments import Pattern, Segment, Sight, weights_by_position
 
 
 class SourceCache(Cache):
@@ -46,6 +46,7 @@ class SourceCache(Cache):
         soft_cap: float | None = None,
         visit: Visit = NO_VISIT,
         site: str = "cross_pattern",
+        sight: Sight | None = None,
     ) -> Float[Array, "batch n new heads size"]:
         """Attention over the whole source. The options are those of `FullCache.attend`; a bias needs `positions`.
 
@@ -56,7 +57,7 @@ class SourceCache(Cache):
                 raise ValueError("a bias depends on where the queries are: pass their positions")
             positions = jnp.zeros((1, 1, queries.shape[2]), jnp.int32)
         queries = queries * (queries.shape[-1] ** -0.5 if scale is None else scale)
-        pattern = Pattern(False, None, bias, soft_cap)
+        pattern = Pattern(False, None, bias, soft_cap, sight=sight)
         if wanted := visit.keys_wanted(site):
             visit(site, weights_by_position(queries, positions, [self._segment], pattern, wanted))
         return attend(queries, positions, [self._segment], pattern).astype(queries.dtype)

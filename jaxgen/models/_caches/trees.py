@@ -13,6 +13,7 @@ from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._caches.attention import AttentionCache
 from jaxgen.models._caches.full import FullCache, PagedCache
+from jaxgen.models._kernels.segments import Sight
 
 
 class Caches(Cache):
@@ -66,6 +67,7 @@ class KVCache(Cache):
         bias: Float[Array, "offsets heads"] | None = None,
         soft_cap: float | None = None,
         visit: Visit = NO_VISIT,
+        sight: Sight | None = None,
     ) -> tuple[Float[Array, "batch n new heads size"], Self]:
         """`FullCache.attend` for the layer with this index.
 
@@ -73,7 +75,7 @@ class KVCache(Cache):
         that copies the layer's keys and values once for reading.
         """
         inputs = queries, keys, values, positions
-        options: dict[str, Any] = {"scale": scale, "window": window, "bias": bias, "soft_cap": soft_cap}
+        options: dict[str, Any] = {"scale": scale, "window": window, "bias": bias, "soft_cap": soft_cap, "sight": sight}
         if not is_traced(layer):
             layers = list(self._layers)
             mixed, layers[layer] = layers[layer].attend(*inputs, mask, visit=visit, **options)

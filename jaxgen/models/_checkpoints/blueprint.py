@@ -1,9 +1,13 @@
 """Checks a `config.json`, and builds its blueprint: the model with a `Stored` in place of each weight."""
 
+import dataclasses
 import json
 import math
 from collections.abc import Mapping
 from typing import Any
+
+import jax
+from flax import nnx
 
 from jaxgen._core.arguments import token_ids
 from jaxgen.config._fields import SUPPORTED
@@ -27,12 +31,13 @@ _MAY_BE_ZERO = (
     "max_window_layers",
     "num_kv_shared_layers",
     "num_nextn_predict_layers",
+    "seed",
 )
 
 
 def text_model(config: Config) -> Config:
     """The config of the part of a checkpoint that reads and writes text."""
-    return MULTIMODAL[kind](config) if (kind := str(config.get("model_type"))) in MULTIMODAL else config
+    return MULTIMODAL[kind].text_config(config) if (kind := str(config.get("model_type"))) in MULTIMODAL else config
 
 
 def architecture_of(config: Config) -> tuple[Architecture, Config]:
@@ -76,6 +81,31 @@ def blueprint(
     return model
 
 
+def layout_of(whole: Config, *, with_vision: bool) -> Architecture:
+    """The architecture by which the tensors of a checkpoint with this config are named."""
+    architecture, family = architecture_of(text_model(whole))[0], MULTIMODAL.get(str(whole.get("model_type")))
+    return architecture if family is None else family.around(architecture, with_vision=with_vision)
+
+
+def add_vision(model: Transformer, whole: Config) -> Transformer:
+    """Gives the blueprint of a checkpoint's text model that of its image encoder."""
+    kind = str(whole.get("model_type"))
+    if kind not in MULTIMODAL or (vision := MULTIMODAL[kind].vision) is None:
+        known = ", ".join(name for name, family in MULTIMODAL.items() if family.vision)
+        raise ValueError(f"vision=True does not work with the architecture {kind!r}; it does with: {known}")
+    if not isinstance(inner := whole.get("vision_config"), dict):
+        raise ValueError("vision=True needs a checkpoint with an image encoder, and config.json has no vision_config")
+    outer = {name: whole[name] for name in whole if name in vision.outer or vision.aliases.get(name) in vision.outer}
+    fields = _filled({**inner, **outer}, {**vision.defaults, **vision.outer}, vision.aliases)
+    if not isinstance(token := fields["image_token_id"], int) or not 0 <= token < model.vocab_size:
+        raise ValueError(f"image_token_id in config.json must be an id below {model.vocab_size}, got {token!r}")
+    encoder = vision.build(fields, architecture_of(text_model(whole))[1], model)
+    # It runs once for each image, so quantising it would cost accuracy and save little.
+    model.vision = nnx.data(jax.tree.map(lambda weight: dataclasses.replace(weight, is_projection=False), encoder))
+    model.origin = dataclasses.replace(model.origin, with_vision=json.dumps(whole))
+    return model
+
+
 def _generation_fields(config: Config) -> dict[str, Any]:
     """Checkpoints older than `generation_config.json` keep these settings in `config.json`."""
     fields = {name: value for name, value in config.items() if name in SUPPORTED and value is not None}
@@ -85,18 +115,21 @@ def _generation_fields(config: Config) -> dict[str, Any]:
 
 
 def _complete(config: Config, architecture: Architecture) -> Config:
-    """Fills in the defaults, and checks that each field has its default's type. With no default, that is an int."""
     if config.get("is_causal") not in (None, True):
         raise ValueError("is_causal=false in config.json is not supported: a decoder must not see later tokens")
     for name in architecture.refused + ("per_layer_config",) * (not architecture.varies_by_layer):
         if config.get(name):
             raise ValueError(f"{name}={config[name]!r} in config.json is not supported")
-    aliases = {alias: ours for alias, ours in architecture.aliases.items() if config.get(alias) is not None}
-    config = {**config, **{ours: config[alias] for alias, ours in aliases.items()}}
-    if missing := [name for name in architecture.sizes if config.get(name) is None]:
+    return _filled(config, architecture.defaults, architecture.aliases, architecture.sizes)
+
+
+def _filled(config: Config, defaults: Config, aliases: Mapping[str, str], sizes: tuple[str, ...] = ()) -> Config:
+    """Fills in the defaults, and checks that each field has its default's type. With no default, that is an int."""
+    config = {**config, **{ours: config[alias] for alias, ours in aliases.items() if config.get(alias) is not None}}
+    if missing := [name for name in sizes if config.get(name) is None]:
         raise ValueError(f"config.json lacks {', '.join(missing)}, which a {config['model_type']} model needs")
-    fields = {**architecture.defaults, **config}
-    for name, default in {**dict.fromkeys(architecture.sizes), **architecture.defaults}.items():
+    fields = {**defaults, **config}
+    for name, default in {**dict.fromkeys(sizes), **defaults}.items():
         if name.endswith("_token_id"):  # The generation config may override these, so `blueprint` checks them.
             continue
         if fields[name] is not None:

@@ -1,5 +1,6 @@
 """Matches the tensors of a checkpoint to the weights of a blueprint, and reads them."""
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -9,12 +10,19 @@ import numpy as np
 
 from jaxgen._core.warn import warn
 from jaxgen.models._architectures.architecture import Architecture, Config
-from jaxgen.models._checkpoints.tensor_files import SafetensorsFile, StackedExperts, TorchFile, open_tensors
+from jaxgen.models._checkpoints.tensor_files import (
+    JoinedShards,
+    SafetensorsFile,
+    StackedExperts,
+    TorchFile,
+    open_tensors,
+)
 from jaxgen.models._formats import reader_of
 from jaxgen.models._formats.module import Module
 from jaxgen.models._formats.stored import Stored
 
 _NUMBERS_PER_READ = 2**19
+_SHARD = re.compile(r"(.*)\.shard_(\d+)\.weight")
 
 
 class Checkpoint:
@@ -27,17 +35,24 @@ class Checkpoint:
 
     def __init__(self, files: dict[Path, list[str] | None], architecture: Architecture, config: Config) -> None:
         self._architecture, self._spare = architecture, tuple(architecture.spare(config))
-        self._files: dict[str, SafetensorsFile | TorchFile | StackedExperts] = {}
+        self._constants = architecture.constants(config)
+        self._files: dict[str, SafetensorsFile | TorchFile | StackedExperts | JoinedShards] = {}
+        shards: dict[str, dict[int, tuple[Any, str]]] = {}
         for path, names in files.items():
             file = open_tensors(path)
             for name in file.shapes if names is None else names:
                 if name not in file.shapes:
                     raise ValueError(f"the index places the tensor {name} in {path}, which does not hold it")
                 if held := architecture.stacked_tensors(name):
-                    experts = StackedExperts(file, name, held)
+                    is_transposed = architecture.transposes_experts and _is_transposed(name, file.shapes[name], config)
+                    experts = StackedExperts(file, name, held, is_transposed)
                     self._files |= dict.fromkeys(experts.shapes, experts)
+                elif shard := _SHARD.fullmatch(name):
+                    shards.setdefault(f"{shard[1]}.weight", {})[int(shard[2])] = file, name
                 else:
                     self._files[name] = file
+        for name, parts in shards.items():
+            self._files[name] = JoinedShards(name, [parts[index] for index in sorted(parts)])
         self._spellings = {architecture.renamed(key): key for key in self._files}
         self._reader = reader_of(config)
         self._layouts: dict[str, object] = {}  # For each quantised weight: its format and its arrays' widths.
@@ -70,7 +85,11 @@ class Checkpoint:
             if (found := self._shape(self._source(name))) != shape:
                 raise ValueError(f"the tensor {name} has shape {found}, and config.json implies {shape}")
 
-        names = (*expected, *quantised, *self._tied)
+        for name, values in self._constants.items():
+            if (key := self._key(name)) and not np.array_equal(self._files[key].mapped(key), values):
+                raise ValueError(f"the tensor {name} does not have the values that config.json implies")
+
+        names = (*expected, *quantised, *self._tied, *self._constants)
         known = set(map(self._key, names))
         extra = [key for key in self._files if key not in known and not self._architecture.ignores(key)]
         extra = [key for key in extra if not self._architecture.renamed(key).startswith(self._spare)]
@@ -152,6 +171,11 @@ class Checkpoint:
         parts = [slice(start, min(start + step, shape[0])) for start in range(0, shape[0], step)]
         pairs = ([self._files[key].read(key, (part,)) for key in keys] for part in parts)
         return one == other or all(np.array_equal(a, b) for a, b in pairs)
+
+
+def _is_transposed(name: str, shape: tuple[int, ...], config: Config) -> bool:
+    """Whether stacked experts have their axes swapped. As in transformers, only the shape tells."""
+    return len(shape) == 3 and shape[1 if name.endswith("down_proj") else 2] != config["hidden_size"]
 
 
 def _module(name: str) -> str:

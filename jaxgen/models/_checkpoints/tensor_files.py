@@ -87,10 +87,13 @@ class StackedExperts:
         file: The file that holds the tensor.
         name: The tensor's name, such as `layers.0.mlp.experts.gate_up_proj`.
         held: The tensors whose rows follow each other in it, in equal shares, with `{}` for the expert's number.
+        is_transposed: Whether the file has each expert's rows on the last axis.
     """
 
-    def __init__(self, file: SafetensorsFile | TorchFile, name: str, held: Sequence[str]) -> None:
-        if len(shape := file.shapes[name]) < 2 + held[0].endswith(".weight") or shape[1] % len(held):
+    def __init__(self, file: SafetensorsFile | TorchFile, name: str, held: Sequence[str], is_transposed: bool) -> None:
+        shape, self._is_transposed = file.shapes[name], is_transposed
+        shape = (shape[0], *shape[:0:-1]) if is_transposed else shape
+        if len(shape) < 2 + held[0].endswith(".weight") or shape[1] % len(held):
             raise ValueError(f"the tensor {name} has shape {shape}, which is not that of stacked experts")
         self._file, self._name, rows = file, name, shape[1] // len(held)
         self._starts = {
@@ -104,12 +107,41 @@ class StackedExperts:
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         (expert, first), (rows, *rest) = self._starts[name], _matrix(self.shapes[name])
         (start, stop, _), columns = index[0].indices(rows), math.prod(rest)
+        if self._is_transposed:
+            whole = self._file.read(self._name, (slice(expert, expert + 1),)).reshape(columns, -1).T
+            return whole[first + start : first + stop, *index[1:]]
         flat = slice((first + start) * columns, (first + stop) * columns)
         return self._file.read(self._name, (slice(expert, expert + 1), flat)).reshape(-1, *rest)[:, *index[1:]]
 
     def mapped(self, name: str) -> np.ndarray:
+        if self._is_transposed:
+            raise ValueError(f"{self._name} holds quantised experts with their axes swapped, which is not supported")
         expert, first = self._starts[name]
         return self._file.mapped(self._name)[expert, first : first + self.shapes[name][0]]
+
+
+class JoinedShards:
+    """Presents tensors that hold consecutive rows of a table as that table. They may be in different files."""
+
+    def __init__(self, name: str, shards: Sequence[tuple[SafetensorsFile | TorchFile, str]]) -> None:
+        shapes = [file.shapes[shard] for file, shard in shards]
+        if len({shape[1:] for shape in shapes}) > 1 or len(shapes[0]) != 2:
+            raise ValueError(f"the shards of {name} have shapes that do not make one table: {shapes[:4]}")
+        self._shards, self._starts = shards, np.cumsum([0, *(shape[0] for shape in shapes)]).tolist()
+        self.shapes: dict[str, tuple[int, ...]] = {name: (self._starts[-1], shapes[0][1])}
+        self.dtypes = {name: shards[0][0].dtypes[shards[0][1]]}
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        start, stop, _ = index[0].indices(self._starts[-1])
+        parts = [
+            file.read(shard, (slice(max(start - first, 0), stop - first), *index[1:]))
+            for (file, shard), first, end in zip(self._shards, self._starts, self._starts[1:], strict=False)
+            if first < stop and start < end
+        ]
+        return np.concatenate(parts)
+
+    def mapped(self, name: str) -> np.ndarray:
+        return self.read(name, (slice(0, 1),))  # A format looks at this only to find that it is not quantised.
 
 
 def open_tensors(path: Path) -> SafetensorsFile | TorchFile:
@@ -122,4 +154,4 @@ def _check_floats(file: SafetensorsFile | TorchFile, name: str) -> None:
 
 
 def _matrix(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return shape if len(shape) <= 2 else (shape[0], math.prod(shape[1:]))
+    return (shape or (1,)) if len(shape) <= 2 else (shape[0], math.prod(shape[1:]))

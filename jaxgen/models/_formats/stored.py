@@ -6,6 +6,7 @@ or makes random weights, and walking it beside a loaded model saves one.
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Self
 
@@ -32,9 +33,10 @@ class Stored:
         transposed: Whether the checkpoint has the rows on its second axis.
         split: The axis that a mesh may shard, and how many indivisible pieces (such as heads) it has.
         is_projection: Whether activations are multiplied by it, which makes it worth quantising.
-        kernel: For a convolution, the size of a third axis in the checkpoint, which is part of `columns` here.
+        kernel: For a convolution, the sizes of further axes in the checkpoint, which are part of `columns` here.
         copies: Stacks this many such weights on a new first axis. The `{}` in each name stands for the index.
         is_precise: Whether it stays float32 in a model of any dtype, since rounding it would do harm.
+        is_scalar: Whether each part is a tensor with no axis.
     """
 
     parts: tuple[tuple[str, int], ...]
@@ -43,9 +45,10 @@ class Stored:
     transposed: bool = False
     split: tuple[int, int] | None = None
     is_projection: bool = False
-    kernel: int | None = None
+    kernel: tuple[int, ...] | None = None
     copies: int | None = None
     is_precise: bool = False
+    is_scalar: bool = False
 
     @classmethod
     def tensor(cls, name: str, rows: int, columns: int | None = None, *, is_precise: bool = False) -> Self:
@@ -90,7 +93,7 @@ class Stored:
 
     def _tensor_shape(self, rows: int) -> tuple[int, ...]:
         if self.columns is None:
-            return (rows,)
+            return () if self.is_scalar else (rows,)
         if self.kernel is not None:
-            return rows, self.columns // self.kernel, self.kernel
+            return rows, self.columns // math.prod(self.kernel), *self.kernel
         return (self.columns, rows) if self.transposed else (rows, self.columns)

@@ -63,7 +63,7 @@ def _in_spans(least_bytes: int, queries: Array, positions: Array, segments: list
         return _in_full(queries, positions, segments, pattern)
 
     def within(span: int) -> Array:
-        return _in_full(queries, positions, [*others, last.first(span)], pattern)
+        return _in_full(queries, positions, [*others, last.part(0, span)], pattern)
 
     branches = [functools.partial(within, span) for span in (*spans, last.slots)]
     return jax.lax.switch((last.filled.max() > jnp.asarray(spans)).sum(), branches)
@@ -86,8 +86,11 @@ def _by_rows(queries: Array, positions: Array, segments: list[Segment], pattern:
 
     def read(index: Array, parts: Array) -> Array:
         row, block = (ends <= index).sum(dtype=jnp.int32), index - jnp.where(ends <= index, ends, 0).max()
-        own, at = (jax.lax.dynamic_slice_in_dim(x, row, 1) for x in (rows, positions))
-        part = jnp.concatenate(weigh(own, at, [last.block(row, block * size, size)], pattern), axis=-1)
+        own, at, sight = jax.tree.map(
+            lambda x: jax.lax.dynamic_slice_in_dim(x, row, 1), (rows, positions, pattern.sight)
+        )
+        sums = weigh(own, at, [last.block(row, block * size, size)], pattern.replace(sight=sight))
+        part = jnp.concatenate(sums, axis=-1)
         return jax.lax.dynamic_update_slice(parts, part[None], (block, row, *[0 * row] * 5))
 
     # Each block gives its top score, total weight and weighted values. A skipped block's top is so low it adds nothing.
@@ -126,8 +129,10 @@ def _in_chunks(most: int, queries: Array, positions: Array, segments: list[Segme
     # A few queries at a time, so that memory grows with the length and not with its square. Results overwrite their
     # queries: given a separate output array, XLA would allocate every layer's at the start and hold them all.
     def chunk(index: Array, rows: Array) -> Array:
-        these, at = (jax.lax.dynamic_slice_in_dim(array, index * size, size, axis=2) for array in (rows, positions))
-        mixed = jax.checkpoint(_at_once, prevent_cse=False)(these, at, segments, pattern)
+        these, at, sight = jax.tree.map(
+            lambda x: jax.lax.dynamic_slice_in_dim(x, index * size, size, axis=2), (rows, positions, pattern.sight)
+        )
+        mixed = jax.checkpoint(_at_once, prevent_cse=False)(these, at, segments, pattern.replace(sight=sight))
         return jax.lax.dynamic_update_slice_in_dim(rows, mixed, index * size, axis=2)
 
     return jax.lax.fori_loop(0, new // size, chunk, queries.astype(jnp.float32))

@@ -32,9 +32,9 @@ class Segment(PyTree):
     def slots(self) -> int:
         return self.keys.shape[3]
 
-    def first(self, slots: int) -> "Segment":
-        keys, values = jax.tree.map(lambda x: x[:, :, :, :slots], (self.keys, self.values))
-        return Segment(keys, values, self.positions[:, :slots], self.visible[..., :slots])
+    def part(self, start: int, end: int) -> "Segment":
+        keys, values = jax.tree.map(lambda x: x[:, :, :, start:end], (self.keys, self.values))
+        return Segment(keys, values, self.positions[:, start:end], self.visible[..., start:end])
 
     def block(self, row: Int[Array, ""], start: Int[Array, ""], size: int) -> "Segment":
         """`size` slots of one row, from `start` on. If that passes the end, only the slots from `start` are visible."""
@@ -51,6 +51,22 @@ class Segment(PyTree):
         return Segment(keys, values, cut(self.positions, 1), visible)
 
 
+class Sight(PyTree):
+    """Which keys each query sees, where that differs from query to query.
+
+    Attributes:
+        last: The last position that it sees, in place of its own. That token must be in the same pass, or before it.
+        first: The first position that it sees.
+        groups: It sees only these groups of `group_size` positions, and the group that is not yet complete. They are
+            in rising order, with -1 for none.
+    """
+
+    last: Int[Array, "batch n new"] | None = None
+    first: Int[Array, "batch n new"] | None = None
+    groups: Int[Array, "batch n new chosen"] | None = None
+    group_size: int = static(default=1)
+
+
 class Pattern(PyTree):
     """Which keys a query sees, and what is done to their scores.
 
@@ -62,6 +78,7 @@ class Pattern(PyTree):
         sinks: One more score for each head, which takes its share of the softmax and has no value.
         latent: Whether a token's value is the start of its key too, so that `keys` holds only the rest. The result is
             padded with zeros to the width of the queries.
+        sight: What each query sees of its own. Whatever cuts the queries into parts must cut this too.
         rules: The user's own masks and scores.
         layer: With those, the block's index.
         heads: With those, the index of each head.
@@ -73,6 +90,7 @@ class Pattern(PyTree):
     soft_cap: float | None = static(default=None)
     sinks: Float[Array, " heads"] | None = None
     latent: bool = static(default=False)
+    sight: Sight | None = None
     rules: tuple[AttentionRule, ...] = ()
     layer: Int[Array, ""] | None = None
     heads: Int[Array, " heads"] | None = None
@@ -91,7 +109,7 @@ class Pattern(PyTree):
     @property
     def is_usual(self) -> bool:
         """Whether it has none of what the kernels lack."""
-        return self.bias is None and not self.latent and not self.rules
+        return self.bias is None and self.sight is None and not self.latent and not self.rules
 
 
 def plain(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
@@ -248,6 +266,24 @@ def _offsets(positions: Array, segment: Segment) -> Int[Array, "batch #n new slo
 
 def seen(positions: Array, segment: Segment, pattern: Pattern) -> Bool[Array, "#batch #n #new slots"]:
     visible, offsets = segment.visible[:, :, None], _offsets(positions, segment)
-    if pattern.causal:
+    sight, keys = pattern.sight or Sight(), segment.positions[:, None, None]
+    if sight.last is not None:
+        visible = visible & (keys <= sight.last[..., None])
+    elif pattern.causal:
         visible = visible & (offsets <= 0)
+    if sight.first is not None:
+        visible = visible & (keys >= sight.first[..., None])
+    if sight.groups is not None:
+        is_incomplete = keys // sight.group_size == (positions[..., None] + 1) // sight.group_size
+        visible = visible & (is_incomplete | _is_among(keys // sight.group_size, sight.groups))
     return visible if pattern.window is None else visible & (offsets > -pattern.window)
+
+
+def _is_among(values: Int[Array, "#batch 1 1 slots"], ordered: Int[Array, "batch n new count"]) -> Array:
+    """A bisection, since comparing every pair would take memory for all of them."""
+    count = ordered.shape[-1]
+    index = jnp.zeros((*ordered.shape[:-1], values.shape[-1]), jnp.int32)
+    for power in reversed(range((count - 1).bit_length())):
+        further = jnp.minimum(index + 2**power, count - 1)
+        index = jnp.where(jnp.take_along_axis(ordered, further, axis=-1, mode="clip") <= values, further, index)
+    return jnp.take_along_axis(ordered, index, axis=-1, mode="clip") == values

@@ -12,6 +12,8 @@ from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._caches import FullCache, SourceCache, WindowCache
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.basic import Linear, Norm, parameter
+from jaxgen.models._layers.extras import Extras
+from jaxgen.models._layers.indexer import Indexer
 from jaxgen.models._layers.rotary import Rotary
 
 
@@ -91,7 +93,7 @@ class SelfAttention(nnx.Module):
         positions: Int[Array, "#batch #n new"],
         mask: Bool[Array, "batch n new"],
         cache: Any,
-        bias: Array | None,
+        extras: Extras,
         visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch n new width"], Cache | None]:
         queries, keys, values = (_heads(part, self.head_size) for part in self.qkv.parts(x))
@@ -100,12 +102,15 @@ class SelfAttention(nnx.Module):
         if self.query_norm is not None:
             queries, keys = _normed(self.query_norm, queries), _normed(self.key_norm, keys)
         own, lengths = (cache.attention, cache.lengths[..., None]) if isinstance(cache, _WithLengths) else (cache, 0)
-        if self.rotary is not None:
+        if self.rotary is not None and extras.coordinates is not None:
+            queries, keys = (self.rotary.by_coordinates(part, extras.coordinates) for part in (queries, keys))
+        elif self.rotary is not None:
             queries, keys = self.rotary(queries, positions, lengths), self.rotary(keys, positions, lengths)
         if self.query_growth is not None:
             gain, length = self.query_growth
             queries *= 1 + gain * jnp.log1p(positions // length)[..., None, None]
-        options: dict[str, Any] = {"scale": self.scale, "bias": bias, "soft_cap": self.soft_cap, "visit": visit}
+        options: dict[str, Any] = {"scale": self.scale, "soft_cap": self.soft_cap, "visit": visit}
+        options |= {"bias": extras.bias, "sight": extras.sight}
         if own is None:
             itself = SourceCache.of(keys[:, 0], values[:, 0], mask[:, 0], dtype=self.qkv.dtype)
             mixed = itself.attend(queries, positions, site="pattern", **options)
@@ -116,6 +121,31 @@ class SelfAttention(nnx.Module):
             mixed *= jax.nn.sigmoid(gates)
         cache = cache.replace(attention=own) if isinstance(cache, _WithLengths) else own
         return self.out(visit("heads", mixed).reshape(*x.shape[:-1], -1)), cache
+
+
+class IndexedAttention(nnx.Module):
+    """Sparse attention: each query sees only the keys that an indexer picks for it."""
+
+    def __init__(self, attention: SelfAttention, indexer: Indexer) -> None:
+        self.attention, self.indexer = attention, indexer
+
+    @property
+    def rotary(self) -> Rotary | None:
+        return self.attention.rotary
+
+    @property
+    def site_shapes(self) -> SiteShapes:
+        return self.attention.site_shapes
+
+    def init_cache(self, batch: int, slots: int) -> tuple[Cache, Cache]:
+        return self.attention.init_cache(batch, slots), self.indexer.init_cache(batch, slots)
+
+    def __call__(
+        self, x: Array, positions: Array, mask: Array, cache: Any, extras: Extras, visit: Visit = NO_VISIT
+    ) -> tuple[Float[Array, "batch n new width"], tuple[Cache | None, Cache]]:
+        sight, index = self.indexer(x, positions, mask, cache[1], extras.coordinates)
+        update, own = self.attention(x, positions, mask, cache[0], extras.replace(sight=sight), visit)
+        return update, (own, index)
 
 
 class CrossAttention(nnx.Module):

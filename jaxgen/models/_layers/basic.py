@@ -23,6 +23,7 @@ _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "gelu_pytorch_tanh": jax.nn.gelu,
     "relu": jax.nn.relu,
     "relu2": lambda x: jnp.square(jax.nn.relu(x)),
+    "sigmoid": jax.nn.sigmoid,
     "silu": jax.nn.silu,
     "swish": jax.nn.silu,
 }
@@ -68,7 +69,7 @@ class Linear(nnx.Module):
         groups: int = 1,
         transposed: bool = False,
         interleaved: bool = False,
-        kernel: int | None = None,
+        kernel: tuple[int, ...] | None = None,
     ) -> None:
         self.groups, self.sizes = groups, tuple(outputs // groups for _, outputs in parts)
         self.biased = (bias,) * len(parts) if isinstance(bias, bool) else tuple(bias)
@@ -214,10 +215,11 @@ class FeedForward(nnx.Module):
         *,
         bias: bool,
         transposed: bool = False,
+        outputs: int | None = None,
     ) -> None:
         groups = math.gcd(inner, 16) if len(up) > 1 else 1
         self.up = Linear([(name, inner) for name in up], width, bias=bias, groups=groups, transposed=transposed)
-        self.down = Linear([(down, width)], inner, bias=bias, transposed=transposed)
+        self.down = Linear([(down, outputs or width)], inner, bias=bias, transposed=transposed)
         self.activation = activation_named(activation)
         self.up.split_outputs(groups if len(up) > 1 else inner)
         self.down.split_inputs()

@@ -9,15 +9,16 @@ from jaxgen._core.flat import Part
 from jaxgen._core.types import Tree
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._caches import SourceCache
-from jaxgen.models._layers.attention import CrossAttention, SelfAttention
+from jaxgen.models._layers.attention import CrossAttention, IndexedAttention, SelfAttention
 from jaxgen.models._layers.basic import FeedForward, Norm, maybe
 from jaxgen.models._layers.delta_net import GatedDeltaNet
 from jaxgen.models._layers.experts import DenseAndRouted, Experts
+from jaxgen.models._layers.extras import Extras
 from jaxgen.models._layers.latent_attention import LatentAttention
 from jaxgen.models._layers.mamba import Mamba2
 from jaxgen.models._layers.shared_keys import SharedKeyAttention
 
-Mixer: TypeAlias = SelfAttention | LatentAttention | SharedKeyAttention | GatedDeltaNet | Mamba2
+Mixer: TypeAlias = SelfAttention | IndexedAttention | LatentAttention | SharedKeyAttention | GatedDeltaNet | Mamba2
 """The layer that mixes information across positions: attention, or a recurrent layer. It makes its own cache."""
 
 
@@ -69,7 +70,7 @@ class Block(nnx.Module, Part):
         return shapes
 
     def __call__(
-        self, x: Array, positions: Array, mask: Array, cache: Tree, bias: Tree, visit: Visit = NO_VISIT
+        self, x: Array, positions: Array, mask: Array, cache: Tree, extras: Extras, visit: Visit = NO_VISIT
     ) -> tuple[Array, Tree]:
         def before(norm: Norm | None, x: Array) -> Array:
             return maybe(norm, x) if self.norm_first else x
@@ -83,7 +84,7 @@ class Block(nnx.Module, Part):
         y = x
         own, source = (cache, None) if self.cross_attention is None else cache
         if self.attention is not None:
-            update, own = self.attention(before(self.attention_norm, x), positions, mask, own, bias, visit)
+            update, own = self.attention(before(self.attention_norm, x), positions, mask, own, extras, visit)
             y = after(self.attention_norm, x + visit("attention", added(self.attention_update_norm, update)))
         if self.cross_attention is not None:
             update = self.cross_attention(before(self.cross_attention_norm, y), source, visit)

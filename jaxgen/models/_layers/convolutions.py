@@ -14,12 +14,19 @@ from jaxgen.models._layers.basic import Linear, parameter
 class CausalConvolution(nnx.Module):
     """A causal depthwise convolution. `parts` and `groups` are those of the `Linear` whose output it takes."""
 
-    def __init__(self, parts: Sequence[tuple[str, int]], kernel: int, groups: int, *, bias: bool = False) -> None:
+    def __init__(
+        self, parts: Sequence[tuple[str, int]], kernel: int, groups: int, *, bias: bool = False, dilation: int = 1
+    ) -> None:
         weights = tuple((f"{name}.weight", channels) for name, channels in parts)
-        self.weight = parameter(Stored(weights, kernel, groups, split=(0, groups), kernel=kernel))
+        self.weight = parameter(Stored(weights, kernel, groups, split=(0, groups), kernel=(kernel,)))
         biases = tuple((f"{name}.bias", channels) for name, channels in parts)
         self.bias = parameter(Stored(biases, None, groups, split=(0, groups)) if bias else None)
-        self.kernel = kernel
+        self.kernel, self.dilation = kernel, dilation
+
+    @property
+    def earlier(self) -> int:
+        """How many earlier inputs an output depends on."""
+        return (self.kernel - 1) * self.dilation
 
     def __call__(
         self,
@@ -27,13 +34,14 @@ class CausalConvolution(nnx.Module):
         recent: Float[Array, "batch n groups earlier channels"],
         real: Int[Array, "batch n"],
     ) -> tuple[Float[Array, "batch n groups new channels"], Float[Array, "batch n groups earlier channels"]]:
-        """The output, and the last `kernel - 1` inputs as the next `recent`. After `real` tokens, `x` is padding."""
+        """The output, and the last `earlier` inputs as the next `recent`. After `real` tokens, `x` is padding."""
         groups, new, channels = x.shape[2:]
         taps = self.weight.get_value().astype(jnp.float32).reshape(groups, 1, channels, self.kernel)
         joined = jnp.concatenate([recent, x], axis=3)
         bias = jnp.zeros(()) if self.bias is None else self.bias.get_value().reshape(groups, 1, channels)
-        y = sum((joined[..., tap : tap + new, :] * taps[..., tap] for tap in range(self.kernel)), bias)
-        latest = real[..., None, None, None] + jnp.arange(self.kernel - 1)[:, None]
+        starts = range(0, self.earlier + 1, self.dilation)
+        y = sum((joined[..., at : at + new, :] * taps[..., tap] for tap, at in enumerate(starts)), bias)
+        latest = real[..., None, None, None] + jnp.arange(self.earlier)[:, None]
         return y, jnp.take_along_axis(joined, latest, axis=3, mode="clip")
 
 
@@ -41,8 +49,8 @@ class SpectrogramEmbedding(nnx.Module):
     """Two convolutions of three frames, each with a GELU, which give one vector for every two frames."""
 
     def __init__(self, names: tuple[str, str], bands: int, width: int, positions: int) -> None:
-        self.first = Linear([(names[0], width)], 3 * bands, bias=True, kernel=3)
-        self.second = Linear([(names[1], width)], 3 * width, bias=True, kernel=3)
+        self.first = Linear([(names[0], width)], 3 * bands, bias=True, kernel=(3,))
+        self.second = Linear([(names[1], width)], 3 * width, bias=True, kernel=(3,))
         self.bands, self.positions = bands, positions
 
     def check(self, source: object) -> None:

@@ -12,6 +12,7 @@ from jaxgen.models._formats.stored import Stored
 from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
 from jaxgen.models._layers.basic import Linear, Norm, activation_named, parameter
 from jaxgen.models._layers.convolutions import CausalConvolution
+from jaxgen.models._layers.extras import Extras
 
 
 class GatedDeltaNet(nnx.Module):
@@ -27,6 +28,7 @@ class GatedDeltaNet(nnx.Module):
         decay_bias: Added to each value head's projected decay.
         norm: Of each value head's output.
         out: The output projection.
+        gate: The activation of the gates on the heads' outputs.
     """
 
     def __init__(
@@ -38,9 +40,11 @@ class GatedDeltaNet(nnx.Module):
         decay_bias: Stored,
         norm: Norm,
         out: Linear,
+        gate: str = "silu",
     ) -> None:
         self.projection, self.out = projection.split_outputs(projection.groups), out.split_inputs()
         self.convolution, self.activation, self.norm = convolution, activation_named(activation), norm
+        self.gate = activation_named(gate)
         self.log_speed, self.decay_bias = parameter(log_speed), parameter(decay_bias)
 
     @property
@@ -59,7 +63,7 @@ class GatedDeltaNet(nnx.Module):
         positions: Int[Array, "batch n new"],
         mask: Bool[Array, "batch n new"],
         cache: RecurrentCache,
-        bias: Array | None,
+        extras: Extras,
         visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch n new width"], RecurrentCache]:
         groups, (query, key, values, _, heads, _) = self.projection.groups, self.projection.sizes
@@ -84,7 +88,7 @@ class GatedDeltaNet(nnx.Module):
         log_decays = -jnp.exp(log_speed) * jax.nn.softplus(decays + decay_bias)
         steps = (per_head(jnp.where(real, y, 0)) for y in (jax.nn.sigmoid(rates), log_decays))
         state, outputs = delta_rule(state, HeadInputs(unit(queries) * key**-0.5, unit(keys), per_head(vectors), *steps))
-        outputs = jnp.moveaxis(self.norm(outputs) * jax.nn.silu(per_head(gates)), 4, 2)
+        outputs = jnp.moveaxis(self.norm(outputs) * self.gate(per_head(gates)), 4, 2)
         outputs = visit("heads", outputs.reshape(*mask.shape, groups * heads, -1))
         cache = cache.replace(state=shard(mesh_of(self), (recent, state), DATA, None, MODEL))
         return self.out(outputs.reshape(*mask.shape, -1)), cache

@@ -13,7 +13,8 @@ from jaxgen._protocols.visit import NO_VISIT, Visit
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.basic import Embedding, Linear, Norm, activation_named, parameter
 from jaxgen.models._layers.block import Block
-from jaxgen.models._layers.shared_keys import KeyProjection, NewKeys
+from jaxgen.models._layers.extras import Extras, NewKeys
+from jaxgen.models._layers.shared_keys import KeyProjection
 from jaxgen.models._layers.stack import Stack
 
 
@@ -48,12 +49,11 @@ class FedBlock(Block):
         self.gate, self.scale = gate, parameter(scale)
 
     def __call__(
-        self, x: Array, positions: Array, mask: Array, cache: Tree, bias: Tree, visit: Visit = NO_VISIT
+        self, x: Array, positions: Array, mask: Array, cache: Tree, extras: Extras, visit: Visit = NO_VISIT
     ) -> tuple[Array, Tree]:
-        keys, vector = bias
-        x, cache = super().__call__(x, positions, mask, cache, keys, visit)
-        if self.gate is not None:
-            x += self.gate(x, vector)
+        x, cache = super().__call__(x, positions, mask, cache, extras, visit)
+        if self.gate is not None and extras.embedding is not None:
+            x += self.gate(x, extras.embedding)
         return x * self.scale.get_value(), cache
 
 
@@ -70,15 +70,15 @@ class FeedingStack(Stack):
     def takes_embeddings(self) -> bool:
         return self.layer_embeddings is None
 
-    def block_inputs(self, tokens: Array, first: Array, bias: Array | None) -> Callable[[int, Array], tuple[int, Tree]]:
+    def block_inputs(self, tokens: Array, first: Array, extras: Extras) -> Callable[[int, Array], tuple[int, Extras]]:
         vectors = [None] * len(self.blocks) if self.takes_embeddings else _vectors(self.layer_embeddings, tokens, first)
         shared: dict[int, NewKeys] = {}
 
-        def inputs(index: int, x: Array) -> tuple[int, Tree]:
+        def inputs(index: int, x: Array) -> tuple[int, Extras]:
             block, owner = self.blocks[index], self.owners[index]
             if owner == index and not block.attention.is_last:
                 shared[owner] = _keys(block.attention_norm, block.attention.keys, x)
-            return owner, (shared.get(owner), vectors[index])
+            return owner, extras.replace(keys=shared.get(owner), embedding=vectors[index])
 
         return inputs
 

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._caches import FullCache
 from jaxgen.models._layers.basic import Linear, Norm
+from jaxgen.models._layers.extras import Extras
 from jaxgen.models._layers.rotary import Rotary
 
 
@@ -66,7 +67,7 @@ class LatentAttention(nnx.Module):
         positions: Int[Array, "#batch #n new"],
         mask: Bool[Array, "batch n new"],
         cache: Any,
-        bias: Array | None,
+        extras: Extras,
         visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch n new width"], Any]:
         queries, compressed = self.down.parts(x)

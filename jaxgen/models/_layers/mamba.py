@@ -12,6 +12,7 @@ from jaxgen.models._formats.stored import Stored
 from jaxgen.models._kernels.state_space import GroupInputs, state_space
 from jaxgen.models._layers.basic import Linear, Norm, activation_named, parameter
 from jaxgen.models._layers.convolutions import CausalConvolution
+from jaxgen.models._layers.extras import Extras
 
 
 class Mamba2(nnx.Module):
@@ -62,7 +63,7 @@ class Mamba2(nnx.Module):
         positions: Int[Array, "batch n new"],
         mask: Bool[Array, "batch n new"],
         cache: RecurrentCache,
-        bias: Array | None,
+        extras: Extras,
         visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch n new width"], RecurrentCache]:
         groups, (gate, values, key, query, heads) = self.projection.groups, self.projection.sizes

@@ -21,11 +21,13 @@ class Rotary:
         frequencies: The angle per position of each pair.
         scale: Multiplies the dimensions that are rotated.
         reach: The context length that the frequencies were scaled for, or 0 if the RoPE type gives none.
+        axes: For coordinates on several axes, the axis that turns each pair.
     """
 
     frequencies: tuple[float, ...]
     scale: float = 1.0
     reach: int = 0
+    axes: tuple[int, ...] = ()
 
     depends_on_length: ClassVar[bool] = False
 
@@ -37,6 +39,16 @@ class Rotary:
     ) -> Float[Array, "*rows heads size"]:
         """In a prefill, `lengths` is the whole prompt's length. LongRoPE and dynamic scaling depend on it."""
         angles = positions[..., None, None] * self._frequencies(jnp.maximum(lengths, positions + 1)[..., None, None])
+        return self._turned(x, angles)
+
+    def by_coordinates(
+        self, x: Float[Array, "*rows heads size"], coordinates: Int[Array, "*rows axes"]
+    ) -> Float[Array, "*rows heads size"]:
+        """Coordinates with one axis are the same on all."""
+        own = coordinates if coordinates.shape[-1] == 1 else coordinates[..., np.array(self.axes)]
+        return self._turned(x, own[..., None, :] * jnp.asarray(self.frequencies, jnp.float32))
+
+    def _turned(self, x: Array, angles: Array) -> Array:
         cos, sin = _stored(jnp.cos(angles) * self.scale), _stored(jnp.sin(angles) * self.scale)
         low, high, rest = jnp.split(x, [len(self.frequencies), 2 * len(self.frequencies)], axis=-1)
         return jnp.concatenate([low * cos - high * sin, high * cos + low * sin, rest], axis=-1)
@@ -116,6 +128,24 @@ def rotary_of_kind(config: _Rope, head_size: int, kind: str, older: Mapping[str,
     theta, scaling = older[kind]
     rope = {"rope_theta": theta, **(config["rope_parameters"].get(kind) or {}), **scaling}
     return rotary_of({**config, "rope_scaling": rope}, head_size)
+
+
+def on_three_axes(rotary: Rotary, config: _Rope, sections: list[int]) -> Rotary:
+    """Qwen's M-RoPE: pairs turn by time, height and width in turn, as far as `mrope_section` allows."""
+    sections = (config["rope_scaling"] or config["rope_parameters"]).get("mrope_section", sections)
+    if not (isinstance(sections, list) and len(sections) == 3 and all(isinstance(size, int) for size in sections)):
+        raise ValueError(f"mrope_section in config.json must be three whole numbers, got {sections!r}")
+    axes = (pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(len(rotary.frequencies)))
+    return dataclasses.replace(independent_of_length(rotary), axes=tuple(axes))
+
+
+def axial_frequencies(config: _Rope, head_size: int, theta: float) -> tuple[float, ...]:
+    """For an image encoder, in which half of each head turns by a patch's row and half by its column."""
+    rope = config["rope_parameters"]
+    if (kind := rope.get("rope_type", "axial")) not in ("axial", "default") or head_size % 4:
+        raise ValueError(f"vision_config needs axial RoPE and heads that 4 divides, got {kind!r} and {head_size}")
+    theta = _checked("rope_theta", rope.get("rope_theta", config.get("rope_theta") or theta))  # type: ignore[assignment]
+    return _fixed(1 / np.float32(theta) ** (np.arange(0, head_size // 2, 2, dtype=np.float32) / (head_size // 2)))
 
 
 def independent_of_length(rotary: Rotary) -> Rotary:

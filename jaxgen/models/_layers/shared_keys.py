@@ -1,6 +1,6 @@
 """Attention in which several layers use the keys and values of one (Brandon et al. 2024)."""
 
-from typing import Any, TypeAlias, cast
+from typing import Any, cast
 
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
@@ -10,10 +10,8 @@ from jaxgen._protocols.cache import Cache
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._caches import FullCache, WindowCache
 from jaxgen.models._layers.basic import Linear, Norm
+from jaxgen.models._layers.extras import Extras, NewKeys
 from jaxgen.models._layers.rotary import Rotary
-
-NewKeys: TypeAlias = tuple[Float[Array, "batch n new kv_heads size"], Float[Array, "batch n new kv_heads size"]]
-"""The keys and values of the new tokens, before the rotation."""
 
 
 class KeyProjection(nnx.Module):
@@ -85,13 +83,14 @@ class SharedKeyAttention(nnx.Module):
         positions: Int[Array, "#batch #n new"],
         mask: Bool[Array, "batch n new"],
         cache: Any,
-        shared: NewKeys | None,
+        extras: Extras,
         visit: Visit = NO_VISIT,
     ) -> tuple[Float[Array, "batch n new width"], Any]:
-        keys, values = shared or cast(KeyProjection, self.keys)(x)
+        keys, values = extras.keys or cast(KeyProjection, self.keys)(x)
         queries = self.query_norm(self.query(x).reshape(*mask.shape, -1, self.query_norm.width))
         queries, keys = self.rotary(queries, positions), self.rotary(keys, positions)
-        mixed, fed = cache.attend(queries, keys, values, positions, mask, scale=1.0, visit=visit)
+        sight = None if self.window is None else extras.sight  # Without a window, Gemma 4 is causal in images too.
+        mixed, fed = cache.attend(queries, keys, values, positions, mask, scale=1.0, visit=visit, sight=sight)
         # In a ring, several new tokens overwrite keys that the first of them still needs in the next layer.
         must_wait = not self.is_last and isinstance(cache, WindowCache) and mask.shape[-1] > 1
         return self.out(visit("heads", mixed).reshape(*mask.shape, -1)), cache if must_wait else fed

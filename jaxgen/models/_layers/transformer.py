@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -15,11 +15,13 @@ from jaxgen._core.mesh import mesh_of, on_mesh
 from jaxgen._core.programs import Program
 from jaxgen._core.types import Tree
 from jaxgen._protocols.cache import Cache
+from jaxgen._protocols.images import Fed, ImageVectors
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.variants import Change
 from jaxgen._protocols.visit import SiteShapes, Visit
 from jaxgen.models._caches import Caches, SourceCache
 from jaxgen.models._caches.attention import in_int8
+from jaxgen.models._caches.shift import PositionShift
 from jaxgen.models._caches.trees import LazyFork
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.attention import CrossAttention
@@ -27,6 +29,10 @@ from jaxgen.models._layers.basic import Classifier, Embedding, Linear, parameter
 from jaxgen.models._layers.convolutions import SpectrogramEmbedding
 from jaxgen.models._layers.rotary import DynamicRotary, LongRotary
 from jaxgen.models._layers.stack import Stack
+from jaxgen.models._layers.vision.encoder import ImageEncoder
+
+TEXT_PREFIX = "model.language_model."
+"""Where most of transformers' multimodal classes have their text model. Its text-only classes have it in "model."."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +54,8 @@ class Origin:
     source: Source | None = dataclasses.field(default=None, compare=False)
     is_multimodal: bool = dataclasses.field(default=False, compare=False)  # Whether the source has more than text.
     adapts: Source | None = None  # With LoRA factors: the source again, compared, so that `jit` returns no other.
+    with_vision: str | None = None  # The whole checkpoint's config, if its image encoder is loaded.
+    text_prefix: str = TEXT_PREFIX
     adapts_multimodal: bool = False  # With LoRA factors: whether they are saved under the multimodal model's names.
 
 
@@ -56,6 +64,7 @@ class Transformer(nnx.Module, Model):
 
     origin: Origin
     classifier: Classifier | None = None
+    vision: ImageEncoder | None = None
     prompt_count = None
     cache_dtype: str | None = None
 
@@ -92,6 +101,14 @@ class Transformer(nnx.Module, Model):
         if encoder is not None and isinstance(encoder.embedding, Embedding):
             self.source_vocab_size = encoder.embedding.weight.get_value().shape[0]
 
+    __repr__ = __str__ = Model.__repr__  # NNX's own would print every weight.
+
+    @property
+    def _kind(self) -> str:
+        kind = json.loads(self.origin.with_vision or self.origin.config)["model_type"]
+        source = "" if self.origin.source is None else f" from {self.origin.source.name}"
+        return f"{kind} with {len(self.decoder.blocks)} blocks{' and vision' * (self.vision is not None)}{source}"
+
     @property
     def generation_config(self) -> dict[str, Any]:  # type: ignore[override]
         """The checkpoint's own generation settings, as a new dict."""
@@ -115,17 +132,36 @@ class Transformer(nnx.Module, Model):
         encoded = self.encoder.hidden_states(x)
         return [_remember(block.cross_attention, encoded, mask) for block in self.decoder.blocks]
 
+    @property
+    def image_token_id(self) -> int | None:  # type: ignore[override]
+        return None if self.vision is None else self.vision.token_id
+
+    def encode_images(self, images: Mapping[str, Any]) -> ImageVectors:
+        return self._image_encoder(images)
+
+    def split_images(self, images: Mapping[str, Any]) -> list[tuple[Mapping[str, Any], int]]:
+        return self._image_encoder.split(self._image_encoder.checked(images))
+
+    @property
+    def _image_encoder(self) -> ImageEncoder:
+        if self.vision is None:
+            raise ValueError("this model has no image encoder: load it with vision=True")
+        return self.vision
+
     def init_cache(self, batch: int, slots: int, encoded: Tree = None) -> Caches:
         pairs = zip(self.decoder.blocks, encoded or [None] * len(self.decoder.blocks), strict=True)
-        caches = Caches(tuple(block.init_cache(batch, slots, source) for block, source in pairs))
+        members = [block.init_cache(batch, slots, source) for block, source in pairs]
+        if self.decoder.shifts_positions:
+            members.append(PositionShift.empty(batch))
+        caches = Caches(tuple(members))
         return on_mesh(mesh_of(self.embedding), in_int8(caches) if checked_cache_dtype(self.cache_dtype) else caches)
 
-    def __call__(self, tokens: Array, positions: Array, mask: Array, cache: Caches) -> tuple[Array, Caches]:
+    def __call__(self, tokens: Fed, positions: Array, mask: Array, cache: Caches) -> tuple[Array, Caches]:
         x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members)
         return self.decoder.hidden_states(x), Caches(members)
 
     def call_compiled(
-        self, tokens: Array, positions: Array, mask: Array, cache: Caches, *, hidden: bool
+        self, tokens: Fed, positions: Array, mask: Array, cache: Caches, *, hidden: bool
     ) -> tuple[Tree, Cache]:
         if type(self).__call__ is not Transformer.__call__:
             return super().call_compiled(tokens, positions, mask, cache, hidden=hidden)
@@ -165,13 +201,13 @@ class Transformer(nnx.Module, Model):
         return stack.site_shapes(self.hidden_state_widths[0], fixed)
 
     def call_sites(
-        self, tokens: Array, positions: Array, mask: Array, cache: Caches, visits: Sequence[Visit]
+        self, tokens: Fed, positions: Array, mask: Array, cache: Caches, visits: Sequence[Visit]
     ) -> tuple[Array, Caches]:
         x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members, visits=visits)
         return self.decoder.hidden_states(x), Caches(members)
 
     def call_sites_compiled(
-        self, tokens: Array, positions: Array, mask: Array, cache: Caches, visits: Sequence[Visit]
+        self, tokens: Fed, positions: Array, mask: Array, cache: Caches, visits: Sequence[Visit]
     ) -> tuple[Array, Caches]:
         x, members = self.decoder(self.embedding, tokens, positions, mask, cache.members, in_place=True, visits=visits)
         return self.decoder.hidden_states(x), Caches(members)

@@ -101,9 +101,9 @@ def merge_lora(model: Model) -> Model:
             "save_adapter, and merge the float model from load_model(name, adapter=folder)"
         )
     merged = _with_layers(model, lambda _, layer: _merged(layer) if isinstance(layer, Adapted) else layer)
-    # No checkpoint has these weights, and `save_model` would write them as a text-only one.
+    # No checkpoint has these weights. Without an image encoder, `save_model` would write a text-only one.
     merged.origin = dataclasses.replace(
-        model.origin, source=None, is_multimodal=False, adapts=None, adapts_multimodal=False
+        model.origin, source=None, is_multimodal=model.vision is not None, adapts=None, adapts_multimodal=False
     )
     return merged
 

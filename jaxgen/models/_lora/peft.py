@@ -49,9 +49,7 @@ _VERSION_KEY, _VERSION = "jaxgen_adapter_version", 2
 Version 1 has no such key, and names the modules of a multimodal checkpoint as if its text model stood alone.
 """
 
-# The text model's prefix in transformers' multimodal classes. In its text-only classes, the prefix is "model.".
-_TEXT_MODEL = "model.language_model."
-_OUTSIDE_TEXT_MODEL = r"(?!model\.(language_model\.)?({})\b).*"
+_OUTSIDE_TEXT_MODEL = r"(?!model\.({}\.)?({})\b).*"
 
 
 class Adapter:
@@ -158,9 +156,10 @@ def base_and_adapter(
     """The checkpoint and the adapter that `load_model` was given. `files` may be an adapter's."""
     if adapter is not None:
         return files, Adapter(Files(adapter, token=token, cache_dir=cache_dir))
+    has_config = files.find("config.json") is not None  # Asked first, since a file that exists pins the Hub's commit.
     if files.find(CONFIG) is None:
         return files, None
-    if files.find("config.json") is not None and files.has_weights:
+    if has_config and files.has_weights:
         return files, Adapter(files)
     base = (found := Adapter(files)).base
     try:
@@ -228,7 +227,7 @@ def save_adapter(model: Model, folder: str | os.PathLike[str]) -> None:
     """
     model = checked_adapted("save_adapter", model)
     factors = factors_of(model, modules := projections(model))
-    start = _TEXT_MODEL if model.origin.adapts_multimodal else "model."
+    start = model.origin.text_prefix if model.origin.adapts_multimodal else "model."
     arrays = {
         f"{_ROOT}{re.sub('^model[.]', start, name)}.lora_{factor}.weight": parameter.get_value()
         for name, pair in factors.items()
@@ -250,7 +249,9 @@ def _config(model: Transformer, modules: Mapping[str, Projection], factors: Mapp
         factors = {name.removeprefix("model."): pair for name, pair in factors.items()}
         modules = {name.removeprefix("model."): module for name, module in modules.items()}
         parts = sorted({name.partition(".")[0] for name in factors})
-        excluded = {"exclude_modules": _OUTSIDE_TEXT_MODEL.format("|".join(parts))}
+        excluded = {
+            "exclude_modules": _OUTSIDE_TEXT_MODEL.format(model.origin.text_prefix.split(".")[1], "|".join(parts))
+        }
     rank, rank_pattern = _usual_and_others({name: pair.rank for name, pair in factors.items()})
     alpha, alpha_pattern = _usual_and_others({name: pair.alpha for name, pair in factors.items()})
     words = sorted(set(map(last_word, factors)))

@@ -13,6 +13,7 @@ import jinja2
 
 from jaxgen._core.sequences import common_length
 from jaxgen._core.warn import warn
+from jaxgen.text._prompts.pictures import Picture, image_parts, is_image, with_pictures
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
 Message: TypeAlias = Mapping[str, Any]
@@ -66,11 +67,13 @@ class Chat:
             raise ValueError(f"it must be a string, a list of chat messages or a list of token ids, got {prompt!r:.60}")
         for message in prompt:
             _check(message)
-        chat = cls(tokenizer, list(prompt), dict(arguments))
+        chat = cls(tokenizer, with_pictures(prompt, tokenizer), dict(arguments))
         if unused := unused_variables(tokenizer.wrapped, arguments):
             warn(f"the chat template makes no use of {', '.join(unused)}")
         chat = chat._with_answers_as_taken()
-        if any(_has_parts(message) for message in prompt) and not chat._reads_parts():
+        if chat._needs_parts():
+            return dataclasses.replace(chat, messages=[_with_parts(message) for message in chat.messages])
+        if any(map(_has_parts, prompt)) and not chat.pictures and not chat._reads_parts():
             return dataclasses.replace(chat, messages=[_with_one_string(message) for message in chat.messages])
         return chat
 
@@ -84,6 +87,14 @@ class Chat:
         """About as many as its text has."""
         return len(repr((self.messages, self.arguments)))
 
+    @property
+    def pictures(self) -> tuple[Picture, ...]:
+        return tuple(part["image"] for part in image_parts(self.messages))
+
+    def images(self) -> list[dict[str, Any]]:
+        """As `images=` of `decode.generate`."""
+        return [picture.prepared(self.tokenizer, self._image_mark).arrays for picture in self.pictures]
+
     def continuing(self, continues: object) -> Self:
         """The chat under this `continue_final_message`."""
         if not isinstance(continues, bool | None):
@@ -94,12 +105,11 @@ class Chat:
 
     def ids(self) -> list[int]:
         """The prompt's ids. Encoding `text()` instead would turn a control token that a user typed into a real one."""
-        return self._apply(self.arguments, tokenize=True, return_dict=False, tokenizer_kwargs={"verbose": False})
+        return self._ids()
 
     def closed_ids(self) -> list[int]:
         """The ids of the chat as a whole, in which the last turn is ended and no other is begun."""
-        output = {"tokenize": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-        return self._apply(self.arguments, **output, add_generation_prompt=False, continue_final_message=False)
+        return self._ids(add_generation_prompt=False, continue_final_message=False)
 
     def text(self) -> str:
         arguments = {name: value for name, value in self.arguments.items() if name != "sanitize_control_tokens"}
@@ -132,6 +142,46 @@ class Chat:
         *before, last = self.messages
         content = [{"type": "text", "text": text}] if _has_parts(last) else text
         return dataclasses.replace(self, messages=[*before, {**last, "content": content}])
+
+    def _ids(self, **ending: bool) -> list[int]:
+        if not self.pictures:
+            output = {"tokenize": True, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
+            return self._apply(self.arguments, **output, **ending)
+        if self.arguments.get("sanitize_control_tokens"):
+            raise ValueError("sanitize_control_tokens does not work with images")
+        first, *rest = self._apply(self.arguments, tokenize=False, **ending).split(mark := self._image_mark)
+        if len(rest) != len(self.pictures):
+            raise ValueError(
+                f"it has {len(self.pictures)} images and {len(rest)} places for one: its text holds {mark!r}, or the "
+                "chat template takes no image in such a message"
+            )
+        pairs = zip(self.pictures, rest, strict=True)
+        return self.tokenizer.encode(first + "".join(x.prepared(self.tokenizer, mark).text + text for x, text in pairs))
+
+    @functools.cached_property
+    def _image_mark(self) -> str:
+        """What the template writes for an image. In Gemma 3 that is the token before the image's own."""
+        shown = Chat(self.tokenizer, [{"role": "user", "content": [{"type": "image"}]}], self._template_alone).text()
+        marks = (str(getattr(self.tokenizer.processor, name, "")) for name in ("image_token", "boi_token"))
+        if (mark := next((mark for mark in marks if mark and mark in shown), None)) is None:
+            raise ValueError("the chat template has no place for an image")
+        return mark
+
+    @property
+    def _template_alone(self) -> dict[str, Any]:
+        return {name: value for name, value in self.arguments.items() if name == "chat_template"}
+
+    def _needs_parts(self) -> bool:
+        """Whether the template would drop content that is one string, as SmolVLM's does."""
+        wrapped, mark = self.tokenizer.wrapped, "a question"
+        if getattr(wrapped, "backend", None) == "mistral_common":
+            return False
+        if "image" not in wrapped.get_chat_template(self.arguments.get("chat_template"), self.arguments.get("tools")):
+            return False
+        try:
+            return mark not in Chat(self.tokenizer, [{"role": "user", "content": mark}], self._template_alone).text()
+        except ValueError:
+            return False
 
     def _apply(self, arguments: Mapping[str, Any], **output: Any) -> Any:
         ending = {"add_generation_prompt": not self.is_continued, "continue_final_message": self.is_continued}
@@ -206,7 +256,7 @@ def _with_tools_described(messages: list[Message], tokenizer: Tokenizer, argumen
 
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "".join(part["text"] for part in content if not is_image(part))
 
 
 def require_unicode(text: str) -> str:
@@ -231,8 +281,11 @@ def _check(message: Message) -> None:
     if "role" not in message or not (has_content or (message.get("content") is None and "tool_calls" in message)):
         raise ValueError(f"a chat message needs a role and a string or text parts as its content, got {message!r:.60}")
     for part in message["content"] if _has_parts(message) else ():
-        if not (isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)):
-            raise ValueError(f'a part of a message must be {{"type": "text", "text": ...}}, got {part!r:.60}')
+        is_text = isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+        if not (is_text or is_image(part)):
+            raise ValueError(
+                f'a part of a message must be {{"type": "text", "text": ...}} or an image, got {part!r:.60}'
+            )
     require_unicode(text_of(message))
     # Most templates copy any role into the prompt, so a misspelt one would only make the answer worse.
     meant = unicodedata.normalize("NFKC", str(message["role"])).casefold().strip(" .:")
@@ -274,3 +327,7 @@ def _has_parts(message: Message) -> bool:
 
 def _with_one_string(message: Message) -> Message:
     return {**message, "content": text_of(message)} if _has_parts(message) else message
+
+
+def _with_parts(message: Message) -> Message:
+    return message if _has_parts(message) else {**message, "content": [{"type": "text", "text": text_of(message)}]}

@@ -12,6 +12,7 @@ from jaxgen._core.arguments import whole_number
 from jaxgen._core.buckets import bucket
 from jaxgen._core.sequences import common_length
 from jaxgen.text._prompts.chats import Chat, Message
+from jaxgen.text._prompts.pictures import with_images, with_pictures
 from jaxgen.text._results import GeneratedText, Result, plain
 
 
@@ -72,7 +73,12 @@ class Episode(Result):
     @property
     def messages(self) -> list[Message]:
         """The chat so far."""
-        return copy.deepcopy(self._chat.messages)
+        return copy.deepcopy(with_images(self._chat.messages, [picture.image for picture in self._chat.pictures]))
+
+    @property
+    def images(self) -> list[dict[str, Any]]:
+        """The processor's arrays for each of its images, as `images=` takes them."""
+        return self._chat.images()
 
     @property
     def tokens(self) -> list[int]:
@@ -100,7 +106,10 @@ class Episode(Result):
         Raises:
             ValueError: The result is for another prompt, or the template refuses the replies.
         """
-        chat, replies = self._chat, copy.deepcopy([messages] if isinstance(messages, Mapping) else list(messages))
+        chat, replies = self._chat, [messages] if isinstance(messages, Mapping) else list(messages)
+        if not all(isinstance(reply, Mapping) for reply in replies):
+            raise ValueError(f"the replies must be chat messages, got {replies!r:.60}")
+        replies = copy.deepcopy(with_pictures(replies, chat.tokenizer))
         if not isinstance(result, GeneratedText):
             raise TypeError(f"result must be one GeneratedText, got {type(result).__name__}")
         if result.prompt_tokens != self.tokens or result.message is None:
@@ -115,7 +124,7 @@ class Episode(Result):
         return Episode(later, (*self._logprobs, *result.logprobs, *[None] * len(added)), self._ends)
 
     @staticmethod
-    def pad(episodes: Iterable["Episode"], length: int | None = None) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    def pad(episodes: Iterable["Episode"], length: int | None = None) -> tuple[dict[str, Any], np.ndarray]:
         """Makes a batch, padded on the right.
 
         Args:
@@ -123,7 +132,8 @@ class Episode(Result):
             length: That of the rows. Under `jit`, a fixed one compiles once. By default the longest, rounded up.
 
         Returns:
-            The `input_ids`, `attention_mask` and `score_mask` for `decode.score`, and the `logprobs` in the same shape.
+            The `input_ids`, `attention_mask` and `score_mask` for `decode.score`, with `images` if there are any;
+            and the `logprobs` in the same shape.
         """
         if not (listed := list(episodes)):
             raise ValueError("episodes is empty")
@@ -136,7 +146,9 @@ class Episode(Result):
         for row, episode in enumerate(listed):
             at = row, slice(len(episode._logprobs))
             ids[at], real[at], scored[at], logprobs[at] = episode.tokens, 1, episode.score_mask, episode.logprobs
-        return {"input_ids": ids, "attention_mask": real, "score_mask": scored}, logprobs
+        batch: dict[str, Any] = {"input_ids": ids, "attention_mask": real, "score_mask": scored}
+        images = [image for episode in listed for image in episode.images]
+        return batch | ({"images": images} if images else {}), logprobs
 
     def to_dict(self) -> dict[str, Any]:
         """Its four fields, as values that JSON can hold."""

@@ -6,6 +6,7 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias, cast
 
+from jaxgen._core.errors import TooLongError
 from jaxgen.text._prompts.episodes import Episode
 
 Prompt: TypeAlias = str | Episode | Sequence[Mapping[str, Any]] | Mapping[str, Any] | Sequence[int]
@@ -22,6 +23,11 @@ class PromptError(ValueError):
     def __init__(self, index: int, reason: str) -> None:
         super().__init__(index, reason)
         self.index, self.reason = index, reason
+
+    @property
+    def is_too_long(self) -> bool:
+        """Whether it does not fit, with its budget, in the model's context or the cache."""
+        return isinstance(self.__cause__, TooLongError)
 
     def __str__(self) -> str:
         return f"prompt {self.index}: {self.reason}"

@@ -39,7 +39,15 @@ class Intake:
         """The most tokens that the model is meant to see at once."""
         return self.model.max_positions or self.model.trained_positions
 
-    def check(self, prompt: Prompt) -> Checked:
+    def check(self, prompt: Prompt, *, takes_images: bool = False) -> Checked:
+        checked = self._checked(prompt)
+        if isinstance(checked, Chat) and checked.pictures and not takes_images:
+            raise ValueError(
+                "it has an image, which only a prompt to generate from, or before a continuation, can have"
+            )
+        return checked
+
+    def _checked(self, prompt: Prompt) -> Checked:
         prompt, settings = without_settings(prompt)
         if settings:
             raise ValueError(f"it has the key {next(iter(settings))!r}, and here a prompt takes no settings")
@@ -79,6 +87,9 @@ class Intake:
             ids = self.encode(prompt)
         ids = ids or self.start("it is empty")
         self.require_known(ids, self.model.source_vocab_size)
+        token = self.model.image_token_id
+        if token is not None and token in ids and not (isinstance(prompt, Chat) and prompt.pictures):
+            raise ValueError(f"it holds the image token {self.tokenizer.decode([token])!r}, and has no image")
         self.require_room(len(ids), f"it has {len(ids)} tokens")
         return ids
 

@@ -13,6 +13,7 @@ from jaxgen._core.buckets import power_of_two
 from jaxgen._protocols.model import Model
 from jaxgen._protocols.sites import check_prompt_count
 from jaxgen.decode._engine.pool import KeptPool
+from jaxgen.text._prompts.chats import Chat
 from jaxgen.text._running import kept_prefix
 from jaxgen.text._shared_starts import can_share, common_start, shared_starts
 
@@ -28,6 +29,7 @@ class Pair(NamedTuple):
 
     context: list[int]
     targets: list[int]
+    chat: Chat | None = None  # The prompt, if it has images.
 
 
 class PairScores(NamedTuple):
@@ -46,6 +48,7 @@ class _Row:
 
     context: list[int]
     targets: dict[int, list[int]]
+    chat: Chat | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -61,6 +64,13 @@ def score_pairs(
     keeps the start that all of them share.
     """
     rows, longest = _rows(pairs, batch_size), max((len(pair.targets) for pair in pairs), default=0)
+    for row in rows:
+        if row.chat is not None:  # Its ids do not say which images it has, so it shares no start.
+            scores = decode.score(
+                model, [row.context], [[*row.targets.values()]], images=row.chat.images(), **arguments
+            )
+            yield from _by_pair([row], jax.device_get(scores))
+    rows = [row for row in rows if row.chat is None]
     for prefix, start, indices in after_shared_starts(model, [row.context for row in rows], longest, kept):
         rests = [_Row(rows[index].context[start:], rows[index].targets) for index in indices]
         for batch in _batches(rests, batch_size):
@@ -104,10 +114,14 @@ def after_shared_starts(
 def _rows(pairs: Sequence[Pair], most: int) -> list[_Row]:
     by_context = collections.defaultdict(list)
     for index, pair in enumerate(pairs):
-        by_context[tuple(pair.context)].append(index)
+        by_context[tuple(pair.context), pair.chat and pair.chat.pictures].append(index)
     return [
-        _Row(list(context), {index: pairs[index].targets for index in indices[start : start + most]})
-        for context, indices in by_context.items()
+        _Row(
+            list(context),
+            {index: pairs[index].targets for index in indices[start : start + most]},
+            pairs[indices[0]].chat,
+        )
+        for (context, _), indices in by_context.items()
         for start in range(0, len(indices), most)
     ]
 

@@ -4,11 +4,11 @@ import numpy as np
 
 from jaxgen import decode
 from jaxgen._core.buckets import power_of_two
+from jaxgen._core.progress import progress_bar
 from jaxgen.decode._scoring.classify import checked_classifier
 from jaxgen.text._prompts.chats import Chat
 from jaxgen.text._prompts.forms import Prompt, blame, each_prompt
 from jaxgen.text._prompts.intake import Intake
-from jaxgen.text._running import progress_bar
 from jaxgen.text._scoring.batches import TOKENS_PER_BATCH, after_shared_starts
 
 

@@ -2,16 +2,16 @@
 
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from jaxgen._core.arguments import whole_number
+from jaxgen._core.progress import progress_bar
 from jaxgen._protocols.model import Model
 from jaxgen.decode._engine.pool import KeptPool
 from jaxgen.text._prompts.chats import Chat, require_unicode
 from jaxgen.text._prompts.forms import Prompt, blame, each_prompt
 from jaxgen.text._prompts.intake import Checked, Intake
 from jaxgen.text._results import ScoredText
-from jaxgen.text._running import progress_bar
 from jaxgen.text._scoring.batches import CALL_OVERHEAD, Pair, PairScores, score_pairs
 from jaxgen.text._scoring.continuations import split
 from jaxgen.text._shared_starts import can_share, shared_starts
@@ -49,9 +49,12 @@ def passages(
         return _cut_at_shared_starts(intake.model, made)
     if window is not None or stride is not None:
         raise ValueError("window and stride are for texts by themselves, not for continuations")
+    checked: dict[int, Checked] = {}  # By identity, so that a prompt's images are read once for all its continuations.
     for index, (prompt, text) in enumerate(_matched(list(each), is_one_prompt, continuations)):
         with blame(index):
-            made.append(_continuation(intake, intake.check(prompt), text))
+            if id(prompt) not in checked:
+                checked[id(prompt)] = intake.check(prompt, takes_images=True)
+            made.append(_continuation(intake, checked[id(prompt)], text))
     return made
 
 
@@ -78,8 +81,8 @@ def score_passages(
     return [_scored(intake, passage, [scores[_key(pair)] for pair in passage.pairs]) for passage in texts]
 
 
-def _key(pair: Pair) -> tuple[tuple[int, ...], ...]:
-    return tuple(map(tuple, pair))
+def _key(pair: Pair) -> Hashable:
+    return tuple(pair.context), tuple(pair.targets), pair.chat and pair.chat.pictures
 
 
 def _cut_at_shared_starts(model: Model, texts: list[Passage]) -> list[Passage]:
@@ -114,11 +117,12 @@ def _continuation(intake: Intake, prompt: Checked, text: object) -> Passage:
         if not text:
             raise ValueError("its continuation is empty, so there is nothing to score")
         intake.refuse_huge(prompt)
-        context, targets = split(intake, prompt, text)
+        context, targets, _ = split(intake, prompt, text)
         intake.require_known(context)
         # An answer is a text of its own, unless it would then lose a space that the caller wrote.
         is_answer = isinstance(prompt, Chat) and not prompt.is_continued and intake.tokenizer.decode(targets) == text
-        passage, before = Passage([Pair(context, targets)], () if is_answer else context), len(context)
+        chat = prompt if isinstance(prompt, Chat) and prompt.pictures else None
+        passage, before = Passage([Pair(context, targets, chat)], () if is_answer else context), len(context)
     if not targets:
         raise ValueError(f"its continuation {text!r} has no tokens to score")
     intake.require_known(targets)

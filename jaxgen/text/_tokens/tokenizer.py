@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from jaxgen._core.vocabulary import Vocabulary, vocabulary_of
 
@@ -15,6 +15,7 @@ class Tokenizer:
     """What a tokenizer does at this moment. Its owner may add tokens or change its language, so each call makes one.
 
     Attributes:
+        processor: The transformers processor that prepares images, if there is one.
         prefix: The special ids that it puts before a text.
         suffix: Those that it puts after.
         special: The text of each special id.
@@ -22,10 +23,10 @@ class Tokenizer:
         tidies: Whether its `decode` takes out the space before punctuation.
     """
 
-    def __init__(self, wrapped: "PreTrainedTokenizerBase") -> None:
+    def __init__(self, wrapped: "PreTrainedTokenizerBase", processor: Any = None) -> None:
         if not (hasattr(wrapped, "all_special_ids") and callable(wrapped)):
             raise TypeError(f"tokenizer must be a transformers tokenizer, got {type(wrapped).__name__}")
-        self.wrapped = wrapped
+        self.wrapped, self.processor = wrapped, processor
         self.special: dict[int, str] = dict(zip(wrapped.all_special_ids, wrapped.all_special_tokens, strict=True))
         self.added = {text: id for id, text in self.special.items()}
         if isinstance(added := wrapped.added_tokens_decoder, Mapping):  # Mistral's own backend has none.

@@ -152,7 +152,7 @@ def test_the_rest_of_an_open_answer_is_scored():
         (CHAT, {"chat_template_kwargs": {"enable_thinking": "false"}}, ValueError, "got the string 'false'"),
         ([{"messages": CHAT}, {"messages": CHAT, "tool": []}], {}, PromptError, "prompt 1: it has the key 'tool'"),
         ({"messages": CHAT, "tools": "add"}, {}, PromptError, "tools must be a list"),
-        ([{"role": "user", "content": [{"type": "image"}]}], {}, PromptError, "a part of a message must be.*image"),
+        ([{"role": "user", "content": [{"type": "video"}]}], {}, PromptError, "a part of a message must be.*video"),
         ([{"role": "user", "content": ["a"]}], {}, PromptError, "a part of a message must be"),
         ([{"role": "user", "content": "a\ud800"}], {}, PromptError, "not valid Unicode"),
     ],

@@ -149,7 +149,12 @@ def test_forced_special_tokens_and_a_constraint_make_room_for_each_other(search)
     [[result]] = pipe("the river", choices=["yes", "no"], max_new_tokens=8).generations
     assert (result.tokens[0], result.tokens[-1], result.text in ("yes", "no")) == (0, 2, True)
     [[result]] = pipe("the river", regex="[xq]{4,}", max_new_tokens=6).generations
-    assert (result.tokens[0], len(result.text), result.tokens[-1], result.finished) == (0, 4, 2, True)
+    assert (result.tokens[0], len(result.text), result.tokens[-1], result.finish_reason) == (
+        0,
+        4,
+        2,
+        "stop" if search else "length",
+    )
     with pytest.raises(ValueError, match=r"at least 4 new tokens.*and 2 more for the tokens that the config forces"):
         pipe("the river", regex="[xq]{4,}", max_new_tokens=5)
 

@@ -37,6 +37,7 @@ def attend_to_pages(
         of_queries = PartitionSpec(data, None, None, heads)
         per_head = {name: PartitionSpec(*[None] * (x.ndim - 1), heads) for name, x in pattern.per_head.items()}
         of_pattern = jax.tree.map(lambda _: PartitionSpec(), pattern).replace(**per_head)
+        of_pattern = of_pattern.replace(sight=jax.tree.map(lambda _: of_rows, pattern.sight))
         of_step = plain.Step(of_keys, of_queries, of_rows, of_rows, of_rows, of_pattern)  # type: ignore[arg-type]
         results = of_keys, of_queries, of_queries
         attend = jax.shard_map(attend, mesh=mesh, in_specs=(of_keys, of_step), out_specs=results, check_vma=False)

@@ -16,6 +16,7 @@ from jaxgen.models._kernels.segments import (
     LOWEST,
     Pattern,
     Segment,
+    Sight,
     exponentials,
     grouped,
     mix,
@@ -63,6 +64,7 @@ class Runs(PyTree):
     pages: Int[Array, "runs width"]
     first: Int[Array, " runs"]
     end: Int[Array, " runs"]
+    sight: Sight | None = None
 
 
 Weighing: TypeAlias = Callable[[Pool, Runs, Pattern], Array]
@@ -86,7 +88,7 @@ def _on_an_accelerator(pool: Pool, step: Step) -> tuple[Pool, Array]:
 def attend_with(weighed: Weighing, pool: Pool, step: Step) -> tuple[Pool, Array]:
     pool, table, end = step.write(pool), step.table, step.page_counts(pool)
     first = jnp.zeros_like(end) if table.shared is None else table.shared
-    rows = Runs(grouped(step.queries, pool.shapes[0]), step.positions, table.pages, first, end)
+    rows = Runs(grouped(step.queries, pool.shapes[0]), step.positions, table.pages, first, end, step.pattern.sight)
     sums = weighed(pool, rows, step.pattern)
     if table.tiles is not None:
         sums = _merged(sums, _of_tiles(pool, rows, table.tiles, step.pattern, weighed))
@@ -98,7 +100,7 @@ def attend_with(weighed: Weighing, pool: Pool, step: Step) -> tuple[Pool, Array]
 def weights(pool: Pool, step: Step, keys: int) -> Float[Array, "rows 1 new heads keys"]:
     """The attention weights of the first so many positions, once the new tokens are in the pool."""
     end = step.page_counts(pool)
-    whole = _segment(pool, step.table.pages, jnp.zeros_like(end), end, -(-keys // pool.shapes[0].shape[3]))
+    whole = segment_of(pool, step.table.pages, jnp.zeros_like(end), end, -(-keys // pool.shapes[0].shape[3]))
     return weights_by_position(step.queries, step.positions, [whole], step.pattern, keys)
 
 
@@ -108,7 +110,8 @@ def _of_tiles(pool: Pool, rows: Runs, tiles: Int[Array, "tiles members"], patter
     members, leader = jnp.maximum(tiles, 0), jnp.maximum(tiles[:, 0], 0)
     end = jnp.where(((tiles >= 0) & (rows.end[members] > 0)).any(axis=1), rows.first[leader], 0)
     queries = jnp.moveaxis(rows.queries[members, :, 0], 1, 2)
-    sums = weighed(pool, Runs(queries, rows.positions[members, 0], rows.pages[leader], 0 * end, end), pattern)
+    positions, sight = jax.tree.map(lambda x: x[members, 0], (rows.positions, rows.sight))
+    sums = weighed(pool, Runs(queries, positions, rows.pages[leader], 0 * end, end, sight), pattern)
     place = (tiles.reshape(-1) == np.arange(len(rows.end))[:, None]).argmax(axis=1)
     own = sums[place // tiles.shape[1], :, place % tiles.shape[1]][:, :, None]
     return jnp.where((rows.first > 0).reshape(-1, 1, 1, 1, 1, 1), own, _no_sums(own.shape))
@@ -124,8 +127,9 @@ def _block_by_block(pool: Pool, runs: Runs, pattern: Pattern) -> Array:
         own, old = jax.tree.map(
             lambda x: jax.lax.dynamic_slice_in_dim(x, run, 1, allow_negative_indices=False), (runs, sums)
         )
-        segment = _segment(pool, own.pages, own.first + (block - before) * width, own.end, width)
-        new = _merged(old, jnp.concatenate(weigh(own.queries, own.positions, [segment], pattern), axis=-1))
+        segment = segment_of(pool, own.pages, own.first + (block - before) * width, own.end, width)
+        added = weigh(own.queries, own.positions, [segment], pattern.replace(sight=own.sight))
+        new = _merged(old, jnp.concatenate(added, axis=-1))
         return jax.lax.dynamic_update_slice_in_dim(sums, new, run, 0, allow_negative_indices=False)
 
     return jax.lax.fori_loop(jnp.int32(0), ends[-1], read, _start(pool, runs, pattern))
@@ -144,8 +148,9 @@ def _many_blocks_at_once(pool: Pool, runs: Runs, pattern: Pattern) -> Array:
         blocks = turn * count + np.arange(count)
         run, before = jax.vmap(_find, (None, 0))(ends, blocks)
         own = jax.tree.map(lambda x: jnp.take(x, run, axis=0, mode="clip"), runs)
-        segment = _segment(pool, own.pages, own.first + blocks - before, own.end, 1).replace(by_sums=by_sums)
-        scores, owns = scores_of(own.queries, own.positions, segment, pattern), run == np.arange(len(ends))[:, None]
+        segment = segment_of(pool, own.pages, own.first + blocks - before, own.end, 1).replace(by_sums=by_sums)
+        scores = scores_of(own.queries, own.positions, segment, pattern.replace(sight=own.sight))
+        owns = run == np.arange(len(ends))[:, None]
 
         # A NaN must not enter `_by_run`, where 0 * NaN would reach every other run. The top score carries it instead.
         tops = jnp.where(jnp.isnan(scores), jnp.inf, scores).max(axis=-1, keepdims=True)
@@ -176,7 +181,7 @@ def _find(ends: Int[Array, " runs"], block: Int[Array, ""]) -> tuple[Array, Arra
     return (ends <= block).sum(dtype=jnp.int32), jnp.where(ends <= block, ends, 0).max()
 
 
-def _segment(pool: Pool, pages: Int[Array, "runs columns"], first: Array, end: Array, width: int) -> Segment:
+def segment_of(pool: Pool, pages: Int[Array, "runs columns"], first: Array, end: Array, width: int) -> Segment:
     """`width` pages of each run from the column `first` on, of which those before `end` are visible."""
     size, columns = pool.shapes[0].shape[3], first[:, None] + np.arange(width, dtype=np.int32)
     keys, values = pool.take(jnp.take_along_axis(pages, columns, axis=1, mode="clip"))

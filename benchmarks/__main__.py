@@ -21,6 +21,7 @@ FEATURES = {
     **dict.fromkeys(("gradient", "grpo"), "training"),
     **dict.fromkeys(("narrow_cache", "int4"), "resources"),
     **dict.fromkeys(("samplers", "grammar"), "rules"),
+    **dict.fromkeys(("images", "long_sound"), "senses"),
     "patching": "patching",
     "server": "server",
     "recursive_schema": "schemas",

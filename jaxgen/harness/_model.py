@@ -182,7 +182,7 @@ class JaxgenLM(TemplateLM):
         if self._thinks:
             raise ValueError("enable_thinking is for tasks that generate: a given answer has no thoughts before it")
         pairs = [self._fit(*request) for request in requests]
-        if cut := sum(len(kept) < len(context) for (kept, _), (_, context, _) in zip(pairs, requests, strict=True)):
+        if cut := sum(len(pair.context) < len(context) for pair, (_, context, _) in zip(pairs, requests, strict=True)):
             warn(f"{cut} of {len(pairs)} contexts are cut on the left to fit max_length ({self.max_length})")
         scores = score_pairs(self.model, pairs, self.batch_size)
         answers = ((index, (math.fsum(scored.logprobs), scored.is_greedy)) for index, scored in scores)

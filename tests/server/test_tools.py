@@ -7,6 +7,8 @@ import sys
 from pathlib import Path
 
 import jax.numpy as jnp
+import openai
+import pydantic
 import pytest
 from support.text import chats
 from support.text.serving import NAME, serving
@@ -164,3 +166,90 @@ def test_an_inspect_task_with_a_tool(served, tmp_path):
     command = [python, Path(__file__).with_name("inspect_task.py"), f"openai-api/jaxgen/{NAME}"]
     ran = subprocess.run(command, env=environment, cwd=tmp_path, stdout=subprocess.PIPE, check=True)
     assert json.loads(ran.stdout.splitlines()[-1]) == {"status": "success", "accuracy": 1.0, "replies": ["42", "3"]}
+
+
+FLAT_ADD = {"type": "function", **ADD["function"]}
+
+
+def summary_of(response):
+    def of_item(item):
+        return (item.name, json.loads(item.arguments)) if item.type == "function_call" else item.content[0].text.strip()
+
+    return [of_item(item) for item in response.output]
+
+
+def test_the_responses_api_calls_thinks_and_answers_whole_and_streamed(served, pipe):
+    asked = {"model": NAME, "input": "Go.", "tools": [FLAT_ADD]}
+    raw = served.client.responses.with_raw_response.create(**asked)
+    whole = openai.types.responses.Response.model_validate(json.loads(raw.text))  # Strictly, as the client does not.
+    with served.client.responses.stream(**asked) as stream:
+        events, joined = list(stream), stream.get_final_response()
+    assert summary_of(whole) == summary_of(joined) == ["Add.", ("add", {"x": 40, "y": 2}), ("add", {"x": 1, "y": 2})]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert (events[0].type, events[-1].type, whole.status) == ("response.created", "response.completed", "completed")
+    assert 0 < whole.usage.output_tokens_details.reasoning_tokens < whole.usage.output_tokens
+
+    calls = whole.output[1:]
+    outputs = [{"type": "function_call_output", "call_id": call.call_id, "output": "42"} for call in calls]
+    items = [*chats.QUESTION, *(item.model_dump() for item in whole.output), *outputs]
+    events = list(served.client.responses.create(**asked | {"input": items}, stream=True))
+    for event in events:
+        type(event).model_validate(event.to_dict())
+    assert "".join(event.delta for event in events if event.type == "response.output_text.delta") == SECOND
+    message = {"role": "assistant", "content": "", "reasoning_content": whole.output[0].content[0].text}
+    message["tool_calls"] = [chats.call("add", **json.loads(call.arguments)) for call in calls]
+    chat = [*chats.QUESTION, message, *[{"role": "tool", "content": "42"}] * 2]
+    ids = pipe.tokenizer.apply_chat_template(chat, tools=[ADD], add_generation_prompt=True, return_dict=False)
+    assert events[-1].response.usage.input_tokens == len(ids)
+
+
+def test_the_responses_api_gives_structured_output_and_says_when_it_is_cut(served):
+    class Verdict(pydantic.BaseModel):
+        fine: bool
+
+    asked = {"model": NAME, "input": "Go.", "instructions": "Be brief."}
+    plain = {"chat_template_kwargs": {"enable_thinking": False}}
+    assert isinstance(
+        served.client.responses.parse(**asked, text_format=Verdict, extra_body=plain).output_parsed, Verdict
+    )
+    cut = served.client.responses.create(**asked, max_output_tokens=4)
+    assert (cut.status, cut.incomplete_details.reason, cut.usage.output_tokens) == (
+        "incomplete",
+        "max_output_tokens",
+        4,
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "param", "message"),
+    [
+        ({"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
+        ({"tools": [{"type": "web_search"}]}, "tools[0].type", "runs no tool itself"),
+        ({"input": [{"type": "item_reference", "id": "a"}]}, "input[0]", "stores nothing"),
+        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0].type", "input_text"),
+        ({"input": [{"role": "judge", "content": "a"}]}, "input", "one of system"),
+        ({"input": None}, "input", "input is required"),
+        ({"max_output_tokens": 10**6}, "input", "maximum context length"),
+    ],
+)
+def test_what_the_responses_api_cannot_do_gets_a_400_that_says_why(served, fields, param, message):
+    status, body = served.ask("/v1/responses", {"input": "Go.", **fields})
+    assert (status, body["error"]["param"]) == (400, param)
+    assert message in body["error"]["message"]
+
+
+@pytest.mark.slow
+def test_a_pydantic_ai_agent_with_its_default_settings_calls_a_tool(served, monkeypatch):
+    import pydantic_ai
+
+    for name, value in {"OPENAI_BASE_URL": served.url, "OPENAI_API_KEY": "key", "NO_PROXY": "127.0.0.1"}.items():
+        monkeypatch.setenv(name, value)
+    agent, called = pydantic_ai.Agent(f"openai:{NAME}"), []
+
+    @agent.tool_plain
+    def add(x: int, y: int) -> int:
+        called.append((x, y))
+        return x + y
+
+    assert agent.run_sync("Go.").output == SECOND
+    assert sorted(called) == [(1, 2), (40, 2)]

@@ -13,6 +13,7 @@ nav:
   - Home: index.md
   - Generate text:
       - Text: text.md
+      - Images and sound: images.md
       - Command line: cli.md
       - The server: server.md
       - Moving from transformers: from-transformers.md

@@ -33,7 +33,7 @@ def serve(args: argparse.Namespace) -> None:
     if missing := [
         name for name in ("fastapi", "prometheus_client", "uvicorn") if importlib.util.find_spec(name) is None
     ]:
-        raise ImportError(f"the server needs {missing[0]}: pip install 'jaxgen[serve]'")
+        raise ImportError(f"the server needs {missing[0]}: pip install '.[serve]' in jaxgen's folder")
     arguments = generation_arguments(args) | given(args, *_PASSED_ON)
     adapters = _named_adapters(args.lora or [])
 

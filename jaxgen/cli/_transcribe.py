@@ -16,7 +16,7 @@ def transcribe(args: argparse.Namespace) -> None:
     try:
         import soundfile
     except ModuleNotFoundError:
-        raise ImportError("reading a sound needs soundfile: pip install 'jaxgen[sound]'") from None
+        raise ImportError("reading a sound needs soundfile: pip install '.[sound]' in jaxgen's folder") from None
     try:
         with Path(args.file).expanduser().open("rb") as file:
             channels, rate = soundfile.read(file, dtype="float32", always_2d=True)

@@ -3,7 +3,7 @@
 import importlib.util
 
 if importlib.util.find_spec("lm_eval") is None:
-    raise ImportError("jaxgen.harness needs lm-evaluation-harness: install jaxgen[eval]")
+    raise ImportError("jaxgen.harness needs lm-evaluation-harness: pip install '.[eval]' in jaxgen's folder")
 
 from jaxgen.harness._model import JaxgenLM
 

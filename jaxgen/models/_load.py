@@ -144,7 +144,7 @@ def from_transformers(torch_model: Any) -> Model:
 
     Raises:
         ValueError: The model does something that the bridge cannot, which is named, or its logits differ.
-        ImportError: The extra `jaxgen[bridge]` is not installed.
+        ImportError: The extra `bridge` is not installed.
 
     Example:
         ```python
@@ -172,7 +172,7 @@ def _imported_bridge() -> ModuleType:
     try:
         from jaxgen.models import _bridge
     except ModuleNotFoundError as error:
-        raise ImportError(f"the bridge needs {error.name}: pip install 'jaxgen[bridge]'") from error
+        raise ImportError(f"the bridge needs {error.name}: pip install '.[bridge]' in jaxgen's folder") from error
     return _bridge
 
 

@@ -3,6 +3,6 @@
 try:
     from jaxgen.server._app import create_app
 except ModuleNotFoundError as error:
-    raise ImportError(f"the server needs {error.name}: pip install 'jaxgen[serve]'") from error
+    raise ImportError(f"the server needs {error.name}: pip install '.[serve]' in jaxgen's folder") from error
 
 __all__ = ["create_app"]

@@ -85,12 +85,14 @@ def load_tokenizer(name: str | os.PathLike[str], **location: Any) -> "PreTrained
 
 def _load_processor(name: str | os.PathLike[str], **location: Any) -> Any:
     if importlib.util.find_spec("PIL") is None:
-        raise ImportError("images need Pillow: pip install 'jaxgen[images]'")
+        raise ImportError("images need Pillow: pip install '.[images]' in jaxgen's folder")
     import transformers
 
     source = str(folder) if (folder := Path(name).expanduser()).is_dir() else str(name)
+    # A processor insists on a part for videos, whose real class needs torchvision. No video ever reaches this one.
+    unused = {"video_processor": object.__new__(transformers.BaseVideoProcessor)}
     try:
-        processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False, **location)
+        processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False, **unused, **location)
     except (OSError, ValueError) as error:
         raise ValueError(f"the processor of {name} could not be loaded: {' '.join(str(error).split())}") from error
     if not hasattr(processor, "image_processor"):

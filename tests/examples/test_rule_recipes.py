@@ -30,7 +30,7 @@ def numbers(text):
 
 
 def test_power_sampling_draws_from_the_whole_texts_power():
-    table, chains = toys.trigram_table(3, scale=1.0), 2000
+    table, chains = toys.trigram_table(3, scale=1.0), 4000
     texts = list(itertools.product(range(3), repeat=3))
     logprobs = [sum(table[window] for window in zip((0, 1, *x), (1, *x), x, strict=False)) for x in texts]
     expected = chains * jax.nn.softmax(2 * np.float64(logprobs))

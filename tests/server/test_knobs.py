@@ -22,7 +22,7 @@ def favour(token, by=100.0):
 @pytest.fixture(scope="module")
 def tuned(pipe):
     graph, factors, rest = nnx.split(models.add_lora(pipe.model, 2, key=jax.random.key(0)), nnx.LoRAParam, ...)
-    return nnx.merge(graph, jax.tree.map(lambda factor: factor + 0.3, factors), rest)
+    return nnx.merge(graph, jax.tree.map(lambda x: jax.random.normal(jax.random.key(1), x.shape), factors), rest)
 
 
 @pytest.fixture(scope="module")

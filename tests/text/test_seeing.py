@@ -51,7 +51,7 @@ def test_check_model_shows_its_progress(capsys, monkeypatch):
 
 
 def test_a_notebook_shows_the_prompts_as_text():
-    attack = "<script>alert(1)</script> $x$ &amp;"
+    attack = "<script>1</script>$x$&amp;"
     out = pipeline("small")([attack, [{"role": "user", "content": attack}]], max_new_tokens=3)
     tags, texts, parser = set(), [], html.parser.HTMLParser()
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), texts.append

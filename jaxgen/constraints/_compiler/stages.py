@@ -106,7 +106,7 @@ def _needing_extra() -> Iterator[None]:
     try:
         yield
     except ModuleNotFoundError as error:
-        raise ImportError(f"JSON schemas need {error.name}: pip install 'jaxgen[constraints]'") from error
+        raise ImportError(f"JSON schemas need {error.name}: pip install '.[constraints]' in jaxgen's folder") from error
 
 
 def _compile_grammar(start: Any, warnings: list[str], vocabulary: Vocabulary, max_depth: int) -> Compiled:

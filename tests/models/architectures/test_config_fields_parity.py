@@ -53,8 +53,10 @@ OTHER_VALUES = {
     "n_inner": [40],
     "no_rope_layers": [[0, 1]],
     "original_max_position_embeddings": [8],
+    "output_gate_type": ["silu", "sigmoid"],
     "partial_rotary_factor": [0.5],
     "per_layer_config": [{"1": {"intermediate_size": 40}}, {"1": {"head_dim": 8}}],
+    "ple_layer_ids": [[], [1, 2]],
     "problem_type": ["regression"],
     "rope_parameters": [LINEAR, {"sliding_attention": LINEAR, "full_attention": LINEAR}],
     "rope_scaling": [LINEAR],
@@ -83,6 +85,7 @@ SLOW = {
     "deepseek_v3",
     "gemma4",
     "gemma4_moe",
+    "gemma4_unified",
     "glm4_moe_lite",
     "gpt_oss",
     "granite",
@@ -90,6 +93,7 @@ SLOW = {
     "nemotron_h",
     "olmo3",
     "qwen3_5_moe",
+    "qwen4_moe",
 }
 
 
@@ -116,7 +120,7 @@ def fields_of(name, folder, monkeypatch):
 
 
 def other_values(config, field):
-    value = getattr(config, field, None)
+    value = vars(config)[field] if field in vars(config) else getattr(config, field, None)
     if field in OTHER_VALUES:
         return [other for other in OTHER_VALUES[field] if other != value]
     if value is None:

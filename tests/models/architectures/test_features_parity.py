@@ -1,6 +1,7 @@
 """Every architecture under every feature. The quick run has each feature once, for the layers that it tries hardest."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -91,6 +92,9 @@ def test_the_gradient_of_score_is_pytorchs(name, tmp_path):
     expected = {
         key.replace("backbone.", "model."): x for key, x in expected.items() if not key.endswith(LEARNED_BUFFERS)
     }
+    for table in [key.removesuffix(".shard_0.weight") for key in expected if key.endswith(".shard_0.weight")]:
+        count = sum(key.startswith(f"{table}.shard_") for key in expected)
+        expected[f"{table}.weight"] = torch.cat([expected.pop(f"{table}.shard_{n}.weight") for n in range(count)])
     # Whisper's fixed positions have no gradient for us, and the output bias of BART's family is no parameter for them.
     for key in expected.keys() - {"final_logits_bias", "model.encoder.embed_positions.weight" * (name == "whisper")}:
         torch.testing.assert_close(ours[key], expected[key], rtol=1e-3, atol=1e-3, msg=lambda text, key=key: key + text)
@@ -112,7 +116,9 @@ def test_a_mesh_gives_the_results_of_one_device(name, quantize):
     run = functools.partial(decode.generate, **given(name), strategy=decode.Beam(2), **ENDING)
     many = load(mesh=jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4]))
     assert_same(run(many), run(load()), atol=1e-3)
-    blocks = jax.tree.leaves(many.decoder.blocks)
+    replicated = r"_connection|indexer|ngrams(?!.table)"  # Qwen4's narrow layers, which are not worth an exchange.
+    leaves = jax.tree.leaves_with_path(many.decoder.blocks)
+    blocks = [weight for path, weight in leaves if not re.search(replicated, jax.tree_util.keystr(path))]
     assert sum(weight.addressable_shards[0].data.size for weight in blocks) < 0.6 * sum(
         weight.size for weight in blocks
     )

@@ -260,7 +260,7 @@ def test_without_pytorch_the_extra_is_named(monkeypatch):
     for name in [name for name in sys.modules if name.startswith("jaxgen.models._bridge")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "torch", None)
-    with pytest.raises(ImportError, match=r"needs torch: pip install 'jaxgen\[bridge\]'"):
+    with pytest.raises(ImportError, match=r"needs torch: pip install '\.\[bridge\]'"):
         models.from_transformers(None)
 
 

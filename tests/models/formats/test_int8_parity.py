@@ -3,7 +3,7 @@ from support import oracle
 
 import jaxgen
 
-LEFT_AS_FLOATS = ("wpe", "positions", "relative_attention", ".gate.", "conv1d", "router", "expert_gate", "_bias")
+LEFT_AS_FLOATS = ("wpe", "positions", "relative_attention", ".gate.", "conv1d", "router", "_bias")
 
 
 @oracle.architectures("gpt2", "llama", "t5", "mixtral")

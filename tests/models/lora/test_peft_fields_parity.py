@@ -59,7 +59,8 @@ def attention_modules(model):
     return [
         name
         for name in names
-        if re.search(r"attn|[aA]ttention|mixer\.[qkvo]_", name) and not re.search("vision|visual", name)
+        if re.search(r"attn|[aA]ttention|mixer\.[qkvo]_", name)
+        and not re.search("vision|visual|hyper_connection", name)
     ]
 
 
@@ -153,7 +154,8 @@ def test_a_config_that_targets_fewer_modules_than_the_file_holds(name, field, ba
     names = attention_modules(model := load())
     trained_by_peft(model, tmp_path, target_modules=list(set(map(ending, names))))
     edit_json(tmp_path / "adapter_config.json", **FIELDS[field](names))
-    if field == "regex" and name in ("mixtral", "qwen3_moe"):  # There PEFT keeps only the last word of each match.
+    if field == "regex" and name.split()[0] in ("mixtral", "qwen3_moe", "qwen4_moe"):
+        # There PEFT keeps only the last word of each match.
         with pytest.raises(ValueError, match="give target_modules as a list"):
             jaxgen.load_model(folder, adapter=tmp_path)
     else:

@@ -14,6 +14,7 @@ import numpy as np
 
 from benchmarks.features import speedup
 from benchmarks.report import Row
+from jaxgen.decode import ByRow
 from jaxgen.models._formats import packed, quantized
 from jaxgen.models._formats.int4 import to_int4
 from jaxgen.models._formats.int8 import to_int8
@@ -21,6 +22,7 @@ from jaxgen.models._kernels import attention, matmul
 from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
 from jaxgen.models._kernels.segments import Pattern, Segment, plain
 from jaxgen.models._layers import rotary
+from jaxgen.models._lora import by_row
 
 
 def workarounds() -> list[Row]:
@@ -72,6 +74,12 @@ def _of_layers(random: Callable[..., np.ndarray]) -> Iterator[Row]:
             random((512, 9, 64)),
             np.arange(512),
         ),
+    )
+
+    bank = ByRow((random((17, 16, 576)), random((17, 16, 3072))), np.arange(16))
+    yield Row(
+        "16 rows with an adapter each, one by one against gathered",
+        _gain(by_row.row_by_row, by_row.gathered, random((16, 576)), bank),
     )
 
     def skipping(filled: list[int], slots: int) -> float:

@@ -89,15 +89,19 @@ def _load_processor(name: str | os.PathLike[str], **location: Any) -> Any:
     import transformers
 
     source = str(folder) if (folder := Path(name).expanduser()).is_dir() else str(name)
-    # A processor insists on a part for videos, whose real class needs torchvision. No video ever reaches this one.
-    unused = {"video_processor": object.__new__(transformers.BaseVideoProcessor)}
     try:
-        processor = transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False, **unused, **location)
+        config = transformers.AutoConfig.from_pretrained(source, trust_remote_code=False, **location)
+        kind = _without_videos(transformers.PROCESSOR_MAPPING[type(config)])
+        return kind.from_pretrained(source, video_processor=False, **location)
     except (OSError, ValueError) as error:
         raise ValueError(f"the processor of {name} could not be loaded: {' '.join(str(error).split())}") from error
-    if not hasattr(processor, "image_processor"):
-        raise ValueError(f"the checkpoint {name} has no processor for images; use Pipeline(model, processor)")
-    return processor
+
+
+def _without_videos(kind: Any) -> Any:
+    """Some processors insist on a part for videos, which needs PyTorch and torchvision. This one takes a stand-in."""
+    if "video_processor" not in kind.get_attributes():
+        return kind
+    return type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
 
 
 def tokenizer_class(source: str, **location: Any) -> "type[PreTrainedTokenizerBase]":

@@ -19,6 +19,7 @@ from support.text.serving import NAME, serving
 
 import jaxgen
 from jaxgen import decode
+from jaxgen.cli import main
 from jaxgen.text import PromptError
 from jaxgen.text._prompts.chats import Chat
 from jaxgen.text._tokens.tokenizer import Tokenizer
@@ -118,6 +119,7 @@ TEMPLATE = (
     "{% endif %}{% endfor %}<assistant>"
 )
 TOKENS = {"image_token": "<|image_pad|>", "boi_token": "<boi>", "eoi_token": "<eoi>"}
+TOKENS |= {"audio_token": "<sound>", "boa_token": "<boa>", "eoa_token": "<eoa>"}
 
 
 @pytest.mark.parametrize(
@@ -203,7 +205,17 @@ def test_the_server_takes_data_urls_within_its_limits(pipe, monkeypatch, tmp_pat
 
 @pytest.mark.slow
 def test_the_recipe_shows_that_attention_goes_to_the_shape(tmp_path, capsys):
-    main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "look.py"))["main"]
-    main(["--plot", str(tmp_path / "look.png")])
+    look = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "look.py"))["main"]
+    look(["--plot", str(tmp_path / "look.png")])
     assert "red" in capsys.readouterr().out.lower()
     assert matplotlib.image.imread(tmp_path / "look.png").ndim == 3
+
+
+def test_the_command_shows_its_images_before_the_prompt(pipe, tmp_path, monkeypatch, capsys):
+    loaded = {}
+    monkeypatch.setattr("jaxgen.cli._loading._set_up_environment", lambda: None)
+    monkeypatch.setattr(jaxgen.Pipeline, "from_pretrained", lambda name, **options: loaded.update(options) or pipe)
+    shape("red").save(path := tmp_path / "red.png")
+    assert main(["generate", SMOLVLM, "What colour is it?", "--image", str(path), "--max-new-tokens", "4"]) == 0
+    assert loaded["vision"]
+    assert capsys.readouterr().out == pipe(chat(shape("red")), **FEW).generations[0][0].text + "\n"

@@ -28,15 +28,28 @@ class AdaptedByRow(Linear):
         return self.base.dtype
 
     def __call__(self, x: Float[Array, "*rows inputs"]) -> Float[Array, "*rows outputs"]:
-        (a, b), y = self.factors.of_rows(), self.base(x)
-        tokens = x.reshape(len(a), -1, x.shape[-1])
-        return y + (tokens @ a.mT @ b).reshape(y.shape)
+        y, index = self.base(x), self.factors.index
+        if index is None:
+            return y + gathered(x, self.factors).reshape(y.shape)
+        return y + jax.lax.platform_dependent(x, self.factors, cpu=row_by_row, default=gathered).reshape(y.shape)
 
     def per_head(self, x: Array, heads: int, *, backwards: bool = False) -> Array:
         (a, b), y = self.factors.of_rows(), self.base.per_head(x, heads, backwards=backwards)
         tokens, b = x.reshape(len(a), -1, *x.shape[-2:]), b.reshape(*b.shape[:2], heads, -1)
         equation = "rtho,rkho,rki->rthi" if backwards else "rthi,rkho,rki->rtho"
         return y + jnp.einsum(equation, tokens, b, a).reshape(y.shape)
+
+
+def gathered(x: Float[Array, "*rows inputs"], factors: ByRow) -> Float[Array, "prompts tokens outputs"]:
+    a, b = factors.of_rows()
+    return x.reshape(len(a), -1, x.shape[-1]) @ a.mT @ b
+
+
+def row_by_row(x: Float[Array, "*rows inputs"], factors: ByRow) -> Float[Array, "prompts tokens outputs"]:
+    """The same. On a CPU, gathering all rows' factors takes several times as long as their products do."""
+    assert factors.index is not None
+    (a, b), tokens = factors.values, x.reshape(len(factors.index), -1, x.shape[-1])
+    return jax.lax.map(lambda row: row[0] @ a[row[1]].T @ b[row[1]], (tokens, factors.index))
 
 
 def factors_as_change(model: Transformer) -> Change:

@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     parts = ([{"type": "image", "image": image}, {"type": "text", "text": text}] for text in args.questions)
     out = pipe([[{"role": "user", "content": own}] for own in parts], max_new_tokens=8, output_attentions=True)
 
-    figure = Figure(figsize=(3.5 * len(args.questions), 3.9), layout="constrained")
+    figure = Figure(figsize=(3.5 * len(args.questions), 4.2), layout="constrained")
     panels = figure.subplots(1, len(args.questions), squeeze=False)[0]
     for panel, question, (answer,) in zip(panels, args.questions, out.generations, strict=True):
         print(question, answer.text.strip())
@@ -40,9 +40,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         # The later half of the layers: the earlier ones look at the same few places whatever is asked.
         grid = weights[:, weights.shape[1] // 2 :].mean(axis=(0, 1, 2)).reshape(math.isqrt(len(places)), -1)
         panel.imshow(image, extent=(0, 1, 1, 0))
-        panel.imshow(
-            np.zeros((*grid.shape, 4)) + (0, 0, 0, 0.85) * (1 - grid / grid.max())[..., None], extent=(0, 1, 1, 0)
-        )
+        # The last place draws attention whatever it shows, so it does not set the scale.
+        shade = 1 - np.minimum(grid / grid.ravel()[:-1].max(), 1)
+        panel.imshow(shade[..., None] * (0, 0, 0, 0.85), extent=(0, 1, 1, 0))
         panel.set_title(f"{question}\n{answer.text.strip()}", fontsize=10, parse_math=False)
         panel.set_axis_off()
     figure.savefig(args.plot, dpi=90)

@@ -1,11 +1,15 @@
-"""What was written against releases c6aee70 and fc9dea2, or saved by them, still works.
+"""What was written against the last release, or saved by any, still works.
 
-The files in `released/` never change:
+In `released/`, `*.py.txt` are the examples of 3d92a7d's docs, and `interface.json` has its names, arguments and flags.
+The folders never change, and `expected.json` in each is what its release generated from it:
 
-- `*.py.txt` are the examples of c6aee70's docs.
-- `interface.json` has the names, arguments and flags of fc9dea2.
-- `llama` and `t5` are from c6aee70's `save_model`, and `mixtral` is from fc9dea2's. `gemma3` is a multimodal checkpoint
-  from transformers, and the adapters are from fc9dea2's `save_adapter`. `expected.json` is what was generated then.
+| Release | `save_model` | `save_adapter` |
+|---|---|---|
+| c6aee70 | `llama`, `t5` | |
+| fc9dea2 | `mixtral` | `mixtral-adapter`, `gemma3-adapter` |
+| 3d92a7d | `llama-int4`, `mixtral-int8` | `gemma3-adapter-2` |
+
+`gemma3` is a multimodal checkpoint from transformers.
 """
 
 import functools
@@ -22,6 +26,8 @@ from jaxgen import decode
 
 RELEASED = Path(__file__).parent / "released"
 INTERFACE = json.loads((RELEASED / "interface.json").read_text())
+PAGES = sorted(path.name.removesuffix(".py.txt") for path in RELEASED.glob("*.py.txt"))
+QUICK = "protocol", "function", "search"
 
 
 @functools.cache
@@ -32,11 +38,10 @@ def run(page):
 
 
 @pytest.mark.parametrize(
-    "page",
-    ["protocol", "function", "search", *(pytest.param(x, marks=pytest.mark.slow) for x in ("concepts", "transforms"))],
+    "page", [page if page in QUICK else pytest.param(page, marks=pytest.mark.slow) for page in PAGES]
 )
 def test_the_examples_run(page):
-    assert "decode" in run(page)
+    assert {"decode", "pipe"} & run(page).keys()
 
 
 @pytest.mark.parametrize("name", ["transformer", "recurrent"])
@@ -53,9 +58,9 @@ def test_filler_past_a_position_table_leaves_gradients_finite():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient(run("protocol")["transformer"])))
 
 
-@pytest.mark.parametrize("name", ["llama", "t5", "mixtral", "mixtral-adapter", "gemma3-adapter"])
+@pytest.mark.parametrize("name", sorted(path.parent.name for path in RELEASED.glob("*/expected.json")))
 def test_saved_checkpoints_and_adapters_give_what_they_gave(name):
-    base, expected = name.removesuffix("-adapter"), json.loads((RELEASED / name / "expected.json").read_text())
+    base, expected = name.partition("-adapter")[0], json.loads((RELEASED / name / "expected.json").read_text())
     model = jaxgen.load_model(RELEASED / base, adapter=None if name == base else RELEASED / name)
     result = decode.generate(model, [[5, 6, 7], [8]], max_new_tokens=6, eos_token_id=())
     assert result.tolist() == expected["tokens"]

@@ -149,9 +149,10 @@ class Request:
         from jaxgen.text._prompts.chats import unused_variables
 
         asked = {name: self.fields[name] for name in ("tools", "reasoning_effort") if self.fields.get(name)}
-        for name in unused_variables(pipe.tokenizer, asked) if asked else ():
-            message = f"{name} is not supported, since this model's chat template makes no use of it"
-            raise RequestError(message, name, code="unsupported_parameter")
+        if asked:
+            for name in unused_variables(pipe.tokenizer, asked):
+                message = f"{name} is not supported, since this model's chat template makes no use of it"
+                raise RequestError(message, name, code="unsupported_parameter")
         variables = {**(arguments.get("chat_template_kwargs") or {}), **self.fields.get("chat_template_kwargs", {})}
         variables |= {name: value for name, value in asked.items() if name != "tools"}
         tools = {"tools": self.fields["tools"]} if "tools" in self.fields else {}

@@ -70,9 +70,10 @@ class ModelWrapper(PyTree, Model):
         cls.__repr__ = cls.__repr__  # type: ignore[method-assign]  # Or the dataclass would print every array.
         super().__init_subclass__()
         for changed, bypassing in _BYPASSED_BY.items():
-            for name in bypassing if changed in vars(cls) else ():
-                if getattr(cls, name) is getattr(ModelWrapper, name):
-                    setattr(cls, name, vars(Model)[name])
+            if changed in vars(cls):
+                for name in bypassing:
+                    if getattr(cls, name) is getattr(ModelWrapper, name):
+                        setattr(cls, name, vars(Model)[name])
 
     def encode(self, source: Tree, mask: Array | None) -> Tree:
         return self.model.encode(source, mask)

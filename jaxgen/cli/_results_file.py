@@ -173,7 +173,7 @@ def _model_digest(pipe: "Pipeline", args: argparse.Namespace) -> str:
 
 
 def _configs(pipe: "Pipeline", args: argparse.Namespace) -> list[Json]:
-    """Those of the model and of any adapter."""
+    """The configs of the model and of any adapter."""
     from jaxgen.models._checkpoints.files import Files
     from jaxgen.models._lora.peft import CONFIG
 

@@ -193,7 +193,7 @@ WHISPER = frozenset(
 """What Whisper's checkpoints say about their tokens, from which a caller makes `decoder_input_ids`."""
 
 WHISPER_PROMPT = ("language", "return_timestamps", "task")
-"""Those of them that would choose its tokens in transformers."""
+"""The fields among them that would choose its tokens in transformers."""
 
 REFUSED: dict[str, Callable[[Any], bool]] = {
     "assistant_ensemble_weight": lambda value: True,

@@ -161,7 +161,7 @@ def _read(
 
 
 def _visits(asked: Mapping[str, Site], keys: Mapping[str, int], in_encoder: bool) -> list[Visit]:
-    """Those of one stack; none if nothing is asked of it."""
+    """The visits of one stack; none if nothing is asked of it."""
     own = {name: site for name, site in asked.items() if site.in_encoder == in_encoder}
     rounded = {site.name: bucket(keys[name]) for name, site in own.items() if site.is_pattern}
     blocks = max((site.blocks for site in own.values()), default=0)

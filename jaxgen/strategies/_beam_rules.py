@@ -62,7 +62,7 @@ def gumbel_noise(frontier: Frontier) -> Float[Array, "batch n vocab"]:
 
 
 def continuations(frontier: Frontier, merits: Array, indices: Array, first_lane: int = 0) -> Hypotheses:
-    """The hypotheses that a shortlist stands for. Those of no merit end with `ERROR`."""
+    """The hypotheses that a shortlist stands for. Any with no merit end with `ERROR`."""
     batch, _, vocab = frontier.logits.shape
     parents, tokens = first_lane + indices // vocab, indices % vocab
     token_scores = frontier.logits[jnp.arange(batch)[:, None], parents, tokens]

@@ -174,8 +174,9 @@ class Engine:
         """Refuses new requests, and waits for those that are left. With `cancel`, it ends them first."""
         with self._lock:
             self._is_closed, futures = True, list(self._futures)
-        for future in futures if cancel else ():
-            future.cancel()
+        if cancel:
+            for future in futures:
+                future.cancel()
         self._inbox.put(lambda: None)
         try:
             self._thread.join()

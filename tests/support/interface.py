@@ -1,6 +1,7 @@
 """Describes the public interface of the jaxgen that is imported, and finds what a later one has broken.
 
-To record a release, put it on `PYTHONPATH` and run `python tests/support/interface.py > tests/released/interface.json`.
+To record a release, put it on `PYTHONPATH` and run
+`python -P tests/support/interface.py > tests/released/interface.json`.
 """
 
 import argparse
@@ -8,10 +9,11 @@ import dataclasses
 import importlib
 import inspect
 import json
+import re
 from unittest import mock
 
-MODULES = ["", ".cli", ".constraints", ".decode", ".harness", ".models", ".testing", ".text", ".transforms"]
-COMMANDS = ["generate", "chat", "score"]
+MODULES = ["", ".cli", ".constraints", ".decode", ".harness", ".models", ".server", ".testing", ".text", ".transforms"]
+COMMANDS = ["generate", "chat", "score", "serve"]
 # Only jaxgen makes these, from private types. Their constructors may change, as may any that needs a private argument.
 MADE_BY_JAXGEN = {"Prefix", "Session", "State", "Stream"}
 
@@ -26,7 +28,11 @@ def parameters(function):
     if any(p.name.startswith("_") and p.default is p.empty for p in found):
         return None
     public = [p for p in found if not p.name.startswith("_")]
-    return [[p.name, p.kind.name, None if p.default is p.empty else repr(p.default)] for p in public]
+    return [[p.name, p.kind.name, None if p.default is p.empty else _public_repr(p.default)] for p in public]
+
+
+def _public_repr(value):
+    return re.sub(r", _\w+=(\(\)|\w+)", "", repr(value))
 
 
 def names():

@@ -27,12 +27,12 @@ def as_lark(text: str) -> bytes:
 
 
 def first_hash(source: bytes) -> np.ndarray:
-    """That of the empty text under this grammar."""
+    """The hash of the empty text under this grammar."""
     return np.frombuffer(hashlib.sha256(source).digest()[:8], np.uint32)
 
 
 def next_hash(before: Any, token: Any) -> Any:
-    """That of a text with one more token, from `[..., 2]` and `[...]` uint32 arrays of NumPy or of JAX."""
+    """The hash of a text with one more token, from `[..., 2]` and `[...]` uint32 arrays of NumPy or of JAX."""
     mixed = before ^ (token[..., None] + 1) * np.array([1, 0], np.uint32)
     for half in ([0, 1], [1, 0], [0, 1], [1, 0]):  # The rounds of a Feistel network, which loses no bit.
         other = mixed[..., ::-1] * np.uint32(0x85EBCA6B)

@@ -29,7 +29,7 @@ class Prediction(PyTree):
     negative: Float[Array, "*rows vocab"] | None = None
 
     def at(self, index: Int[Array, ""] | int) -> "Prediction":
-        """That of one of the new tokens."""
+        """The prediction after one of the new tokens."""
         return jax.tree.map(lambda field: field[:, :, index], self)
 
 

@@ -143,7 +143,7 @@ class Batch:
         return bool(self.guesses) or (self._table is None and any(one.is_beam for one in self.rows))
 
     def variants(self, jobs: list[Job]) -> list[Variant | None]:
-        """That of each row, in a pass for these jobs."""
+        """The variant of each row, in a pass for these jobs."""
         rows: list[Variant | None] = [None] * (self.size * self._shards)
         for job in jobs:
             if job.variant is not None:

@@ -39,7 +39,7 @@ class Update:
 
 
 def lasting_runner(model: Model, batch_size: int, cache_tokens: int | None) -> Runner:
-    """That of an engine. It keeps the last turn of every running request, and as many more."""
+    """An engine's runner. It keeps the last turn of every running request, and as many more."""
     return Runner(model, batch_size, cache_tokens, recent=8 + 2 * whole_number("batch_size", batch_size, 1))
 
 

@@ -179,7 +179,7 @@ def _shape_of(leaf: Any) -> Any:
 
 
 def _bytes(cache: Tree) -> int:
-    """Those of the keys, values and states, without the positions and lengths that go with them."""
+    """The bytes of the keys, values and states, without the positions and lengths that go with them."""
     leaves = jax.tree.leaves(cache)
     return size_of([x for x in leaves if jnp.issubdtype(x.dtype, jnp.inexact) or x.dtype == jnp.int8] or leaves)
 

@@ -388,9 +388,10 @@ class Runner:
         self._admission.pool.prepare(self.weights)
         for batch, jobs in _by(decoding, self._admission.batch_of.__getitem__).items():
             guesses: dict[Job, np.ndarray] = {}
-            for group, some in _by(jobs, self._group_of.__getitem__).items() if batch.guesses else ():
-                with self._blaming(group.slots):
-                    guesses |= group.guess(some)
+            if batch.guesses:
+                for group, some in _by(jobs, self._group_of.__getitem__).items():
+                    with self._blaming(group.slots):
+                        guesses |= group.guess(some)
             if jobs := [job for job in jobs if job in self._admission.batch_of]:
                 with self._blaming(jobs):
                     model = self._variants.model_for(self.weights, batch.variants(jobs))
@@ -482,9 +483,10 @@ class Runner:
         self._leave(job)
 
     def _drop_cancelled(self, jobs: Iterable[Job]) -> None:
-        for job in [job for job in jobs if job.is_cancelled and job not in self._ranked] if self._has_cancelled else ():
-            with self._blaming([job]):
-                self._end_lanes(job, range(job.width))
+        if self._has_cancelled:
+            for job in [job for job in jobs if job.is_cancelled and job not in self._ranked]:
+                with self._blaming([job]):
+                    self._end_lanes(job, range(job.width))
 
     def _prefix_of(self, job: Job, result: Generation) -> Prefix | None:
         if not job.request.return_prefix:

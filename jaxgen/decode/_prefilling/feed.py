@@ -232,7 +232,7 @@ def fork(cache: Cache, *, width: int, slots: int, reorders: bool) -> Cache:
 
 
 def positions_from(model: Model, start: Int[Tensor, " batch"], mask: Bool[Tensor, "batch n new"]) -> Array:
-    """The positions of tokens that follow each other from `start`. Those of padding stay inside the model's table."""
+    """The positions of tokens that follow each other from `start`. Padding stays inside the model's table."""
     xp = numpy_for(start, mask)
     last = None if model.max_positions is None else model.max_positions - 1
     positions = xp.clip(start[:, None, None] + xp.arange(mask.shape[2]), 0, last)

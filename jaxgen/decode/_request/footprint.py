@@ -23,7 +23,7 @@ def _empty_cache(model: Model, *, shape: tuple[int, int]) -> Cache:
 
 
 def empty_cache_shapes(model: Model, rows: int, slots: int) -> Cache:
-    """Those of a decoder's cache."""
+    """The shapes of a decoder's cache."""
     return _empty_cache.trace(model, shape=(rows, slots))
 
 

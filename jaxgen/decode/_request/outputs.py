@@ -101,7 +101,7 @@ class Layers(PyTree):
         return cls(returned, tuple(sorted(watched)), widths, _checked_patterns(model, return_attention))
 
     def key_counts(self, inputs: Inputs, fed: int) -> KeyCounts:
-        """Those of the results, if up to `fed` tokens are fed after the prompts."""
+        """How many keys the results attend to, if up to `fed` tokens are fed after the prompts."""
 
         def count(site: Site) -> int:
             is_cross = site.name == "cross_pattern"

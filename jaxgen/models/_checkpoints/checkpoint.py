@@ -71,7 +71,7 @@ class Checkpoint:
         return self._files[key].dtypes[key] if (key := self._key(self._embedding)) else "float32"
 
     def shape_of(self, name: str) -> tuple[int, ...]:
-        """That of a tensor, or `()` if there is none."""
+        """The shape of a tensor, or `()` if there is none."""
         return self._shape(key) if (key := self._key(name)) else ()
 
     def verify(self, weights: Iterable[Stored]) -> None:

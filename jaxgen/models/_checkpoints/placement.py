@@ -44,7 +44,7 @@ class _Shards:
 
 
 def sharding_of(weight: Stored, mesh: Mesh, shape: tuple[int, ...] | None = None) -> NamedSharding:
-    """That of a weight or, given its shape, of one array of its quantised form."""
+    """The sharding of a weight or, given its shape, of one array of its quantised form."""
     sizes, is_stacked = list(shape or weight.shape), weight.copies is not None
     axes: list[str | None] = [EXPERT if is_stacked else None] + [None] * (len(sizes) - 1)
     if weight.split is not None and (axis := weight.split[0] + is_stacked) < len(sizes):

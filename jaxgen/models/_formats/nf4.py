@@ -69,7 +69,7 @@ def _read(module: Module, rows: slice) -> Quantized | None:
 
 
 def _scales(module: Module, state: Mapping[str, Any], count: int, blocks: np.ndarray) -> np.ndarray:
-    """Those of some blocks. With double quantisation they are 8-bit codes themselves, which are decoded here."""
+    """The scales of some blocks. With double quantisation they are 8-bit codes, which are decoded here."""
     if (size := state.get("nested_blocksize")) is None:
         return module.tensor("weight.absmax", FLOATS, (count,))[blocks]
     levels = module.tensor("weight.nested_quant_map", FLOATS, (256,))

@@ -156,8 +156,9 @@ def _enter(
 ) -> tuple[Any, ...]:
     """The tokens, the positions and the mask pass through, so that they are uploaded once and not for each block."""
     ids, images = (tokens.ids, tokens.images) if isinstance(tokens, Mixed) else (tokens, None)
-    for token, other in stack.stand_ins if ids.ndim == positions.ndim else ():
-        ids = jnp.where(ids == token, other, ids)
+    if ids.ndim == positions.ndim:
+        for token, other in stack.stand_ins:
+            ids = jnp.where(ids == token, other, ids)
     x = shard(mesh_of(shared), stack.enter(shared, ids, positions, images), DATA)
     extras = Extras(bias=None if stack.relative_bias is None else stack.relative_bias())
     if images is not None and images.ahead is not None and images.mask is not None:

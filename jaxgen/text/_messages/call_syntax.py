@@ -142,7 +142,7 @@ def _verified(template: ResponseTemplate, guess: CallSyntax, ends: Sequence[str]
 
 
 def _arguments(tags: Tags | None) -> str:
-    """Those of `_FUNCTION`."""
+    """How the arguments of `_FUNCTION` are written."""
     if tags is None:
         return json.dumps(_FUNCTION["arguments"])
     values = {"a": "1", "b": "x".join(tags.quotes or '""')}

@@ -185,5 +185,6 @@ class Reader:
             self.message[name] = self._delta[name] = value
 
     def _add(self, name: str, more: str | list[Any]) -> None:
-        for target in (self.message, self._delta) if more else ():
-            target[name] = target[name] + more if target.get(name) else copy.copy(more)
+        if more:
+            for target in (self.message, self._delta):
+                target[name] = target[name] + more if target.get(name) else copy.copy(more)

@@ -50,7 +50,7 @@ class CallRules:
 
 
 class AnswerRules:
-    """Those of one call. What they come to depends on the prompt, which may have opened a thought or have own tools.
+    """One call's rules for thoughts and tools. They depend on the prompt, which may open a thought or bring tools.
 
     Attributes:
         constraint: That of `choices`, `regex`, `json_schema` or `grammar`, if there is one.

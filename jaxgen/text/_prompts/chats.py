@@ -218,7 +218,7 @@ class Chat:
 
 
 def unused_variables(wrapped: Any, arguments: Mapping[str, Any]) -> list[str]:
-    """Those of a template's arguments that it never names. It raises if the tokenizer has no valid template."""
+    """The arguments that the template never names. It raises if the tokenizer has no valid template."""
     if getattr(wrapped, "backend", None) == "mistral_common":  # Its template is code.
         return []
     if not ((chosen := arguments.get("chat_template")) or wrapped.chat_template):
@@ -280,12 +280,13 @@ def _check(message: Message) -> None:
     has_content = isinstance(message.get("content"), str) or _has_parts(message)
     if "role" not in message or not (has_content or (message.get("content") is None and "tool_calls" in message)):
         raise ValueError(f"a chat message needs a role and a string or text parts as its content, got {message!r:.60}")
-    for part in message["content"] if _has_parts(message) else ():
-        is_text = isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
-        if not (is_text or is_image(part)):
-            raise ValueError(
-                f'a part of a message must be {{"type": "text", "text": ...}} or an image, got {part!r:.60}'
-            )
+    if _has_parts(message):
+        for part in message["content"]:
+            is_text = isinstance(part, Mapping) and part.get("type") == "text" and isinstance(part.get("text"), str)
+            if not (is_text or is_image(part)):
+                raise ValueError(
+                    f'a part of a message must be {{"type": "text", "text": ...}} or an image, got {part!r:.60}'
+                )
     require_unicode(text_of(message))
     # Most templates copy any role into the prompt, so a misspelt one would only make the answer worse.
     meant = unicodedata.normalize("NFKC", str(message["role"])).casefold().strip(" .:")

@@ -66,7 +66,7 @@ def one_prompt(prompt: object) -> Prompt:
 
 
 def without_settings(prompt: Prompt) -> tuple[Prompt, dict[str, Any]]:
-    """A prompt, and the arguments that it brings for itself. Those of its template stay with a chat."""
+    """A prompt, and the arguments that it brings for itself. Its template's arguments stay with a chat."""
     if not (isinstance(prompt, Mapping) and _has_settings(prompt)):
         return prompt, {}
     if "prompt" in prompt and "messages" in prompt:

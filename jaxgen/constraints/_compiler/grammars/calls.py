@@ -117,7 +117,7 @@ class CallGrammar:
 
 
 class _Arguments(Grammar):
-    """That of a schema, with no string in the language `banned`."""
+    """The grammar of a schema, with no string in the language `banned`."""
 
     def __init__(self, document: Document, vocabulary: Vocabulary, banned: Language) -> None:
         self._without_banned = functools.cache(lambda language: language - banned)

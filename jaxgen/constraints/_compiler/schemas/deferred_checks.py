@@ -209,11 +209,12 @@ def _checks_of(core: Core) -> Iterator[_Check]:
     function = _function(core)
     if core["type"] == "function-after" and isinstance(function, functools.partial) and own_function(core):
         yield from (_Check(name, value, function) for name, value in function.keywords.items())
-    for step in core["steps"][1:] if core["type"] == "chain" else ():
-        step = step["schema"] if step["type"] == "function-wrap" and own_function(step) else step
-        if step["type"] == "str":
-            names = (name for name in _CHECKS_OF["str"] if step.get(name))
-            yield from (_Check(name, step[name], SchemaValidator(step).validate_python) for name in names)
+    if core["type"] == "chain":
+        for step in core["steps"][1:]:
+            step = step["schema"] if step["type"] == "function-wrap" and own_function(step) else step
+            if step["type"] == "str":
+                names = (name for name in _CHECKS_OF["str"] if step.get(name))
+                yield from (_Check(name, step[name], SchemaValidator(step).validate_python) for name in names)
 
 
 def _inner_key(kind: str, core: Core) -> str | None:

@@ -32,7 +32,8 @@ def parameters(function):
 
 
 def _public_repr(value):
-    return re.sub(r", _\w+=(\(\)|\w+)", "", repr(value))
+    """Without a dataclass's private or empty fields, which a release may add."""
+    return re.sub(r", (\w+=\(\)|_\w+=\w+)", "", repr(value))
 
 
 def names():

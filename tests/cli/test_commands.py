@@ -250,7 +250,7 @@ def test_a_result_that_ends_in_an_error_is_pointed_out(run, recites):
 @pytest.mark.parametrize(
     ("command", "stdin", "status", "message"),
     [
-        ("", None, 2, "required: {generate,chat,score,serve}"),
+        ("", None, 2, "required: {generate,chat,score,transcribe,serve}"),
         ("generat MODEL a", None, 2, "invalid choice: 'generat'"),
         ("generate", None, 2, "required: MODEL"),
         ("generate MODEL", None, 2, "there is no prompt"),

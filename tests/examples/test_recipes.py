@@ -86,7 +86,7 @@ def test_the_rule_forces_its_token_and_new_ids_do_not_recompile(run, gpt2, token
         assert f" the {word}" in texts[word]
         assert word not in texts["no rule"]
     assert compilations.count("jit(_choose_tokens)") == 2, "one choice without a rule, and one for both rules"
-    assert compilations.count("jit(predict)") == 1
+    assert compilations.count("jit(_pass)") == 1
 
 
 def test_the_rule_refuses_a_word_of_several_tokens(run, capsys):

@@ -18,7 +18,7 @@ def _none_kept(monkeypatch):
 
 
 def choice(wrapped, options):
-    return _constraints.constrain(Tokenizer(wrapped), options, None, None)[0]
+    return _constraints.constrain(Tokenizer(wrapped), choices=options)[0]
 
 
 def test_a_schema_is_built_again_only_once_it_has_changed():

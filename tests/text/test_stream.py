@@ -19,10 +19,10 @@ def steps(monkeypatch):
     """For each pass of the model after the prefill, how many hypotheses it feeds."""
     taken, original = [], Weights.run
 
-    def run(weights, layers, feed, *rest):
+    def run(weights, model, layers, feed, *rest):
         if layers is not None:
             taken.append(int((feed[:, 1] != NOTHING).sum()))
-        return original(weights, layers, feed, *rest)
+        return original(weights, model, layers, feed, *rest)
 
     monkeypatch.setattr(Weights, "run", run)
     return taken

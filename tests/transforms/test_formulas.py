@@ -39,7 +39,8 @@ def with_bans(logits):
 
 
 def test_every_exported_transform_has_cases():
-    apart = {"after", "thinking_budget", "xtc"}  # These are in test_after.py and test_samplers.py.
+    # These are in test_after.py, test_samplers.py and test_transcribe_parity.py.
+    apart = {"after", "thinking_budget", "xtc", "whisper_timestamps"}
     assert set(tx.__all__) - {"Context", "Setup", "Transform", "chain", *apart} == set(SETTINGS)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from jaxgen._core.json import read_json
 from jaxgen._core.warn import warn
 from jaxgen._protocols.model import Model
+from jaxgen.models._architectures import MULTIMODAL
 from jaxgen.models._architectures.architecture import Architecture
 from jaxgen.models._checkpoints.blueprint import architecture_of, text_model
 from jaxgen.models._checkpoints.files import Files
@@ -42,6 +43,9 @@ _Path: TypeAlias = str | os.PathLike[str]
 CONFIG, _WEIGHTS, _TORCH_WEIGHTS = "adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"
 _ROOT = "base_model.model."
 _TENSOR = re.compile(r"base_model\.model\.(?P<module>.+)\.lora_(?P<factor>[AB])\.weight")
+_IMAGE_ENCODER = re.compile(
+    rf"{_ROOT}(model\.)?({'|'.join(family.vision.tensors for family in MULTIMODAL.values() if family.vision)})\."
+)
 
 _VERSION_KEY, _VERSION = "jaxgen_adapter_version", 2
 """The version of what `save_adapter` writes, in the weights' metadata, since PEFT warns of unknown keys in a config.
@@ -77,6 +81,13 @@ class Adapter:
         labels = {"id2label": {str(index): label for index, label in enumerate(model.label_names or ())}}
         head = head_among(model, lambda name: file.shapes.get(_ROOT + name, ()), labels)
         keys = [key for key in file.shapes if key not in _keys_of(head)]
+        if model.origin.is_multimodal and (encoders := list(filter(_IMAGE_ENCODER.match, keys))):
+            if model.vision is not None:
+                raise ValueError(
+                    f"the adapter {files.name} holds {encoders[0]}, and an image encoder takes no factors. Merge it "
+                    "in PEFT and load the result; or for text alone, load it without vision=True"
+                )
+            keys = [key for key in keys if not _IMAGE_ENCODER.match(key)]
         for (name, theirs), pair in self._tensors(file, keys, architecture, modules).items():
             rank = self._config.rank(theirs)
             for factor, shape in (("A", (rank, modules[name].inputs)), ("B", (modules[name].outputs, rank))):
@@ -117,7 +128,7 @@ class Adapter:
         for key in keys:
             theirs = match["module"] if (match := _TENSOR.fullmatch(key)) else key
             if architecture.ignores(theirs):
-                continue  # Such as an image encoder's, which is not loaded either.
+                continue  # Such as an audio encoder's, which is not loaded either.
             name = architecture.renamed(theirs)
             name = name if name in modules else architecture.prefix + name
             if match and not self._config.targets(theirs):

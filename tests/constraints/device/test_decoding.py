@@ -22,7 +22,7 @@ MODEL = toys.trigram(TABLE, eos_token_id=END)
 PATTERN = "(ab|c)+ca{1,2}"
 PROMPTS = [[1, 2], [4, 3]]
 KEY = jax.random.key(0)
-STOP, LENGTH, ERROR = decode.FinishReason
+STOP, LENGTH, ERROR, _ = decode.FinishReason
 
 
 @functools.cache

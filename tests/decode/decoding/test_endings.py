@@ -13,7 +13,7 @@ from jaxgen.decode import FinishReason
 from jaxgen.models import from_function
 from jaxgen.models._checkpoints.random import random_model
 
-STOP, LENGTH, ERROR = FinishReason
+STOP, LENGTH, ERROR, _ = FinishReason
 KEY = jax.random.key(0)
 
 COUNTING = np.broadcast_to(30 * np.roll(np.eye(8, dtype=np.float32), 1, axis=1), (8, 8, 8))

@@ -157,7 +157,7 @@ def test_new_rules_and_numbers_share_the_pass(compilations):
     serve([tx.repetition_penalty(1.1 + n / 10) for n in range(4)])
     assert not serve([tx.repetition_penalty(2.1 + n / 10) for n in range(4)])
     assert {"jit(_choose_for_group)"} <= (small := set(serve([lambda logits, context: -logits] * 4)))
-    assert not small & {"jit(paged_pass)", "jit(predict)", "jit(_run_block)"}
+    assert not small & {"jit(paged_pass)", "jit(_pass)", "jit(_run_block)"}
 
 
 def test_a_returned_prefix_goes_on_and_prefixes_of_any_size_join():

@@ -114,5 +114,5 @@ def test_a_few_rows_of_grouped_beams():
     queries = rng.normal(size=(2, 3, 1, 9, 64)).astype(np.float32) / 8
     keys, values = rng.normal(size=(2, 2, 3, 1, 512, 64)).astype(np.float32)
     segment = attention.Segment(keys, values, at, np.ones((1, 1, 512), bool), np.array([301, 301]))
-    arguments = queries, np.full((2, 3, 1), 300), [segment, segment.first(8)], attention.Pattern(causal=True)
+    arguments = queries, np.full((2, 3, 1), 300), [segment, segment.part(0, 8)], attention.Pattern(causal=True)
     np.testing.assert_allclose(jax.jit(attention.attend)(*arguments), jax.jit(attention.plain)(*arguments), atol=1e-5)

@@ -178,7 +178,7 @@ def test_factors_that_we_add_to_a_multimodal_checkpoint_apply_in_peft(name, base
     graph, factors, frozen = nnx.split(add_lora(jaxgen.load_model(folder), 2, key=KEY), nnx.LoRAParam, ...)
     save_adapter(ours := nnx.merge(graph, tuned(factors), frozen), tmp_path)
     oracle.assert_same_logits(merge_lora(ours), theirs := read_by_peft(load(), tmp_path), PROMPTS, TARGETS)
-    if name.startswith("qwen"):
+    if name.startswith("qwen") and "_vl" not in name:
         text = transformers.AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager")
         text = read_by_peft(text, tmp_path, key_mapping={"model.language_model": "model"})
         np.testing.assert_allclose(logits(text), logits(theirs), atol=1e-4)
@@ -193,13 +193,16 @@ def test_every_linear_layer_in_bfloat16_as_trl_saves_it(name, base, tmp_path):
     assert any(re.search("vision|visual", key) for key in tensors) == (name in MULTIMODAL)
     safetensors.torch.save_file({key: tensor.bfloat16() for key, tensor in tensors.items()}, path)
     assert_there_and_back(folder, load, tmp_path)
+    if name in MULTIMODAL and "mistral3" not in name:
+        with pytest.raises(ValueError, match="an image encoder takes no factors"):
+            jaxgen.load_model(folder, adapter=tmp_path, vision=True)
 
 
 @pytest.mark.parametrize("name", ["llama", *MULTIMODAL])
 def test_an_adapter_as_unsloth_saves_it(name, base, tmp_path):
     """It has a key of its own, a 4-bit base, and one regular expression for text and multimodal models."""
     folder, load = base(name)
-    targets = r"(.*language.*|model\.layers\.\d+\.)(self_attn|mlp).*(q_proj|v_proj|down_proj)"
+    targets = r"(.*(language|text).*|model\.layers\.\d+\.)(self_attn|mlp).*(q_proj|v_proj|down_proj)"
     trained_by_peft(load(), tmp_path, target_modules=targets)
     theirs = read_by_peft(load(), tmp_path)
     edit_json(

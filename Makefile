@@ -7,7 +7,7 @@ WORKERS ?= 2
 # Packages are installed without bytecode, and many tests start a process. Each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint test-slow test-strict test-tunix test-wheel benchmark check-gpu check-tpu docs
+.PHONY: demo test test-quick lint test-slow test-strict test-tunix test-wheel benchmark check-gpu check-tpu docs
 
 DEMO_MODEL = HuggingFaceTB/SmolLM2-135M-Instruct
 
@@ -25,6 +25,15 @@ STRICT = tests/strategies/test_{beam,particles}.py tests/constraints/test_compos
 ON_WHEEL = tests/config tests/strategies/test_{greedy,sample}.py tests/decode/test_{stream,tracing}.py \
 	tests/decode/decoding/test_compiled.py tests/models/kernels/{test_narrow_weights,hopper_checks}.py \
 	tests/models/{checkpoints/test_load,checkpoints/test_save,layers/test_experts}.py
+
+# These touch every package, against their oracles where they have one.
+QUICK = tests/config tests/transforms/test_{samplers,truncation}.py tests/strategies/test_{greedy,sample,beam}.py \
+	tests/decode/{test_stream,test_generate_parity,scoring/test_score_parity,engine/test_scheduler}.py \
+	tests/models/checkpoints/test_{load,save}.py tests/constraints/test_composition.py tests/protocols \
+	tests/text/test_{stream,engine}.py tests/server/test_{knobs,refusals}.py tests/cli/test_commands.py tests/harness
+
+test-quick: lint
+	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(QUICK)
 
 test: lint docs
 	$(BIN)/pytest -n $(WORKERS) --dist loadfile $(STRICT:%=--ignore=%)

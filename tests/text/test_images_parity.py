@@ -134,7 +134,7 @@ def test_the_processors_of_the_other_families(kind, images, mark, tmp_path):
     from jaxgen.text._loading import _load_processor
 
     families.new_tokenizer("bytes").save_pretrained(tmp_path)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, extra_special_tokens=TOKENS)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path, extra_special_tokens=TOKENS, pad_token="<pad>")
     tokenizer.save_pretrained(tmp_path)
     getattr(transformers, images)().save_pretrained(tmp_path)
     (tmp_path / "chat_template.jinja").write_text(TEMPLATE.replace("MARK", mark))

@@ -193,7 +193,7 @@ def test_every_linear_layer_in_bfloat16_as_trl_saves_it(name, base, tmp_path):
     assert any(re.search("vision|visual", key) for key in tensors) == (name in MULTIMODAL)
     safetensors.torch.save_file({key: tensor.bfloat16() for key, tensor in tensors.items()}, path)
     assert_there_and_back(folder, load, tmp_path)
-    if name in MULTIMODAL and "mistral3" not in name:
+    if name in MULTIMODAL and name.split()[0] not in ("mistral3", "gemma4_unified"):  # Their encoders never load.
         with pytest.raises(ValueError, match="an image encoder takes no factors"):
             jaxgen.load_model(folder, adapter=tmp_path, vision=True)
 

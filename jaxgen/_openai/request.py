@@ -30,7 +30,7 @@ Makers = Mapping[str, Callable[..., Any]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Request:
+class ApiRequest:
     """The body of a request for completions or for a chat's answer.
 
     Attributes:

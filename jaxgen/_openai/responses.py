@@ -17,7 +17,7 @@ _REFUSED = {
 _LOGPROBS = "message.output_text.logprobs"
 
 FIELDS = {"input", "instructions", "max_output_tokens", "max_tool_calls", "text", "reasoning", "include", "truncation"}
-"""Those that a chat's request does not have."""
+"""The fields that a request for a response has, and one for a chat completion does not."""
 
 NAMES = {"messages": "input", "max_tokens": "max_output_tokens", "response_format": "text.format"}
 """For errors: this API's names for some fields of a chat's request."""

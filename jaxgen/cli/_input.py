@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import cast
 
 from jaxgen._core.json import Json
-from jaxgen._openai.request import Request
+from jaxgen._openai.request import ApiRequest
 from jaxgen.cli._flags import UsageError
 from jaxgen.cli._line_settings import batch_request, is_batch_line, take_settings
 
@@ -43,7 +43,7 @@ class Entry:
     continuation: str | None = None
     metadata: dict[str, Json] = dataclasses.field(default_factory=dict)
     settings: dict[str, Json] = dataclasses.field(default_factory=dict)
-    request: Request | None = None
+    request: ApiRequest | None = None
     index: int = 0
 
     def as_chat(self) -> "Entry":

@@ -2,7 +2,7 @@
 
 from jaxgen._core.json import Json
 from jaxgen._openai.fields import response_format
-from jaxgen._openai.request import PATHS, Request
+from jaxgen._openai.request import PATHS, ApiRequest
 from jaxgen._openai.values import refuse, whole
 from jaxgen.config._fields import SUPPORTED
 
@@ -34,13 +34,13 @@ def is_batch_line(record: dict[str, Json]) -> bool:
     return "body" in record and bool(record.keys() & {"url", "custom_id"})
 
 
-def batch_request(record: dict[str, Json]) -> Request:
+def batch_request(record: dict[str, Json]) -> ApiRequest:
     """Takes the request out of such a line."""
     body = record.pop("body")
     url = record.get("url")
     if url not in (*PATHS, None):
         refuse("url", " or ".join(PATHS), url)
-    request = Request.parse(body, PATHS[url] if url else isinstance(body, dict) and "messages" in body)
+    request = ApiRequest.parse(body, PATHS[url] if url else isinstance(body, dict) and "messages" in body)
     if request.prompt_top_logprobs is not None:
         raise ValueError("it asks for the prompt's log-probabilities (prompt_logprobs, or echo); use jaxgen score")
     return request

@@ -20,7 +20,14 @@ from jaxgen._protocols.sites import Site, checked_site
 from jaxgen._protocols.visit import Visit, found_at, visits_for
 from jaxgen.decode._prefilling.embeddings import at_positions, given_vectors
 from jaxgen.decode._prefilling.feed import chunk_of, images_in, new_cache, padded_prompts, positions_from, source_of
-from jaxgen.decode._request.inputs import Batch, Inputs, check_positions, check_rotation, checked_inputs, checked_model
+from jaxgen.decode._request.inputs import (
+    Inputs,
+    PromptArguments,
+    check_positions,
+    check_rotation,
+    checked_inputs,
+    checked_model,
+)
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.shapes import Demand, choose_shapes
 
@@ -81,7 +88,7 @@ def activations(
     if embeddings is not None and model.is_encoder_decoder:
         raise ValueError("embeddings is for decoders, and this model is an encoder-decoder")
     input_ids, vectors = given_vectors(model, input_ids, embeddings)
-    batch = Batch(input_ids, attention_mask, prefix, source, decoder_input_ids, images=images)
+    batch = PromptArguments(input_ids, attention_mask, prefix, source, decoder_input_ids, images=images)
     inputs = checked_inputs(model, batch, model.decoder_start_token_id, may_be_empty=True)
     if not inputs.prompt.ids.shape[1]:
         raise ValueError("there is nothing to read: pass input_ids or embeddings")

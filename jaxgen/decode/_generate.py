@@ -20,7 +20,7 @@ from jaxgen.decode._decoding.state import State, results_of
 from jaxgen.decode._decoding.step import Carry, advance, when
 from jaxgen.decode._decoding.views import info_at, shown_search
 from jaxgen.decode._request.drafts import Draft
-from jaxgen.decode._request.inputs import Batch, checked_model, checked_snapshot
+from jaxgen.decode._request.inputs import PromptArguments, checked_model, checked_snapshot
 from jaxgen.decode._request.plan import Plan, make_plan
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.request import choose_layout, make_request, parse_call, refuse_new_rotation
@@ -135,7 +135,7 @@ def generate(
         generation_config=generation_config,
         **unknown,
     )
-    batch = Batch(
+    batch = PromptArguments(
         input_ids=input_ids,
         attention_mask=attention_mask,
         prefix=prefix,

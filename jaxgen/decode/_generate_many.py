@@ -17,7 +17,7 @@ from jaxgen.decode._engine.engine import generation_of
 from jaxgen.decode._engine.job import Job
 from jaxgen.decode._engine.rules import Rules
 from jaxgen.decode._engine.runner import Runner
-from jaxgen.decode._request.inputs import Batch, checked_capacity, checked_rows
+from jaxgen.decode._request.inputs import PromptArguments, checked_capacity, checked_rows
 from jaxgen.decode._request.keys import checked_keys
 from jaxgen.decode._request.plan import make_plan
 from jaxgen.decode._request.prefix import Prefix, checked_prefix
@@ -102,7 +102,7 @@ def generate_many(
             own = plan.with_limits(max_new_tokens=whole_number("max_new_tokens", max_new_tokens(index), 0))
         if 1 < rows <= index:
             _require_rows(rows, index + 1)
-        batch = Batch(
+        batch = PromptArguments(
             prompt,
             prefix=prefix if prefix is None or rows == 1 else prefix.take([index]),
             source=jax.tree.map(lambda leaf: np.asarray(leaf)[index : index + 1], source),

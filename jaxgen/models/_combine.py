@@ -59,7 +59,7 @@ class _Members(Cache):
 
 
 class _Combined(ModelWrapper):
-    """Its hidden states are the tuple of its members', so that logits are still computed only where they are needed."""
+    """Several models as one. The hidden state is a tuple, so that logits are computed only where they are needed."""
 
     others: tuple[Model, ...]
     fn: Callable[..., Array]

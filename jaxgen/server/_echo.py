@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from jaxgen._openai.request import Request
+from jaxgen._openai.request import ApiRequest
 from jaxgen._openai.values import RequestError
 from jaxgen.text import Pipeline, ScoredText
 from jaxgen.text._call import Task
@@ -25,7 +25,7 @@ class Echo:
     rest: ScoredText | None = None
 
 
-def echoes(request: Request, tasks: Sequence[Task], pipe: Pipeline) -> list[Echo]:
+def echoes(request: ApiRequest, tasks: Sequence[Task], pipe: Pipeline) -> list[Echo]:
     scored: dict[int, ScoredText] = {}
     if (top := request.prompt_top_logprobs) is not None and (long := [task for task in tasks if len(task.ids) > 1]):
         if any(task.images for task in tasks):

@@ -40,7 +40,7 @@ class Exchange(Response):
     def __init__(self, replies: Callable[[bytes], Replies], stopped: asyncio.Event) -> None:
         super().__init__()
         self._replies, self._stopped = replies, stopped
-        self._named_events = 0  # Those of the Responses API have names and numbers, and no mark at their end.
+        self._named_events = 0  # The Responses API names and numbers its events, and sends no mark at their end.
         self._has_body, self._is_started, self._is_stream = asyncio.Event(), False, False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

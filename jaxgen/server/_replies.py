@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-from jaxgen._openai.request import Request
+from jaxgen._openai.request import ApiRequest
 from jaxgen._openai.values import RequestError
 from jaxgen.server import _logprobs
 from jaxgen.server._echo import Echo
@@ -21,9 +21,9 @@ class Reply(abc.ABC):
     """The response to one request: `whole`, or else `opening`, `events` for each chunk, and `closing`."""
 
     _PREFIX: ClassVar[str]
-    _OBJECTS: ClassVar[tuple[str, str]]  # That of a whole response, and that of an event.
+    _OBJECTS: ClassVar[tuple[str, str]]  # The `object` field of a whole response, and of an event.
 
-    def __init__(self, request: Request, model: str, prompts: list[Echo]) -> None:
+    def __init__(self, request: ApiRequest, model: str, prompts: list[Echo]) -> None:
         self._request, self._prompts, self._top = request, prompts, request.top_logprobs
         self._has_ids = request.fields.get("return_token_ids", False)
         self._head: Fields = {
@@ -79,7 +79,7 @@ class Reply(abc.ABC):
 class CompletionReply(Reply):
     _PREFIX, _OBJECTS = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, request: Request, model: str, prompts: list[Echo]) -> None:
+    def __init__(self, request: ApiRequest, model: str, prompts: list[Echo]) -> None:
         super().__init__(request, model, prompts)
         self._lengths = collections.Counter[int]()  # Of each choice's text so far.
 
@@ -109,7 +109,7 @@ class CompletionReply(Reply):
 class ChatReply(Reply):
     _PREFIX, _OBJECTS = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, request: Request, model: str, prompts: list[Echo], pieces: Mapping[int, bytes]) -> None:
+    def __init__(self, request: ApiRequest, model: str, prompts: list[Echo], pieces: Mapping[int, bytes]) -> None:
         super().__init__(request, model, prompts)
         self._pieces = pieces
         self._calls = collections.Counter[int]()  # Of each choice so far.

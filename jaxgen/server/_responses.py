@@ -6,7 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 
-from jaxgen._openai.request import Request
+from jaxgen._openai.request import ApiRequest
 from jaxgen.server import _logprobs
 from jaxgen.server._echo import Echo
 from jaxgen.server._replies import Fields, call_id, require_no_error
@@ -34,7 +34,9 @@ _KINDS = {"reasoning": ("rs", "reasoning_text"), "message": ("msg", "output_text
 class ResponsesReply:
     """Like a `Reply`. A whole response is what the events of one chunk would build."""
 
-    def __init__(self, request: Request, body: Fields, model: str, prompt: Echo, pieces: Mapping[int, bytes]) -> None:
+    def __init__(
+        self, request: ApiRequest, body: Fields, model: str, prompt: Echo, pieces: Mapping[int, bytes]
+    ) -> None:
         self._top, self._prompt, self._pieces = request.top_logprobs, prompt, pieces
         self._numbers = itertools.count()
         self._output: list[Fields] = []
@@ -150,7 +152,7 @@ class ResponsesReply:
 
 
 def _reasoning_tokens(result: GeneratedText) -> int:
-    """Those up to the end of the thought."""
+    """The number of tokens up to the end of the thought."""
     thought = ((result.message or {}).get("reasoning_content") or "").strip()
     if not thought or (start := result.text.find(thought)) < 0:
         return 0

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
 
-from jaxgen._openai.request import Request
+from jaxgen._openai.request import ApiRequest
 from jaxgen._openai.values import RequestError
 from jaxgen.text import Engine, EngineClosedError, GeneratedText, TextChunk
 from jaxgen.text._answer import Answer
@@ -19,7 +19,9 @@ class Run:
         release: Called with the number of results that have ended.
     """
 
-    def __init__(self, engine: Engine, answers: list[Answer], request: Request, release: Callable[[int], None]) -> None:
+    def __init__(
+        self, engine: Engine, answers: list[Answer], request: ApiRequest, release: Callable[[int], None]
+    ) -> None:
         self._engine, self._waiting, self._request, self._release = engine, answers[::-1], request, release
         self._count, self._futures = len(answers), list[Results]()
         self._loop, self._arrivals = asyncio.get_running_loop(), asyncio.Queue[TextChunk | Results]()

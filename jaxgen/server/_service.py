@@ -11,7 +11,7 @@ import fastapi
 from jaxgen._core.arguments import whole_number
 from jaxgen._core.json import Json, parse_json
 from jaxgen._openai import responses
-from jaxgen._openai.request import PATHS, Makers, Request
+from jaxgen._openai.request import PATHS, ApiRequest, Makers
 from jaxgen._openai.values import RequestError
 from jaxgen._protocols.model import Model
 from jaxgen.server._echo import Echo, echoes
@@ -130,7 +130,7 @@ class Service:
                 size = sum(len(result.tokens) for some in run.results for result in some) * (request.top_logprobs or 1)
                 yield await self._in_thread("replies" if size > _LONG_REPLY else "checks", _whole, reply, run.results)
 
-    async def _echoes(self, request: Request, answers: list[Answer]) -> list[Echo]:
+    async def _echoes(self, request: ApiRequest, answers: list[Answer]) -> list[Echo]:
         """A batch at a time, so that requests take turns and one whose client has left is not scored to its end."""
         tasks, made = [answer.task for answer in answers], []
         if request.echoing_field is None:
@@ -164,13 +164,13 @@ class Service:
             release(results)
 
 
-def _parse(path: str, body: bytes, makers: Makers) -> tuple[Request, Json]:
+def _parse(path: str, body: bytes, makers: Makers) -> tuple[ApiRequest, Json]:
     """The request and, if it is of the Responses API, its body as it was sent."""
     try:
         content = parse_json(body, "the body")
         if path == RESPONSES:
-            return Request.parse(responses.as_chat_request(content), True, makers), content
-        return Request.parse(content, PATHS[path], makers), None
+            return ApiRequest.parse(responses.as_chat_request(content), True, makers), content
+        return ApiRequest.parse(content, PATHS[path], makers), None
     except RequestError:
         raise
     except ValueError as error:
@@ -180,7 +180,7 @@ def _parse(path: str, body: bytes, makers: Makers) -> tuple[Request, Json]:
 
 
 def _reply(
-    request: Request, original: Json, name: str, answers: list[Answer], prompts: list[Echo]
+    request: ApiRequest, original: Json, name: str, answers: list[Answer], prompts: list[Echo]
 ) -> Reply | ResponsesReply:
     if not request.is_chat:
         return CompletionReply(request, name, prompts)

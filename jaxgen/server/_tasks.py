@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from jaxgen._openai.request import Request
+from jaxgen._openai.request import ApiRequest
 from jaxgen._openai.values import RequestError
 from jaxgen._protocols.model import Model
 from jaxgen.text import Engine, Pipeline, PromptError
@@ -21,7 +21,7 @@ def check_defaults(pipe: Pipeline, arguments: dict[str, Any]) -> None:
     for name in ("include_prompt", "model", "num_return_sequences", "progress"):
         if name in arguments:
             raise TypeError(f"{name} is no setting of a server")
-    pipe([], **arguments | Request(False, [], {}).settings(pipe, arguments))
+    pipe([], **arguments | ApiRequest(False, [], {}).settings(pipe, arguments))
 
 
 def warm_up(pipe: Pipeline, engine: Engine, arguments: dict[str, Any], variants: Iterable[Model]) -> None:
@@ -30,11 +30,11 @@ def warm_up(pipe: Pipeline, engine: Engine, arguments: dict[str, Any], variants:
     budget = min(_CHAT_TOKENS, context // 2, (engine.stats().cache_tokens or context) // 2)
     for variant in (None, *variants):
         for fields in ({}, {"temperature": 0.0}):
-            settings = Request(False, [], {"max_tokens": budget, **fields}).settings(pipe, arguments)
+            settings = ApiRequest(False, [], {"max_tokens": budget, **fields}).settings(pipe, arguments)
             engine.warm_up(**overridden(arguments, settings), model=variant)
 
 
-def answers_to(request: Request, pipe: Pipeline, engine: Engine, arguments: dict[str, Any]) -> list[Answer]:
+def answers_to(request: ApiRequest, pipe: Pipeline, engine: Engine, arguments: dict[str, Any]) -> list[Answer]:
     """As in a pipeline's call, prompt i draws from the seed's i-th key."""
     key = "messages" if request.is_chat else "prompt"
     if pipe.model.is_encoder_decoder and (name := request.echoing_field):

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxgen.decode._engine.job import Client, NewTokens
 from jaxgen.decode._engine.runner import Runner
-from jaxgen.decode._request.inputs import Batch
+from jaxgen.decode._request.inputs import PromptArguments
 from jaxgen.strategies._hypotheses import FinishReason
 from jaxgen.text._call import Task
 from jaxgen.text._messages.reader import Reader
@@ -34,7 +34,9 @@ class Answer:
         listens = streams or (bool(call.stops) and not strategy.reorders)
         # The likeliest tokens along a ranked result are known only at the end.
         listens &= not (strategy.ranks and task.plan.recording.top_logprobs)
-        batch = Batch(np.array([task.ids]), key=task.key, negative_prompt_ids=call.negative_ids, images=task.images)
+        batch = PromptArguments(
+            np.array([task.ids]), key=task.key, negative_prompt_ids=call.negative_ids, images=task.images
+        )
         with blame(task.index):
             client = Client(self._listen if listens else None, task.turn_start)
             self.job = runner.make_job(task.plan, batch, client, task.rules, call.variant)

@@ -1,12 +1,12 @@
 """The arguments of one call of a pipeline, checked and resolved."""
 
-import collections
 import dataclasses
 import functools
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
+import cachetools
 import numpy as np
 from jaxtyping import Array
 
@@ -196,7 +196,7 @@ class Call:
         self.negative_ids = None if negative_prompt is None else [self._negative_ids(negative_prompt)]
         self._rules = functools.cache(functools.partial(Rules, model))
         self._plans: dict[Hashable, Plan] = {}
-        self._overriding: collections.OrderedDict[Hashable, Call] = collections.OrderedDict()
+        self._overriding: cachetools.LRUCache[Hashable, Call] = cachetools.LRUCache(_KEPT_CALLS)
 
     def task(self, index: int, prompt: Prompt, most: int | None = None) -> Task:
         """Checks and encodes a prompt, under its own settings if it has some.
@@ -318,9 +318,6 @@ class Call:
             self._overriding[name] = Call.of(
                 self.model, self.tokenizer, self._arguments["generation_config"], given | {"seed": 0}
             )
-            if len(self._overriding) > _KEPT_CALLS:
-                self._overriding.popitem(last=False)
-        self._overriding.move_to_end(name)
         return self._overriding[name]
 
     @functools.cached_property

@@ -3,18 +3,30 @@
 Building can take longer than the answer. And requests that share a table also share the program that chooses.
 """
 
-import collections
 import marshal
 import threading
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+import cachetools
 
 from jaxgen import transforms as tx
 from jaxgen._core.memory import size_of
 from jaxgen._core.vocabulary import Vocabulary, vocabulary_of
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
-_ALWAYS_KEPT, _KEPT_BYTES = 8, 2**28
-_recent: collections.OrderedDict[Hashable, tuple[tx.Transform, int, Vocabulary]] = collections.OrderedDict()
+_KEPT_BYTES = 2**28
+_LARGEST = _KEPT_BYTES // 8
+"""No constraint counts as more bytes than this, so that the last eight are always kept."""
+
+
+class _Entry(NamedTuple):
+    constraint: tx.Transform
+    size: int
+    vocabulary: Vocabulary  # Held so that no other can take its id.
+
+
+_recent: cachetools.LRUCache[Hashable, _Entry] = cachetools.LRUCache(_KEPT_BYTES, lambda entry: entry.size)
 _lock = threading.Lock()
 
 
@@ -43,14 +55,12 @@ def fingerprint(value: object) -> str | bytes | None:
 def _built(build: Callable[..., tx.Transform], tokenizer: Tokenizer, value: object) -> tx.Transform:
     if (source := fingerprint(value)) is None:
         return build(tokenizer.wrapped, value)
-    vocabulary = vocabulary_of(tokenizer.wrapped)  # An entry holds it, so that no other can take its id.
+    vocabulary = vocabulary_of(tokenizer.wrapped)
     key = build, id(vocabulary), source
-    if (entry := _recent.get(key)) is None:
-        constraint = build(tokenizer.wrapped, value)
-        entry = constraint, size_of(constraint) + len(source), vocabulary
     with _lock:
-        entry = _recent.setdefault(key, entry)
-        _recent.move_to_end(key)
-        while len(_recent) > _ALWAYS_KEPT and sum(size for _, size, _ in _recent.values()) > _KEPT_BYTES:
-            _recent.popitem(last=False)
-    return entry[0]
+        if key in _recent:
+            return _recent[key].constraint
+    constraint = build(tokenizer.wrapped, value)
+    entry = _Entry(constraint, min(size_of(constraint) + len(source), _LARGEST), vocabulary)
+    with _lock:
+        return _recent.setdefault(key, entry).constraint

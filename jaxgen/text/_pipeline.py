@@ -54,7 +54,7 @@ class Pipeline:
         ```
     """
 
-    _kept: KeptPool | None = None  # That of a session.
+    _kept: KeptPool | None = None  # Only a session keeps its pool of pages between calls.
 
     def __init__(self, model: Model, tokenizer: "PreTrainedTokenizerBase", generation_config: Any = None) -> None:
         self.model = checked_model(model)

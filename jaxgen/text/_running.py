@@ -9,7 +9,7 @@ from jaxgen._protocols.model import Model
 from jaxgen.decode._engine.job import Job
 from jaxgen.decode._engine.pool import KeptPool
 from jaxgen.decode._engine.runner import Runner
-from jaxgen.decode._request.inputs import Batch
+from jaxgen.decode._request.inputs import PromptArguments
 from jaxgen.decode._request.plan import make_plan
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.text._answer import Answer
@@ -61,7 +61,7 @@ def stream(call: Call, tasks: Sequence[Task], kept: KeptPool | None = None) -> I
 def kept_prefix(model: Model, ids: list[int], kept: KeptPool) -> Prefix:
     """Prefills tokens in a session's pool, which keeps them."""
     runner = _runner(model, 1, kept)
-    job = runner.make_job(make_plan(model, max_new_tokens=0), Batch([ids], return_prefix=True))
+    job = runner.make_job(make_plan(model, max_new_tokens=0), PromptArguments([ids], return_prefix=True))
     (prefix,) = runner.completed(iter([job]), 1, lambda job: job.result.prefix)  # type: ignore[union-attr]
     return cast(Prefix, prefix)
 

@@ -1,6 +1,5 @@
 """A pipeline builds a constraint once, and never takes it for another."""
 
-import collections
 import copy
 from unittest import mock
 
@@ -13,8 +12,8 @@ from jaxgen.text._tokens.tokenizer import Tokenizer
 
 
 @pytest.fixture(autouse=True)
-def _none_kept(monkeypatch):
-    monkeypatch.setattr(_constraints, "_recent", collections.OrderedDict())
+def _none_kept():
+    _constraints._recent.clear()
 
 
 def choice(wrapped, options):
@@ -39,7 +38,7 @@ def test_a_tokenizer_that_has_gained_a_token_gets_a_new_constraint():
 
 
 def test_the_least_recent_constraint_is_dropped(monkeypatch):
-    monkeypatch.setattr(_constraints, "_KEPT_BYTES", 0)
+    monkeypatch.setattr(_constraints, "size_of", lambda constraint: 2**30)
     lists = [["a" * length] for length in range(1, 10)]
     built = [choice(tokenizer("small"), options) for options in lists]
     assert choice(tokenizer("small"), lists[1]) is built[1]

@@ -64,7 +64,7 @@ class _Parser:
 
 
 class Parsers:
-    """Those for one vocabulary. A parser follows its text from token to token, and is copied only where texts part.
+    """The parsers for one vocabulary. Each follows its text from token to token, and is copied only where texts part.
 
     Attributes:
         size: The ids that a mask covers. Its bit with this index says whether the text is complete.

@@ -182,7 +182,7 @@ def _steps_before_running_ahead() -> int:
 
 
 def _next_pass(search: Search, shown: Array, guesses: Array | None, rows: Rows) -> tuple[Flat[Feed], Array]:
-    """Its feed, and the fields of `_Status`."""
+    """The next pass's feed, and the fields of `_Status`."""
     status = search.active.any(), search.steps.max(), (search.active & (search.steps <= shown)).any()
     feed = shard(mesh_of(search), rows.for_cache(next_feed(search, guesses)), DATA)
     return kept_flat(feed), replicated(jnp.stack(status).astype(jnp.int32))

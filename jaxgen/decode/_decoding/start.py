@@ -130,7 +130,7 @@ def prefill_draft(plan: Plan, inputs: Inputs, prompts: Prompts, shapes: Shapes, 
         whole = Tokens.of_lengths(prompts.tokens[: inputs.batch], prompts.lengths[: inputs.batch])
         inputs = inputs.replace(prompt=whole, prefix=None)
     shapes = dataclasses.replace(shapes, own=None)
-    inputs = inputs.replace(images=None)  # That changes only how often it is right.
+    inputs = inputs.replace(images=None)  # Without them a draft only guesses right less often.
     cache = prefill_prompts(model, inputs, shapes, *padded_prompts(model, inputs, shapes))
     cache = for_hypotheses(model, plan, cache, prompts, None, shapes, fork_slots if plan.strategy.width > 1 else None)
     return DraftCache(cache, jax.device_put(np.zeros(shapes.rows, np.int32)))

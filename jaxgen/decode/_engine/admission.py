@@ -153,7 +153,7 @@ class Admission:
         return fits or is_alone
 
     def _state_sizes(self, job: Job) -> list[StateSize]:
-        """Those that a job may take, the largest first."""
+        """The sizes that a job's state may take, the largest first."""
         own = self._footprint.state_size(job)
         if not self._footprint.has_state or self.prefiller.weights.model.computes_empty_slots:
             return [own]

@@ -15,12 +15,12 @@ from jaxgen._core.programs import Program
 from jaxgen._core.sequences import common_length
 from jaxgen._protocols.cache import Cache, PageTable
 from jaxgen._protocols.model import Model
-from jaxgen.decode._engine.footprint import State, row_count
+from jaxgen.decode._engine.footprint import StateLayout, row_count
 from jaxgen.decode._engine.job import Job
 from jaxgen.decode._engine.pool import Pool, copied
 from jaxgen.decode._engine.scheduler import Sequence
 from jaxgen.decode._engine.variants import Variant, pass_key
-from jaxgen.decode._engine.weights import NOTHING, Memory, Weights
+from jaxgen.decode._engine.weights import NOTHING, PagedCache, Weights
 
 _PATIENCE, _PATIENCE_FOR_A_NEW_SIZE = 4, 48
 """How many steps a batch must have had rows to spare before it shrinks.
@@ -53,7 +53,7 @@ class RowCount:
         return self.size
 
 
-def batch_key(job: Job, state: State) -> Hashable:
+def batch_key(job: Job, state: StateLayout) -> Hashable:
     """What two jobs must agree on to share a pass. Their strategies and their rules have no other say in it."""
     layers = jax.tree.structure(job.rules.plan.layers)
     return layers, job.rules.guesses, state.key, pass_key(job.variant), job if job.is_alone else None
@@ -70,7 +70,7 @@ class Batch:
         chosen: On the device, for each row of the last pass: the token that was chosen, and the row of its parent.
     """
 
-    def __init__(self, job: Job, state: State, weights: Weights) -> None:
+    def __init__(self, job: Job, state: StateLayout, weights: Weights) -> None:
         self.key, self.row_bytes, self.guesses = batch_key(job, state), state.row_bytes, job.rules.guesses
         self._layers, self._count, self._shards = job.rules.plan.layers, RowCount(weights), weights.shards
         self.size, self.rows, self.decoding = 0, dict[Sequence, int](), dict[Job, None]()
@@ -216,7 +216,7 @@ class Batch:
 
     def follow(self, pool: Pool) -> None:
         """Gives each beam its parent's state and pages, on the device."""
-        memory = Memory.of(self._state, pool.held, self._table)
+        memory = PagedCache.of(self._state, pool.held, self._table)
         self._state, pool.held, self._table = _follow(memory, self._feed, self.chosen, size=pool.pages.page_size)
 
     def _whole_table(self, pool: Pool) -> PageTable:
@@ -255,7 +255,7 @@ def tiles_of(starts: Mapping[int, list[int]], rows: int) -> tuple[np.ndarray, np
     return tiles, shared
 
 
-def _followed(memory: Memory, feed: Array, chosen: Array, *, size: int) -> Memory:
+def _followed(memory: PagedCache, feed: Array, chosen: Array, *, size: int) -> PagedCache:
     """A full page is never written again, so a beam shares its parent's. It copies only the one that is not full."""
     mesh, pages = mesh_of(feed), memory.table.pages
     parents, fed = chosen[1, : len(feed)], feed[:, :1] + 1
@@ -272,7 +272,7 @@ def _followed(memory: Memory, feed: Array, chosen: Array, *, size: int) -> Memor
     new = old.take(parents)
     state = jax.tree.map(lambda old, new: old if is_constant(old) else new, old, new, is_leaf=is_constant)
     layers = [copied(layer, moves) for layer in memory.layers.tree]
-    return Memory.of(on_mesh(mesh, state), layers, shard(mesh, table, DATA))
+    return PagedCache.of(on_mesh(mesh, state), layers, shard(mesh, table, DATA))
 
 
 def _with_room(state: Cache, guesses: int) -> Cache:

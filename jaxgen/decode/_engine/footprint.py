@@ -36,7 +36,7 @@ def row_count(needed: int) -> int:
     return needed if needed <= 1 else power_of_two(needed, 4)
 
 
-class State(NamedTuple):
+class StateLayout(NamedTuple):
     """The part of a cache that is not in pages: its shapes, those in a hashable form, and one row's bytes."""
 
     shapes: Cache
@@ -63,7 +63,11 @@ class Footprint:
     def __init__(self, weights: Weights, batch_size: int, cache_tokens: int | None, features: Tree = None) -> None:
         self._model = model = weights.model
         self.shards, self.max_positions, self.is_bounded = weights.shards, model.max_positions, cache_tokens is not None
-        self._is_resizable, self._features, self._states = model.resizable_cache, features, dict[Hashable, State]()
+        self._is_resizable, self._features, self._states = (
+            model.resizable_cache,
+            features,
+            dict[Hashable, StateLayout](),
+        )
         source = int(model.is_encoder_decoder and features is None)
         one, two = (self._cache(StateSize(slots, source), features) for slots in (1, 2))
         self.token_bytes = max((_bytes(two) - _bytes(one)) or _bytes(one), 1) / weights.shards
@@ -73,7 +77,7 @@ class Footprint:
         self.cache_tokens = cache_tokens or int(min(self.room / self.token_bytes, UNLIMITED))
 
         state, layers = split_for(model, one)
-        self.has_state, self._no_state = bool(jax.tree.leaves(state)), State(state, None, 0)
+        self.has_state, self._no_state = bool(jax.tree.leaves(state)), StateLayout(state, None, 0)
         # A small cache gets small pages and states, so that little of it is lost to rounding.
         fraction = power_of_two(self.cache_tokens // weights.shards + 1) // 128
         self.page_size = min(page_size(), max(fraction, 4)) if layers else UNLIMITED
@@ -101,7 +105,7 @@ class Footprint:
         """How many pages each shard has in a pool of so many bytes."""
         return int(min(size / self.page_bytes, UNLIMITED) // self.shards) if self.page_bytes else UNLIMITED
 
-    def state(self, size: StateSize, features: Tree) -> State:
+    def state(self, size: StateSize, features: Tree) -> StateLayout:
         if not self.has_state:
             return self._no_state
         name = size, *((leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(features))
@@ -109,7 +113,7 @@ class Footprint:
             shapes = split_for(self._model, self._cache(size, features))[0]
             leaves, structure = jax.tree.flatten(shapes)
             key = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
-            self._states[name] = State(shapes, key, _bytes(shapes) // self.shards)
+            self._states[name] = StateLayout(shapes, key, _bytes(shapes) // self.shards)
         return self._states[name]
 
     def state_size(self, job: Job) -> StateSize:

@@ -46,7 +46,7 @@ def wide(size: int, least: int) -> int:
 
 
 def sizes_for(job: Job, length: int, source: int, budget: int) -> Sizes:
-    """Those that a job with the rules of this one starts with."""
+    """The sizes at which a search starts, for this job's rules and these lengths."""
     rules, plan = job.rules, job.rules.plan
     prompt, source = wide(length, 1024 if rules.is_roomy else 64), source and wide(source, 64)
     if plan.recording.return_logits or plan.layers.returns_any:  # Each position takes much memory.

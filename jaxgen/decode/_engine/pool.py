@@ -19,7 +19,7 @@ from jaxgen._protocols.model import Model
 from jaxgen.decode._engine.footprint import Footprint
 from jaxgen.decode._engine.job import Job, StateSize
 from jaxgen.decode._engine.pages import Page, PageAllocator
-from jaxgen.decode._engine.weights import Memory, Weights
+from jaxgen.decode._engine.weights import PagedCache, Weights
 
 _SHARED_STARTS = 8
 """The pool keeps at least so many snapshots at points where prompts part."""
@@ -162,10 +162,10 @@ class Pool:
         state: Any,
         table: Any,
         images: Any = None,
-    ) -> tuple[Memory, Any]:
+    ) -> tuple[PagedCache, Any]:
         """`Weights.run` over these pages."""
         memory, seen = weights.run(
-            model, layers, feed, chosen, Memory.of(state, self.held, table), self.pages.page_size, images
+            model, layers, feed, chosen, PagedCache.of(state, self.held, table), self.pages.page_size, images
         )
         self.held = memory.layers
         return memory, seen

@@ -82,7 +82,7 @@ class Prefiller:
         return found
 
     def next_jobs(self, unready: dict[Job, list[Sequence]]) -> list[Job]:
-        """Those that the next pass may serve, in order.
+        """The jobs that the next pass may serve, in order.
 
         The shortest and the oldest come first in turn, so a short prompt does not wait and a long one does not starve.
         """

@@ -37,7 +37,7 @@ from jaxgen.decode._engine.warm_up import warm_up
 from jaxgen.decode._engine.weights import Weights
 from jaxgen.decode._prefilling.feed import LONG_CHUNK
 from jaxgen.decode._prefilling.prefill import prefill
-from jaxgen.decode._request.inputs import Batch, checked_snapshot
+from jaxgen.decode._request.inputs import PromptArguments, checked_snapshot
 from jaxgen.decode._request.keys import keys_per_prompt
 from jaxgen.decode._request.plan import Plan
 from jaxgen.decode._request.prefix import Maker, Prefix
@@ -146,7 +146,7 @@ class Runner:
     def make_job(
         self,
         plan: Plan,
-        batch: Batch,
+        batch: PromptArguments,
         client: Client | None = None,
         rules: Rules | None = None,
         model: Model | None = None,

@@ -149,7 +149,7 @@ class Scheduler(Generic[J]):
         for one in job.sequences:
             own = -(-len(one.tokens) // size)
             if one.lane != job.sequences[0].lane:
-                own -= one.prompt_length // size  # Those of the prompt are its sibling's.
+                own -= one.prompt_length // size  # It shares the prompt's pages with its sibling.
             else:
                 known, length = pages.lookup((self.version, shard, one.scope), one.lasting_tokens)
                 own -= length // size

@@ -1,6 +1,5 @@
 """Tells whether two models are the very same, without keeping either's arrays in memory."""
 
-import collections
 import itertools
 import threading
 import weakref
@@ -8,13 +7,13 @@ import zlib
 from collections.abc import Hashable
 from typing import Any
 
+import cachetools
 import jax
 import numpy as np
 
 from jaxgen._core.flat import Flat
 
-_REMEMBERED = 1024
-_seen: collections.OrderedDict[Hashable, tuple[int, list[weakref.ref[jax.Array]]]] = collections.OrderedDict()
+_seen: cachetools.LRUCache[Hashable, tuple[int, list[weakref.ref[jax.Array]]]] = cachetools.LRUCache(1024)
 _numbers, _lock = itertools.count(), threading.Lock()
 
 
@@ -25,12 +24,10 @@ def stamp_of(model: Flat[Any]) -> int:
     """
     key = model.outline, tuple(id(leaf) if isinstance(leaf, jax.Array) else _digest(leaf) for leaf in model.leaves)
     with _lock:
-        found = _seen.pop(key, None)
+        found = _seen.get(key)
         if found is None or any(array() is None for array in found[1]):  # Another array may have taken a dead one's id.
             found = next(_numbers), [weakref.ref(leaf) for leaf in model.leaves if isinstance(leaf, jax.Array)]
-        _seen[key] = found
-        if len(_seen) > _REMEMBERED:
-            _seen.popitem(last=False)
+            _seen[key] = found
     return found[0]
 
 

@@ -61,7 +61,7 @@ class Variant:
 
     @functools.cached_property
     def places(self) -> dict[Hashable, Change]:
-        """Its changes, by the bank that each belongs in."""
+        """The variant's changes, by the bank that each belongs in."""
         own = (change for change in self.changes if not change.zero_is_nothing)
         places: dict[Hashable, Change] = {change.kind: change for change in self.changes if change.zero_is_nothing}
         return places | {(depth, change.kind): change for depth, change in enumerate(own)}

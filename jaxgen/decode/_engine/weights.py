@@ -39,7 +39,7 @@ that has made fewer steps than this, and has no lasting engine, compiles as litt
 """
 
 
-class Memory(NamedTuple):
+class PagedCache(NamedTuple):
     """What a pass updates in place: the part of the cache that is in rows, the layers in pages, and the table.
 
     The first two stay flat from one pass to the next.
@@ -50,7 +50,7 @@ class Memory(NamedTuple):
     table: PageTable
 
     @classmethod
-    def of(cls, state: Cache | Flat[Cache], layers: list[Any] | Flat[list[Any]], table: PageTable) -> "Memory":
+    def of(cls, state: Cache | Flat[Cache], layers: list[Any] | Flat[list[Any]], table: PageTable) -> "PagedCache":
         return cls(kept_flat(state), kept_flat(layers), table)
 
 
@@ -80,7 +80,7 @@ class Weights(Snapshot[Model]):
             raise TypeError("the engine and generate_many run from Python; inside jit, use generate")
         leaves = [jax.device_put(leaf.copy()) if isinstance(leaf, np.ndarray) else leaf for leaf in given.leaves]
         super().__init__(given.outline.unflatten(leaves))
-        self.variants = weakref.WeakValueDictionary[int, Any]()  # Those that requests hold, by their stamps.
+        self.variants = weakref.WeakValueDictionary[int, Any]()  # The variants that requests hold, by their stamps.
         self.stamps = stamp_of(given), stamp_of(self.flat)  # They differ only if arrays were copied.
         with self.in_use():
             self.model, self.maker = self.tree, Maker.of(self.tree)
@@ -121,10 +121,10 @@ class Weights(Snapshot[Model]):
         layers: Layers | None,
         feed: Array,
         chosen: Array | None,
-        memory: Memory,
+        memory: PagedCache,
         page_size: int,
         images: ImageVectors | None = None,
-    ) -> tuple[Memory, Any]:
+    ) -> tuple[PagedCache, Any]:
         """One pass of these weights or of a variant, as in `paged_pass`. It takes over `memory`.
 
         Until the whole pass has been compiled, in a thread, Python calls one compiled block for each layer.
@@ -144,7 +144,7 @@ class Weights(Snapshot[Model]):
             else:
                 hidden, states, cache = layers.call_compiled(model.tree, *inputs, cache)
                 seen = Prediction(_logits(model.flat, hidden), states)
-        return Memory.of(*_apart(cache, state, bool(pool)), tables[-1].replace(targets=None)), seen
+        return PagedCache.of(*_apart(cache, state, bool(pool)), tables[-1].replace(targets=None)), seen
 
 
 def paged_pass(
@@ -152,11 +152,11 @@ def paged_pass(
     layers: Layers | None,
     feed: Int[Array, "rows columns"],
     chosen: Int[Array, "2 many"] | None,
-    memory: Memory,
+    memory: PagedCache,
     images: ImageVectors | None = None,
     *,
     page_size: int,
-) -> tuple[Memory, Prediction | None]:
+) -> tuple[PagedCache, Prediction | None]:
     """The model's pass for rows that each have their own pages.
 
     Args:
@@ -171,7 +171,7 @@ def paged_pass(
     hidden, states, cache = (layers or Layers()).call(model, *inputs, cache)
     seen = None if layers is None else Prediction(logits_of(model, hidden), states)
     state, pool = on_mesh(mesh_of(feed), _apart(cache, state, bool(pool)))
-    return Memory.of(state, pool, table.replace(targets=None)), shard(mesh_of(feed), seen, DATA)
+    return PagedCache.of(state, pool, table.replace(targets=None)), shard(mesh_of(feed), seen, DATA)
 
 
 def _unpack(

@@ -21,8 +21,8 @@ from jaxgen.decode._prefilling.feed import (
     take_rows,
 )
 from jaxgen.decode._request.inputs import (
-    Batch,
     Inputs,
+    PromptArguments,
     check_capacity,
     check_positions,
     check_rotation,
@@ -70,7 +70,7 @@ def prefill(
     if model.is_encoder_decoder:
         raise ValueError("prefill is for decoders; an encoder-decoder takes a forced start in decoder_input_ids")
     input_ids, embeddings = given_vectors(model, input_ids, embeddings)
-    inputs = checked_inputs(model, Batch(input_ids, attention_mask, prefix, images=images), may_be_empty=True)
+    inputs = checked_inputs(model, PromptArguments(input_ids, attention_mask, prefix, images=images), may_be_empty=True)
     capacity, lengths = checked_capacity(capacity, inputs.prefix), inputs.known_lengths
     check_positions(model, lengths, "the prefix")
     check_rotation(model, inputs.prefix, lengths)

@@ -114,7 +114,7 @@ def checked_snapshot(model: object) -> Snapshot[Model]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Batch:
+class PromptArguments:
     """The arguments of a call that belong to its prompts, as the caller gave them. `generate` describes each."""
 
     input_ids: Any = None
@@ -130,7 +130,9 @@ class Batch:
     images: Any = None
 
 
-def checked_inputs(model: Model, batch: Batch, start: int | None = None, *, may_be_empty: bool = False) -> Inputs:
+def checked_inputs(
+    model: Model, batch: PromptArguments, start: int | None = None, *, may_be_empty: bool = False
+) -> Inputs:
     """Checks everything that is known about the input. `start` is an encoder-decoder's start token."""
     input_ids, attention_mask, prefix = batch.input_ids, batch.attention_mask, batch.prefix
     source, decoder_input_ids = batch.source, batch.decoder_input_ids

@@ -16,8 +16,8 @@ from jaxgen._protocols.model import Model
 from jaxgen.decode._request.drafts import guess_count
 from jaxgen.decode._request.footprint import tokens_that_fit
 from jaxgen.decode._request.inputs import (
-    Batch,
     Inputs,
+    PromptArguments,
     check_capacity,
     check_positions,
     check_rotation,
@@ -110,18 +110,20 @@ class Layout:
     stages: tuple[Stage, ...]
 
 
-def parse_call(model: Model, input_ids: Any, arguments: dict[str, Any]) -> tuple[Model, Plan, Batch]:
+def parse_call(model: Model, input_ids: Any, arguments: dict[str, Any]) -> tuple[Model, Plan, PromptArguments]:
     """The checked model, and the keyword arguments of `generate` as a plan and a batch."""
     model = checked_model(model)
     return model, *split_arguments(model, input_ids, arguments)
 
 
-def split_arguments(model: Model, input_ids: Any, arguments: dict[str, Any]) -> tuple[Plan, Batch]:
-    own = {name: value for name, value in arguments.items() if name in Batch.__dataclass_fields__}
-    return make_plan(model, **{name: arguments[name] for name in arguments.keys() - own}), Batch(input_ids, **own)
+def split_arguments(model: Model, input_ids: Any, arguments: dict[str, Any]) -> tuple[Plan, PromptArguments]:
+    own = {name: value for name, value in arguments.items() if name in PromptArguments.__dataclass_fields__}
+    return make_plan(model, **{name: arguments[name] for name in arguments.keys() - own}), PromptArguments(
+        input_ids, **own
+    )
 
 
-def make_request(model: Model, plan: Plan, batch: Batch, *, room: int | None = None) -> Request:
+def make_request(model: Model, plan: Plan, batch: PromptArguments, *, room: int | None = None) -> Request:
     """Makes every check that can be made before anything compiles.
 
     An engine passes `room`, the most tokens that it can hold, and has seen to it that the model is not traced.

@@ -15,7 +15,14 @@ from jaxgen._core.pytree import first
 from jaxgen._core.types import Tree
 from jaxgen._protocols.model import Model
 from jaxgen.decode._prefilling.feed import new_cache, padded_prompts, positions_from
-from jaxgen.decode._request.inputs import Batch, Inputs, check_positions, check_rotation, checked_inputs, checked_model
+from jaxgen.decode._request.inputs import (
+    Inputs,
+    PromptArguments,
+    check_positions,
+    check_rotation,
+    checked_inputs,
+    checked_model,
+)
 from jaxgen.decode._request.prefix import Prefix
 from jaxgen.decode._request.shapes import Demand, Shapes, bucketed, choose_shapes
 
@@ -57,7 +64,7 @@ def classify(
     model = checked_classifier(model)
     if not isinstance(per_token, bool):
         raise TypeError(f"per_token must be True or False, got {per_token!r}")
-    inputs = checked_inputs(model, Batch(input_ids, attention_mask, prefix))
+    inputs = checked_inputs(model, PromptArguments(input_ids, attention_mask, prefix))
     mask, lengths = inputs.prompt.mask, inputs.known_lengths
     if per_token and not mask.shape[1]:
         raise ValueError("per_token gives the outputs at the tokens of input_ids, and there are none")

@@ -17,7 +17,14 @@ from jaxgen._core.types import Tree
 from jaxgen._core.warn import warn
 from jaxgen._protocols.model import Model
 from jaxgen.decode._decoding.results import perplexity, resized, with_key_counts
-from jaxgen.decode._request.inputs import Batch, Inputs, check_positions, check_rotation, checked_inputs, checked_model
+from jaxgen.decode._request.inputs import (
+    Inputs,
+    PromptArguments,
+    check_positions,
+    check_rotation,
+    checked_inputs,
+    checked_model,
+)
 from jaxgen.decode._request.keys import checked_keys, keys_per_prompt
 from jaxgen.decode._request.plan import Plan, make_plan
 from jaxgen.decode._request.prefix import Prefix
@@ -104,7 +111,7 @@ def score(
     plan = make_plan(model, return_attention=return_attention, **outputs, **settings).replace(draft=None)
     if plan.guidance_scale is not None:
         raise ValueError("score does not take guidance_scale: set it to 1, or score a model from models.combine")
-    given = Batch(input_ids, attention_mask, prefix, source, decoder_input_ids, images=images)
+    given = PromptArguments(input_ids, attention_mask, prefix, source, decoder_input_ids, images=images)
     inputs = checked_inputs(model, given, plan.limits.decoder_start_token_id)
     batch, lengths = inputs.batch, inputs.known_lengths
     if targets is None:

@@ -78,7 +78,7 @@ def grouped_router(config: Config, at: str) -> GroupedRouter:
 
 
 def _drafting_layers(config: Config) -> list[str]:
-    """Those that follow the model's own in the published checkpoints, and predict further tokens."""
+    """The extra layers of the published checkpoints, which follow the model's own and predict further tokens."""
     return [f"model.layers.{config['num_hidden_layers'] + i}." for i in range(config["num_nextn_predict_layers"])]
 
 

@@ -50,7 +50,7 @@ class Graph:
     position: Node
     states: dict[Node, Node]  # Each recurrent state, and its next value.
     logits: Node
-    tensors: dict[Node, torch.Tensor]  # Those of the weights and the buffers.
+    tensors: dict[Node, torch.Tensor]  # The values of the weights and the buffers.
 
 
 def ancestors(nodes: Iterable[Node], through: Any = lambda node: True) -> set[Node]:

@@ -42,7 +42,7 @@ class Operation(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Stage:
+class TorchStage:
     """A stretch of operations that is compiled as one program."""
 
     operations: tuple[Operation, ...]
@@ -66,7 +66,7 @@ def bridged_stage(
     mask: Bool[Array, "batch n new"],
     memory: Memory,
     *,
-    stage: Stage,
+    stage: TorchStage,
     dtype: str,
 ) -> tuple[Memory, list[Tree]]:
     """Inputs and results are `[batch, n, new, ...]`. Products are computed in `dtype`, or their weight's if wider."""
@@ -96,7 +96,7 @@ def bridged_stage(
 run_stage, run_stage_keeping_cache = Program(bridged_stage, donate=4), Program(bridged_stage)
 
 
-def run_rows(stage: Stage, shared: Sequence[Array], rows: Sequence[Array], dtype: str) -> list[Array]:
+def run_rows(stage: TorchStage, shared: Sequence[Array], rows: Sequence[Array], dtype: str) -> list[Array]:
     """Runs a stage that remembers nothing, on `[rows, ...]` inputs."""
     return _Run(shared, rows, dtype, [], None, None).results(stage, stage.results)
 
@@ -113,7 +113,7 @@ class _Run:
         self._waiting = iter(caches)
         self.caches: list[Any] = []
 
-    def results(self, stage: Stage, wanted: Sequence[Value]) -> list[Tree]:
+    def results(self, stage: TorchStage, wanted: Sequence[Value]) -> list[Tree]:
         own: dict[str, Callable[..., Array]]
         own = {"attend": self._attend, "embedding": self._embed, "project": self._project, "route": self._route}
         for operation in stage.operations:

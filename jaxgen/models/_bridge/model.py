@@ -10,7 +10,7 @@ from jaxgen._core.pytree import PyTree, static
 from jaxgen._core.types import Tree
 from jaxgen._protocols.model import Model
 from jaxgen.models._bridge.interpreter import run_rows, run_stage, run_stage_keeping_cache
-from jaxgen.models._bridge.stages import Call
+from jaxgen.models._bridge.stages import StageCall
 from jaxgen.models._caches import Caches
 
 
@@ -18,8 +18,8 @@ from jaxgen.models._caches import Caches
 class Definition:
     """All of a model but its weights. Models with equal ones share their compiled programs."""
 
-    body: tuple[Call, ...]
-    head: Call
+    body: tuple[StageCall, ...]
+    head: StageCall
     hidden_shape: tuple[int, ...]
     generation_config: str
     # They are not leaves, so that an optimiser does not change them.
@@ -86,5 +86,5 @@ class BridgedModel(PyTree, Model):
         logits = run_rows(head.stage, self._shared(head), [rows], self.dtype)[0]
         return logits.reshape(*hidden.shape[:-1], self.vocab_size)
 
-    def _shared(self, call: Call) -> list[Array]:
+    def _shared(self, call: StageCall) -> list[Array]:
         return [self.weights[name] if name in self.weights else self._definition.buffers[name] for name in call.shared]

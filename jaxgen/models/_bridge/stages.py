@@ -9,17 +9,17 @@ from typing import Any
 import jax
 
 from jaxgen.models._bridge.graph import Graph, Node, ancestors
-from jaxgen.models._bridge.interpreter import Operation, Stage, Value
+from jaxgen.models._bridge.interpreter import Operation, TorchStage, Value
 
 _FOR_MANY_TOKENS = ("attend", "project", "route")
 """The operations that are much faster for many tokens at once than for each in turn."""
 
-_stage = functools.lru_cache(maxsize=256)(Stage)
+_stage = functools.lru_cache(maxsize=256)(TorchStage)
 """One object for equal stages, which are then compared by identity."""
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class StageCall:
     """A stage, and where its values come from and go.
 
     Attributes:
@@ -29,14 +29,14 @@ class Call:
         frees: Those that no later stage reads.
     """
 
-    stage: Stage
+    stage: TorchStage
     shared: tuple[str, ...]
     reads: tuple[int, ...]
     writes: tuple[int, ...]
     frees: tuple[int, ...] = ()
 
 
-def split(graph: Graph) -> tuple[tuple[Call, ...], Call]:
+def split(graph: Graph) -> tuple[tuple[StageCall, ...], StageCall]:
     """The calls that make a token's hidden state, and the head: the last projection and all that follows it."""
     projections = [node for node in graph.nodes if node.name == "project"]
     if not projections or projections[-1] not in ancestors([graph.logits]):
@@ -83,15 +83,15 @@ def _groups(nodes: list[Node], states: dict[Node, Node]) -> list[list[Node]]:
     return [nodes[start:end] for start, end in itertools.pairwise([0, *cuts, len(nodes)])]
 
 
-def call_for(graph: Graph, results: Sequence[Node]) -> Call:
+def call_for(graph: Graph, results: Sequence[Node]) -> StageCall:
     """A call that computes some values from the token and its position alone."""
     needed = ancestors(results)
     group = [node for node in graph.nodes if node in needed and node.per_token]
     return _call(graph, group, results, {graph.token: 0, graph.position: 1})
 
 
-def _call(graph: Graph, group: list[Node], results: Sequence[Node], numbers: dict[Node, int]) -> Call:
-    """What is the same for all tokens is computed in each stage that needs it."""
+def _call(graph: Graph, group: list[Node], results: Sequence[Node], numbers: dict[Node, int]) -> StageCall:
+    """Makes a stage of these nodes. It computes for itself any value that is the same for all tokens."""
     own = {*group, *ancestors((each for node in group for each in node.inputs), lambda node: not node.per_token)}
     nodes = [node for node in graph.nodes if node in own]
     outside = [each for each in dict.fromkeys(each for node in nodes for each in node.inputs) if each not in group]
@@ -113,7 +113,7 @@ def _call(graph: Graph, group: list[Node], results: Sequence[Node], numbers: dic
         tuple((state.result, local[graph.states[state]]) for state in states),
         tuple(_memory(*node.arguments) for node in nodes if node.name == "attend"),
     )
-    return Call(stage, tuple(node.arguments[0] for node in shared), numbered(reads), numbered(results))
+    return StageCall(stage, tuple(node.arguments[0] for node in shared), numbered(reads), numbered(results))
 
 
 def _memory(query: Node, key: Node, value: Node, sinks: Any, scale: float, window: Any = None, cap: Any = None) -> Any:

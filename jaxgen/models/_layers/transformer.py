@@ -238,7 +238,7 @@ class Transformer(nnx.Module, Model):
         return self.classifier(hidden)
 
     def as_change(self) -> Change | None:
-        """Its LoRA factors, if it has any. The layers that hold them know how to take them off."""
+        """The model's LoRA factors, if it has any. The layers that hold them know how to take them off."""
         layers = jax.tree.leaves(self, is_leaf=lambda node: isinstance(node, Linear))
         return next((layer.all_as_change(self) for layer in layers if hasattr(layer, "all_as_change")), None)
 

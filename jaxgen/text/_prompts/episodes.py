@@ -82,7 +82,7 @@ class Episode(Result):
 
     @property
     def tokens(self) -> list[int]:
-        """Its ids."""
+        """The token ids of the whole episode."""
         return self._chat.ids()
 
     @property
@@ -151,7 +151,7 @@ class Episode(Result):
         return batch | ({"images": images} if images else {}), logprobs
 
     def to_dict(self) -> dict[str, Any]:
-        """Its four fields, as values that JSON can hold."""
+        """`messages`, `tokens`, `score_mask` and `logprobs`, as values that JSON can hold."""
         return plain({name: getattr(self, name) for name in ("messages", "tokens", "score_mask", "logprobs")})
 
     def __repr__(self) -> str:

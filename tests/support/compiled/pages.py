@@ -4,7 +4,7 @@ import jax.numpy as jnp
 
 from jaxgen import decode
 from jaxgen._core.mesh import DATA, data_shards, mesh_of, on_mesh, shard
-from jaxgen.decode._engine.weights import Memory, run_paged_pass, split
+from jaxgen.decode._engine.weights import PagedCache, run_paged_pass, split
 from jaxgen.decode._request.outputs import Layers
 
 
@@ -18,7 +18,7 @@ def pass_arguments(model, *, rows, pages, page_size, width, new=1):
         table = table.replace(tiles=jnp.zeros((rows // 2, min(each, 8)), int), shared=jnp.zeros(rows, int))
     feed, table = shard(mesh, (jnp.zeros((rows, 1 + 2 * new), int), table), DATA)
     chosen = jnp.zeros((2, 1024), int) if new == 1 else None
-    return feed, chosen, Memory.of(*on_mesh(mesh, (state, pool)), table)
+    return feed, chosen, PagedCache.of(*on_mesh(mesh, (state, pool)), table)
 
 
 def traced_pass(model, arguments, page_size):

@@ -5,7 +5,7 @@ import json
 import math
 
 import numpy as np
-import scipy.sparse.csgraph
+import scipy
 
 from jaxgen._core.vocabulary import Vocabulary
 from jaxgen.constraints._compiler.automata.language import Language, literal, of_length, one_of

@@ -4,7 +4,7 @@ import heapq
 import math
 
 import numpy as np
-import scipy.sparse
+import scipy
 
 from jaxgen.constraints._compiler.automata.pushdown import DEAD, RETURN, START, Automaton
 from jaxgen.constraints._compiler.limits import check_time

@@ -1,4 +1,5 @@
 import gc
+import importlib
 import os
 
 import jax
@@ -32,6 +33,7 @@ def _start_backend_with_quick_compiles():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XLA_FLAGS", " ".join([*flags, os.environ.get("XLA_FLAGS", "")]))
         jax.jit(lambda: 0)()
+        importlib.import_module("jaxgen._core.platforms").compiler_options(0)  # It will leave these flags alone.
 
 
 if not os.environ.get("JAXGEN_TEST_OPTIMIZED"):

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import contextvars
 import dataclasses
+import functools
 import logging
 import os
 import threading
@@ -21,6 +22,7 @@ from jax.sharding import AxisType
 from jaxgen._core import describe
 from jaxgen._core.flat import Outline, flattened
 from jaxgen._core.mesh import mesh_of
+from jaxgen._core.platforms import compiler_options, for_these_devices
 
 T = TypeVar("T")
 
@@ -101,6 +103,7 @@ class _Form:
 
     key: tuple[Any, ...]  # The program, its arguments' outlines, and its static arguments.
     jitted: Any
+    tuned: Any = None  # The same with compiler options, which JAX takes only outside any transformation.
     signature: describe.Signature = dataclasses.field(default_factory=dict)
     cost: int = _LEAST_COST
     seconds: float = 0.0  # Spent on it so far.
@@ -120,6 +123,11 @@ class _Form:
         if _LOG.isEnabledFor(logging.INFO):
             self._log(seconds)
         return result
+
+    def forget(self) -> None:
+        for jitted in (self.jitted, self.tuned):
+            if jitted is not None:
+                jitted.clear_cache()
 
     def _log(self, seconds: float) -> None:
         name = self.jitted.__name__.strip("_")
@@ -156,7 +164,7 @@ class _Kept:
                 if excess <= 0:
                     break
                 del self._forms[form.key]
-                form.jitted.clear_cache()
+                form.forget()
                 excess -= form.cost
             self._forms[new.key] = new
 
@@ -171,22 +179,24 @@ class Program(Generic[T]):
     Args:
         function: What to compile.
         donate: The index of an argument whose memory the results may take over.
+        is_hot: Whether its speed matters more than the time to compile it, however small it is.
     """
 
-    def __init__(self, function: Callable[..., T], donate: int | None = None) -> None:
-        self._function, self._donate = function, donate
+    def __init__(self, function: Callable[..., T], donate: int | None = None, *, is_hot: bool = False) -> None:
+        self._function, self._donate, self._is_hot = function, donate, is_hot
 
     def __call__(self, *arguments: object, **static: Hashable) -> T:
-        with _automatic_axes():
+        with _calling():
             form, leaves = self._form(arguments, static)
+            jitted = form.jitted if is_transformed() else form.tuned
             if form.is_compiled or is_tracing():
-                return form.jitted(*leaves)
+                return jitted(*leaves)
             with _watched():
-                return form.compile(_TALLY.get()[0], lambda: form.jitted(*leaves))
+                return form.compile(_TALLY.get()[0], lambda: jitted(*leaves))
 
     def trace(self, *arguments: object, **static: Hashable) -> T:
         """The shapes of the results. It raises what a call would raise, and compiles nothing."""
-        with _automatic_axes():
+        with _calling():
             form, leaves = self._form(arguments, static)
             if is_transformed():
                 return form.jitted.eval_shape(*leaves)
@@ -200,32 +210,36 @@ class Program(Generic[T]):
 
     def compile_in_thread(self, *arguments: object, **static: Hashable) -> None:
         """Starts to compile it for these arguments, unless that has been done."""
-        with _automatic_axes():
+        with _calling():
             form, leaves = self._form(arguments, static)
             if not (form.is_compiled or form.is_queued):
                 form.is_queued = True
-                _COMPILER.submit(form.compile, _TALLY.get()[0], form.jitted.lower(*leaves).compile)
+                _COMPILER.submit(form.compile, _TALLY.get()[0], form.tuned.lower(*leaves).compile)
 
     def _form(self, arguments: tuple[object, ...], static: dict[str, Any]) -> tuple[_Form, list[list[Any]]]:
         flats = [flattened(argument) for argument in arguments]
         leaves, outlines = [flat.leaves for flat in flats], tuple([flat.outline for flat in flats])
         key = self, outlines, tuple(static.items())
         if (form := _COMPILED.get(key)) is None and not is_tracing():
-            start, form = time.perf_counter(), _Form(key, self._jit(outlines, static))
+            start, jit = time.perf_counter(), self._jit(outlines, static)
+            form = _Form(key, jit())
             with _watched():
-                form.cost += _operations(form.jitted.trace(*leaves).jaxpr.jaxpr, {})
+                operations = _operations(form.jitted.trace(*leaves).jaxpr.jaxpr, {})
+            options = {} if self._is_hot else compiler_options(operations)
+            form.tuned = jit(compiler_options=options) if options else form.jitted
+            form.cost += operations
             form.signature = describe.signature_of(self._function, outlines, leaves, static)
             form.seconds = time.perf_counter() - start
             _COMPILED.add(form)
         if form is None and (form := _TRACED.get(key)) is None:
-            _TRACED.add(form := _Form(key, self._jit(outlines, static)))
+            _TRACED.add(form := _Form(key, self._jit(outlines, static)()))
         tally, keeps = _TALLY.get()
         if tally is not None and keeps:
             form.keepers.add(tally)
         return form, leaves
 
-    def _jit(self, outlines: tuple[Outline, ...], static: dict[str, Any]) -> Any:
-        """A new function object, since JAX's caches let go of a program along with its function."""
+    def _jit(self, outlines: tuple[Outline, ...], static: dict[str, Any]) -> Callable[..., Any]:
+        """`jax.jit` for a new function object, since JAX's caches let go of a program along with its function."""
         function = self._function
 
         def flat(*leaves: list[Any]) -> T:
@@ -234,7 +248,7 @@ class Program(Generic[T]):
         flat.__name__ = flat.__qualname__ = function.__name__
         # JAX drops the weights that a program does not read. With them would go the mesh, so that a new cache would
         # be made on one device, and a later call with another mesh would be taken for this one.
-        return jax.jit(flat, donate_argnums=self._donate, keep_unused=jax.device_count() > 1)
+        return functools.partial(jax.jit, flat, donate_argnums=self._donate, keep_unused=jax.device_count() > 1)
 
 
 def _operations(jaxpr: Jaxpr, counted: dict[int, int]) -> int:
@@ -243,6 +257,12 @@ def _operations(jaxpr: Jaxpr, counted: dict[int, int]) -> int:
         inner = (part for equation in jaxpr.eqns for part in jaxprs_in_params(equation.params))
         counted[id(jaxpr)] = len(jaxpr.eqns) + sum(_operations(part, counted) for part in inner)
     return counted[id(jaxpr)]
+
+
+@contextlib.contextmanager
+def _calling() -> Iterator[None]:
+    with _automatic_axes(), contextlib.nullcontext() if is_transformed() else for_these_devices():
+        yield
 
 
 def _automatic_axes() -> contextlib.AbstractContextManager[object]:

@@ -205,7 +205,7 @@ def _choose_tokens(
 
 
 # Records of logits or hidden states are too large to copy at each step.
-_choose, _choose_in_place = Program(_choose_tokens), Program(_choose_tokens, donate=1)
+_choose, _choose_in_place = Program(_choose_tokens, is_hot=True), Program(_choose_tokens, donate=1, is_hot=True)
 
 
 def _draft(

@@ -46,7 +46,7 @@ class RowCount:
         """Called once a step."""
         size = row_count(needed)
         self._idle_steps = self._idle_steps + 1 if size < self.size else 0
-        is_cheap = weights.is_lasting or size in self._history.row_counts
+        is_cheap = weights.is_lasting or self._history.is_long or size in self._history.row_counts
         if self._idle_steps >= (_PATIENCE if is_cheap else _PATIENCE_FOR_A_NEW_SIZE):
             self.size, self._idle_steps = size, 0
         self._history.row_counts.add(self.size)
@@ -202,7 +202,7 @@ class Batch:
 
     def _run(self, weights: Weights, model: Snapshot[Model], pool: Pool, lines: list[list[int]]) -> None:
         if self._table is None or self._table.pages.shape[1] != pool.table_width:
-            self._table = weights.put(self._whole_table(pool), DATA)
+            self._table = weights.put(self._whole_table(weights, pool), DATA)
         if self._nothing_chosen is None or self._nothing_chosen.shape[1] < len(lines):
             many = max(len(lines), 1024)  # One size, so that the programs that choose do not depend on this batch's.
             self._nothing_chosen = weights.put(np.array([[NOTHING] * many, range(many)], np.int32))
@@ -219,7 +219,7 @@ class Batch:
         memory = PagedCache.of(self._state, pool.held, self._table)
         self._state, pool.held, self._table = _follow(memory, self._feed, self.chosen, size=pool.pages.page_size)
 
-    def _whole_table(self, pool: Pool) -> PageTable:
+    def _whole_table(self, weights: Weights, pool: Pool) -> PageTable:
         """It is uploaded when rows have come or moved. Otherwise a pass adds the pages that it is fed."""
         pages = np.zeros((self.size * self._shards, pool.table_width), np.int32)
         starts: list[dict[int, list[int]]] = [{} for _ in range(self._shards)]
@@ -230,6 +230,9 @@ class Batch:
         if self.size == 1 or not pool.footprint.pages:
             return PageTable(pages)  # type: ignore[arg-type]
         tiles, shared = map(np.concatenate, zip(*(tiles_of(own, self.size) for own in starts), strict=True))
+        weights.history.has_tiles |= bool(shared.any())
+        if not (weights.is_lasting or weights.history.has_tiles):  # Reading tiles doubles a block's time to compile.
+            return PageTable(pages)  # type: ignore[arg-type]
         return PageTable(pages, None, tiles, shared)  # type: ignore[arg-type]
 
 

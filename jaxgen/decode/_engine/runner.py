@@ -397,7 +397,6 @@ class Runner:
                     model = self._variants.model_for(self.weights, batch.variants(jobs))
                     batch.run(self.weights, model, self._admission.pool, jobs, guesses)
                     self._totals["passes"] += 1
-        self.weights.history.steps += 1
         self._version_of_pass = self._scheduler.version
 
     def _decoding(self) -> list[Job]:

@@ -1,5 +1,6 @@
 """The model as the engine holds it, and its pass over the pool."""
 
+import collections
 import dataclasses
 import functools
 import weakref
@@ -35,7 +36,7 @@ _SHALLOW = 48
 
 _SHORT_JOB = 512
 """On a CPU a pass by blocks is only a fifth slower than a whole one, and compiling takes cores from it. So a process
-that has made fewer steps than this, and has no lasting engine, compiles as little as it can.
+with no lasting engine compiles as little as it can for so many steps, and a whole pass only after so many of its shape.
 """
 
 
@@ -56,10 +57,20 @@ class PagedCache(NamedTuple):
 
 @dataclasses.dataclass
 class History:
-    """What this process has run for models of one shape."""
+    """What this process has run for models of one shape.
 
-    steps: int = 0
+    Attributes:
+        steps: The decoding passes, by their numbers of rows and of columns in the feed.
+        has_tiles: Whether rows have shared enough pages to read them together.
+    """
+
+    steps: collections.Counter[tuple[int, ...]] = dataclasses.field(default_factory=collections.Counter)
+    has_tiles: bool = False
     row_counts: set[int] = dataclasses.field(default_factory=set)
+
+    @property
+    def is_long(self) -> bool:
+        return self.steps.total() >= _SHORT_JOB
 
 
 @functools.lru_cache(maxsize=16)
@@ -89,11 +100,7 @@ class Weights(Snapshot[Model]):
         self.anchor: Any = self.put(np.zeros((), np.int32))  # It places a program that is given no weight.
         # Several hosts must run the same programs at the same time, whatever else each has run.
         self.compiles_at_once = len(self.leaves) <= _SHALLOW or spans_hosts(self.leaves)
-        self._is_lasting = is_lasting or spans_hosts(self.leaves) or jax.default_backend() != "cpu"
-
-    @property
-    def is_lasting(self) -> bool:
-        return self._is_lasting or self.history.steps >= _SHORT_JOB
+        self.is_lasting = is_lasting or spans_hosts(self.leaves) or jax.default_backend() != "cpu"
 
     @property
     def layout(self) -> Hashable:
@@ -130,10 +137,13 @@ class Weights(Snapshot[Model]):
         Until the whole pass has been compiled, in a thread, Python calls one compiled block for each layer.
         """
         arguments = model.flat, *map(flattened, (layers, feed, chosen, memory, images))
+        if layers is not None:
+            self.history.steps[feed.shape] += 1
         if self.compiles_at_once or run_paged_pass.is_compiled(*arguments, page_size=page_size):
             return run_paged_pass(*arguments, page_size=page_size)
+        repays = self.is_lasting or self.history.steps[feed.shape] >= _SHORT_JOB
         # A CPU spends so long on a chunk of a prompt that the calls of the blocks do not count.
-        if self.is_lasting and (layers is not None or jax.default_backend() != "cpu"):
+        if repays and (layers is not None or jax.default_backend() != "cpu"):
             run_paged_pass.compile_in_thread(*arguments, page_size=page_size)
         last, state, pool = self.model.max_positions, memory.state.tree, memory.layers.tree
         inputs, tables = _run_unpack(feed, chosen, memory.table, images, size=page_size, last=last, copies=len(pool))

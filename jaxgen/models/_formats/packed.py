@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, UInt32
 
+from jaxgen._core.platforms import by_platform
 from jaxgen.models._formats.quantized import Quantized
 from jaxgen.models._kernels.matmul import tied, two_rows_or_more, widened_on_cpu
 
@@ -55,7 +56,7 @@ def as_words(rows: np.ndarray) -> np.ndarray:
 def _product(x: Array, weight: Packed) -> Array:
     on_cpu = _by_planes if len(x) <= _FEW_ROWS_ON_CPU else _widened
     on_gpu = _summed if len(x) <= _FEW_ROWS_ON_GPU else tied(_decoded_product)
-    return jax.lax.platform_dependent(x, weight, cpu=tied(on_cpu), cuda=on_gpu, default=tied(_decoded_product))
+    return by_platform(x, weight, cpu=tied(on_cpu), cuda=on_gpu, default=tied(_decoded_product))
 
 
 def _decoded_product(x: Array, weight: Packed) -> Array:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from jaxgen._core.arguments import is_switched_on
 from jaxgen._core.buckets import largest_divisor, power_of_two
 from jaxgen._core.mesh import mesh_of
+from jaxgen._core.platforms import by_platform
 from jaxgen.models._kernels.int8_vectors import as_floats
 from jaxgen.models._kernels.segments import Pattern, Segment, grouped, normalized, plain, seen, ungrouped, weigh
 
@@ -43,7 +44,7 @@ def attend(
         on_cpu = _by_rows
     # A GPU would copy each span, and wait for the host at each branch.
     forms = {"cpu": on_cpu, "cuda": _in_full, "default": elsewhere}
-    return jax.lax.platform_dependent(queries, positions, segments, pattern, **forms)
+    return by_platform(queries, positions, segments, pattern, **forms)
 
 
 def _spans(segment: Segment, new: int, least_bytes: int) -> list[int]:
@@ -118,7 +119,7 @@ def _in_full(queries: Array, positions: Array, segments: list[Segment], pattern:
         platform: functools.partial(_in_chunks, queries.shape[2] * limit // scores)
         for platform, limit in _SCORES_PER_CHUNK.items()
     }
-    return jax.lax.platform_dependent(queries, positions, segments, pattern, **forms)
+    return by_platform(queries, positions, segments, pattern, **forms)
 
 
 def _in_chunks(most: int, queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
@@ -140,7 +141,7 @@ def _in_chunks(most: int, queries: Array, positions: Array, segments: list[Segme
 
 def _at_once(queries: Array, positions: Array, segments: list[Segment], pattern: Pattern) -> Array:
     if _is_fusable(queries, segments, pattern) and _fused_implementation():
-        return jax.lax.platform_dependent(queries, positions, segments, pattern, cuda=_fused, default=plain)
+        return by_platform(queries, positions, segments, pattern, cuda=_fused, default=plain)
     return plain(queries, positions, segments, pattern)
 
 

@@ -14,6 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxgen._core.logits import sums
 from jaxgen._core.mesh import mesh_of, rows_for, varying_like
+from jaxgen._core.platforms import by_platform
 from jaxgen._core.pytree import take_rows
 from jaxgen._core.types import Tree
 
@@ -51,7 +52,7 @@ def _kept_narrow(weight: Array, index: Array) -> tuple[Array, Array]:
     if weight.dtype != jnp.bfloat16:
         return weight, index
     both = varying_like((weight, index), weight, index)
-    return jax.lax.platform_dependent(both, cpu=jax.lax.optimization_barrier, default=lambda both: both)
+    return by_platform(both, cpu=jax.lax.optimization_barrier, default=lambda both: both)
 
 
 def _plain(x: Array, weight: Array) -> Array:
@@ -62,10 +63,10 @@ def float_product(x: Array, weight: Array) -> Array:
     """`x @ weight.T`, multiplied in the weight's dtype and accumulated in float32."""
     x = x.astype(weight.dtype)
     if weight.dtype.itemsize < 4 and len(x) > _FEW_NARROW_ROWS:
-        return jax.lax.platform_dependent(x, weight, cpu=widened_on_cpu, default=_plain)
+        return by_platform(x, weight, cpu=widened_on_cpu, default=_plain)
     if len(x) > _FEW_ROWS:
         return _plain(x, weight)
-    return jax.lax.platform_dependent(x, weight, cpu=_few_rows_on_cpu, cuda=_on_gpu, default=two_rows_or_more)
+    return by_platform(x, weight, cpu=_few_rows_on_cpu, cuda=_on_gpu, default=two_rows_or_more)
 
 
 def two_rows_or_more(x: Array, weight: Array) -> Array:
@@ -142,7 +143,7 @@ def int8_product(x: Array, values: Array, scales: Array, dtype: DTypeLike) -> Ar
 
     on_cpu = tied(scaled(_integer_product) if len(x) <= _FEW_NARROW_ROWS else widened)
     forms = {"cpu": on_cpu, "cuda": narrow(_on_gpu), "default": tied(narrow(two_rows_or_more))}
-    return jax.lax.platform_dependent(x, values, scales, **forms)
+    return by_platform(x, values, scales, **forms)
 
 
 def tied(product: Callable[..., Array]) -> Callable[..., Array]:

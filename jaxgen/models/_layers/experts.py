@@ -9,6 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxgen._core.mesh import EXPERT, mesh_of
+from jaxgen._core.platforms import by_platform
 from jaxgen._protocols.visit import NO_VISIT, SiteShapes, Visit
 from jaxgen.models._layers.basic import FeedForward, Linear, Norm, maybe
 from jaxgen.models._layers.routers import Router
@@ -110,7 +111,7 @@ def by_expert(
     experts: Any, rows: Float[Array, "rows width"], choices: Int[Array, "rows chosen"]
 ) -> Float[Array, "rows chosen width"]:
     """Each row's result from each of its experts. `experts` is a callable pytree, with a first axis on each weight."""
-    return jax.lax.platform_dependent(experts, rows, choices, cuda=_on_gpu, default=_in_tiles)
+    return by_platform(experts, rows, choices, cuda=_on_gpu, default=_in_tiles)
 
 
 def _in_tiles(

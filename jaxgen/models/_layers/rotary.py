@@ -5,10 +5,11 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
+
+from jaxgen._core.platforms import by_platform
 
 _Rope: TypeAlias = Mapping[str, Any]
 
@@ -59,7 +60,7 @@ class Rotary:
 
 def _stored(x: Array) -> Array:
     """Divides by 1, which makes XLA's CPU compiler store x. It would compute a sine again for each head and page."""
-    return jax.lax.platform_dependent(x, cpu=lambda x: x / (1 + jnp.isnan(x)), default=lambda x: x)
+    return by_platform(x, cpu=lambda x: x / (1 + jnp.isnan(x)), default=lambda x: x)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from jaxgen._core.platforms import by_platform
 from jaxgen._core.programs import Program
 from jaxgen._protocols.variants import ByRow, Change
 from jaxgen.models._layers.basic import Linear
@@ -31,7 +32,7 @@ class AdaptedByRow(Linear):
         y, index = self.base(x), self.factors.index
         if index is None:
             return y + gathered(x, self.factors).reshape(y.shape)
-        return y + jax.lax.platform_dependent(x, self.factors, cpu=row_by_row, default=gathered).reshape(y.shape)
+        return y + by_platform(x, self.factors, cpu=row_by_row, default=gathered).reshape(y.shape)
 
     def per_head(self, x: Array, heads: int, *, backwards: bool = False) -> Array:
         (a, b), y = self.factors.of_rows(), self.base.per_head(x, heads, backwards=backwards)

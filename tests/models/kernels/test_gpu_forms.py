@@ -12,6 +12,7 @@ from support.requests import result_of, run
 
 import jaxgen
 from jaxgen import decode
+from jaxgen._core import platforms
 from jaxgen.models._formats.quantized import project
 
 MIXTURE = {"model_type": "mixtral", "num_local_experts": 4, "num_experts_per_tok": 2, "num_hidden_layers": 1}
@@ -27,6 +28,7 @@ def gpu_forms():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(jax.lax, "platform_dependent", for_gpu)
+        patch.setattr(platforms, "_has_only_cpus", lambda: False)
         jax.clear_caches()
         yield
     jax.clear_caches()

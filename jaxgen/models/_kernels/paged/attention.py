@@ -7,6 +7,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxgen._core.mesh import DATA, MODEL, mesh_of
+from jaxgen._core.platforms import by_platform
 from jaxgen._protocols.cache import PageTable
 from jaxgen.models._kernels.paged import choice, plain
 from jaxgen.models._kernels.paged.layouts import KeysValues, Pool
@@ -48,5 +49,5 @@ def _on_one_device(pool: Pool, step: plain.Step, keys_wanted: int) -> tuple[Pool
     if (kernel := choice.kernel_for(pool, step)) is None:
         pool, mixed = plain.attend(pool, step)
     else:
-        pool, mixed = jax.lax.platform_dependent(pool, step, default=plain.attend, **{kernel.PLATFORM: kernel.attend})
+        pool, mixed = by_platform(pool, step, default=plain.attend, **{kernel.PLATFORM: kernel.attend})
     return pool, mixed, plain.weights(pool, step, keys_wanted) if keys_wanted else None

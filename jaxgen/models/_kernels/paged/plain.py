@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._core.platforms import by_platform
 from jaxgen._core.pytree import PyTree, expand_to
 from jaxgen._protocols.cache import PageTable
 from jaxgen.models._kernels.paged.layouts import KeysValues, Pool
@@ -73,7 +74,7 @@ Weighing: TypeAlias = Callable[[Pool, Runs, Pattern], Array]
 
 def attend(pool: Pool, step: Step) -> tuple[Pool, Array]:
     """The pool with the new tokens in it, and the queries' results."""
-    return jax.lax.platform_dependent(pool, step, cpu=_on_a_cpu, default=_on_an_accelerator)
+    return by_platform(pool, step, cpu=_on_a_cpu, default=_on_an_accelerator)
 
 
 def _on_a_cpu(pool: Pool, step: Step) -> tuple[Pool, Array]:

@@ -3,6 +3,7 @@
 Those that save memory, or that serve an accelerator, are held by `tests/models/kernels/test_workarounds.py`.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -14,7 +15,11 @@ import numpy as np
 
 from benchmarks.features import speedup
 from benchmarks.report import Row
+from benchmarks.workloads import CONFIGS, SMOLLM2
+from jaxgen import decode
+from jaxgen._core import programs
 from jaxgen.decode import ByRow
+from jaxgen.models._checkpoints.random import random_model
 from jaxgen.models._formats import packed, quantized
 from jaxgen.models._formats.int4 import to_int4
 from jaxgen.models._formats.int8 import to_int8
@@ -27,7 +32,7 @@ from jaxgen.models._lora import by_row
 
 def workarounds() -> list[Row]:
     random = functools.partial(np.random.default_rng(0).standard_normal, dtype=np.float32)
-    return [*_of_products(random), *_of_layers(random)]
+    return [*_of_products(random), *_of_layers(random), *_of_compiling()]
 
 
 def _of_products(random: Callable[..., np.ndarray]) -> Iterator[Row]:
@@ -59,6 +64,28 @@ def _of_products(random: Callable[..., np.ndarray]) -> Iterator[Row]:
         _gain(quantized.project, packed._decoded_product, row, int4),
     )
     yield Row("The same by groups against by words", _gain(quantized.project, _project_by_words, row, int4))
+    yield Row(
+        "16 rows times int4, decoded from a word for each code against from shared words",
+        _gain(packed._widened, _widened_by_words, random((16, 1024)), int4),
+    )
+
+
+def _of_compiling() -> Iterator[Row]:
+    model = random_model(CONFIGS[SMOLLM2] | {"num_hidden_layers": 1, "vocab_size": 64})
+
+    def first_call(*patches: Any) -> None:
+        with contextlib.ExitStack() as stack:
+            for patch in (mock.patch.object(programs, "_COMPILED", programs._Kept()), *patches):
+                stack.enter_context(patch)
+            jax.clear_caches()
+            decode.score(model, np.ones((1, 32), int)).total_logprob.block_until_ready()
+
+    plain_forms = {
+        "with the quick options against XLA's own": mock.patch.object(programs, "compiler_options", lambda size: {}),
+        "tracing a CPU's forms against all": mock.patch.object(programs, "for_these_devices", contextlib.nullcontext),
+    }
+    for name, patch in plain_forms.items():
+        yield Row(f"A first call of `score`, {name}", speedup(functools.partial(first_call, patch), first_call))
 
 
 def _of_layers(random: Callable[..., np.ndarray]) -> Iterator[Row]:
@@ -115,6 +142,10 @@ def _project_with(**replaced: Any) -> Callable[..., jax.Array]:
 def _project_by_words(x: jax.Array, weight: Any) -> jax.Array:
     with mock.patch.object(type(weight), "words_per_run", 1):
         return quantized.project(x, weight)
+
+
+def _widened_by_words(x: jax.Array, weight: Any) -> jax.Array:
+    return matmul.widened_on_cpu(x, weight, type(weight).decoded)
 
 
 def _by_definition(state: jax.Array, token: HeadInputs) -> tuple[jax.Array, jax.Array]:

@@ -28,8 +28,10 @@ from jaxgen.models._kernels.segments import (
     weights_by_position,
 )
 
-_SLOTS_FOR_FEW_QUERIES, _SLOTS_FOR_MANY = 128, 256
-"""How many slots a CPU copies at a time. The copy stays in its caches."""
+_SLOTS_FOR_FEW_QUERIES, _SLOTS_FOR_MANY, _KEYS_FOR_FEW_QUERIES = 128, 256, 2**15
+"""How many slots a CPU copies at a time, and while decoding at most how many numbers of keys, so that the copy stays in
+its caches. With GPT-2's wide keys, one page at a time takes 0.7 times as long as four.
+"""
 
 _SCORES_AT_ONCE, _BYTES_AT_ONCE = 2**24, 2**27
 """An accelerator reads many blocks at a time, within these bounds on their scores and their keys."""
@@ -119,8 +121,11 @@ def _of_tiles(pool: Pool, rows: Runs, tiles: Int[Array, "tiles members"], patter
 
 
 def _block_by_block(pool: Pool, runs: Runs, pattern: Pattern) -> Array:
-    slots = _SLOTS_FOR_FEW_QUERIES if runs.positions[0].size < 8 else _SLOTS_FOR_MANY
-    width = max(slots // pool.shapes[0].shape[3], 1)
+    _, heads, _, page_size, head_size = pool.shapes[0].shape
+    slots = _SLOTS_FOR_MANY
+    if runs.positions[0].size < 8:
+        slots = min(_SLOTS_FOR_FEW_QUERIES, _KEYS_FOR_FEW_QUERIES // (heads * head_size))
+    width = max(slots // page_size, 1)
     ends = _block_ends(runs, width)
 
     def read(block: Array, sums: Array) -> Array:

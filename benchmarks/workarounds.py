@@ -23,7 +23,7 @@ from jaxgen.models._checkpoints.random import random_model
 from jaxgen.models._formats import packed, quantized
 from jaxgen.models._formats.int4 import to_int4
 from jaxgen.models._formats.int8 import to_int8
-from jaxgen.models._kernels import attention, matmul
+from jaxgen.models._kernels import attention, matmul, segments
 from jaxgen.models._kernels.delta_rule import HeadInputs, delta_rule
 from jaxgen.models._kernels.segments import Pattern, Segment, plain
 from jaxgen.models._layers import rotary
@@ -54,8 +54,9 @@ def _of_products(random: Callable[..., np.ndarray]) -> Iterator[Row]:
         "8 rows, with the weight on the left against the right", product(8, weight, _few_rows_on_cpu=matmul._plain)
     )
     yield Row("5 rows, padded to 8 against as they are", product(5, weight, _padded_rows=lambda rows: rows))
+    widened, native = (_project_with(multiplies_bfloat16=lambda has=has: has) for has in (False, True))
     yield Row(
-        "128 rows times bfloat16, in float32 against bfloat16", product(128, bfloat16, widened_on_cpu=matmul._plain)
+        "128 rows times bfloat16, in float32 against bfloat16", _gain(widened, native, random((128, 1024)), bfloat16)
     )
     yield Row("One row times int8, in integers against floats", product(1, int8, _FEW_NARROW_ROWS=0))
     row, int4 = random((1, 1024)), to_int4(weight).replace(dtype=np.float32)
@@ -78,14 +79,14 @@ def _of_compiling() -> Iterator[Row]:
             for patch in (mock.patch.object(programs, "_COMPILED", programs._Kept()), *patches):
                 stack.enter_context(patch)
             jax.clear_caches()
-            decode.score(model, np.ones((1, 32), int)).total_logprob.block_until_ready()
+            list(decode.generate_many(model, [[1] * 20], batch_size=1, max_new_tokens=2))
 
     plain_forms = {
         "with the quick options against XLA's own": mock.patch.object(programs, "compiler_options", lambda size: {}),
         "tracing a CPU's forms against all": mock.patch.object(programs, "for_these_devices", contextlib.nullcontext),
     }
     for name, patch in plain_forms.items():
-        yield Row(f"A first call of `score`, {name}", speedup(functools.partial(first_call, patch), first_call))
+        yield Row(f"A first call of the engine, {name}", speedup(functools.partial(first_call, patch), first_call))
 
 
 def _of_layers(random: Callable[..., np.ndarray]) -> Iterator[Row]:
@@ -107,6 +108,13 @@ def _of_layers(random: Callable[..., np.ndarray]) -> Iterator[Row]:
     yield Row(
         "16 rows with an adapter each, one by one against gathered",
         _gain(by_row.row_by_row, by_row.gathered, random((16, 576)), bank),
+    )
+
+    queries, keys = random((16, 3, 1, 3, 64)), random((16, 3, 1, 128, 64))
+    usual = mock.patch.object(segments, "_FEW_QUERIES", 0)(segments._scores)
+    yield Row(
+        "Scores of 3 queries, with the keys on the left against the right",
+        _gain(segments._scores, usual, queries, keys),
     )
 
     def skipping(filled: list[int], slots: int) -> float:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, TypeVar
 
 import jax
@@ -35,6 +36,13 @@ def compiler_options(operations: int) -> dict[str, Any]:
     A block runs as fast, since its time is in the matrix kernels. `benchmarks/workarounds.py` has the gain.
     """
     return _quick_options() if operations <= _SMALL and _has_only_cpus() else {}
+
+
+@functools.cache
+def multiplies_bfloat16() -> bool:
+    """Whether the processor has AVX-512's instruction for that, as Linux reports it."""
+    features = Path("/proc/cpuinfo")
+    return features.exists() and "avx512_bf16" in features.read_text()
 
 
 @functools.cache

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxgen._core.logits import sums
 from jaxgen._core.mesh import mesh_of, rows_for, varying_like
-from jaxgen._core.platforms import by_platform
+from jaxgen._core.platforms import by_platform, multiplies_bfloat16
 from jaxgen._core.pytree import take_rows
 from jaxgen._core.types import Tree
 
@@ -63,7 +63,8 @@ def float_product(x: Array, weight: Array) -> Array:
     """`x @ weight.T`, multiplied in the weight's dtype and accumulated in float32."""
     x = x.astype(weight.dtype)
     if weight.dtype.itemsize < 4 and len(x) > _FEW_NARROW_ROWS:
-        return by_platform(x, weight, cpu=widened_on_cpu, default=_plain)
+        is_native = weight.dtype == jnp.bfloat16 and multiplies_bfloat16()
+        return by_platform(x, weight, cpu=_plain if is_native else widened_on_cpu, default=_plain)
     if len(x) > _FEW_ROWS:
         return _plain(x, weight)
     return by_platform(x, weight, cpu=_few_rows_on_cpu, cuda=_on_gpu, default=two_rows_or_more)
@@ -152,7 +153,7 @@ def tied(product: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def widened_on_cpu(x: Array, weight: T, decode: Callable[[T], Array] = jnp.float32) -> Array:
-    """Multiplies in float32, whose kernels are the fastest on any CPU.
+    """Multiplies in float32, whose kernels are the fastest on a CPU with no instruction for the weight's dtype.
 
     It decodes a block of the weight's rows at a time, so that the floats are still in the cache when they are read.
     """

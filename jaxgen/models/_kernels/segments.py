@@ -1,15 +1,18 @@
 """The formula of attention, over a KV cache in several segments, such as a shared prompt and each beam's own tokens."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxgen._core.platforms import by_platform
 from jaxgen._core.pytree import PyTree, static
 from jaxgen._protocols.visit import AttentionRule, Visit
 from jaxgen.models._kernels.int8_vectors import LEVELS, Int8Vectors, Vectors
 
+_FEW_QUERIES = 8
 LOWEST = float(jnp.finfo(jnp.float32).min)
 """The score of a masked key."""
 
@@ -174,7 +177,7 @@ def scores_of(queries: Array, positions: Array, segment: Segment, pattern: Patte
 
     def product(rows: Array, keys: Vectors) -> Array:
         if not isinstance(keys, Int8Vectors):
-            return _summed(rows, keys, -1) if segment.by_sums else _product("bhnqd,bhnsd->bhnqs", rows, keys)
+            return _summed(rows, keys, -1) if segment.by_sums else _product(_scores, rows, keys)
         return product(rows, keys.codes.astype(keys.dtype)) * (_per_slot(keys) / LEVELS)
 
     if not pattern.latent:
@@ -185,7 +188,7 @@ def scores_of(queries: Array, positions: Array, segment: Segment, pattern: Patte
 
 def mix(weights: Float[Array, "batch kv_heads n group new slots"], segment: Segment, pattern: Pattern) -> Array:
     """The sum of the values under these weights."""
-    product, values = functools.partial(_product, "bhnqs,bhnsd->bhnqd"), segment.values
+    product, values = functools.partial(_product, _times), segment.values
     if segment.by_sums:
         product = functools.partial(_summed, axis=-2)
     if isinstance(values, Int8Vectors):
@@ -200,12 +203,29 @@ def _per_slot(vectors: Int8Vectors) -> Float[Array, "#batch kv_heads #n 1 1 slot
     return vectors.scales[:, :, :, None, None, :, 0]
 
 
-def _product(equation: str, rows: Array, other: Array) -> Array:
-    """An einsum in which all the rows that share `other` form one matrix, so that `other` is read once."""
+def _product(multiply: Callable[[Array, Array], Array], rows: Array, other: Array) -> Array:
+    """All the rows that share `other` form one matrix, so that `other` is read once."""
     if len(other) < len(rows):
-        return _product(equation, rows.swapaxes(0, 1)[None], other)[0].swapaxes(0, 1)
-    merged = rows.reshape(*other.shape[:3], -1, rows.shape[-1])
-    return jnp.einsum(equation, merged, other, preferred_element_type=jnp.float32).reshape(*rows.shape[:-1], -1)
+        return _product(multiply, rows.swapaxes(0, 1)[None], other)[0].swapaxes(0, 1)
+    return multiply(rows.reshape(*other.shape[:3], -1, rows.shape[-1]), other).reshape(*rows.shape[:-1], -1)
+
+
+def _times(left: Array, right: Array) -> Array:
+    return jnp.einsum("bhnik,bhnkj->bhnij", left, right, preferred_element_type=jnp.float32)
+
+
+def _scores(queries: Array, keys: Array) -> Array:
+    def usual(queries: Array, keys: Array) -> Array:
+        return jnp.einsum("bhnqd,bhnsd->bhnqs", queries, keys, preferred_element_type=jnp.float32)
+
+    def keys_on_the_left(queries: Array, keys: Array) -> Array:
+        """A CPU repacks a product's right operand, which takes longer than a few queries do: see the benchmarks."""
+        barrier = jax.lax.optimization_barrier
+        return barrier(_times(keys, barrier(queries.mT))).mT
+
+    if 1 < queries.shape[-2] <= _FEW_QUERIES and keys.dtype == jnp.float32:
+        return by_platform(queries, keys, cpu=keys_on_the_left, default=usual)
+    return usual(queries, keys)
 
 
 def _summed(rows: Array, other: Array, axis: int) -> Array:

@@ -11,12 +11,15 @@ from jaxgen import decode
 from jaxgen.models._checkpoints.blueprint import blueprint
 from jaxgen.models._formats.int8 import to_int8
 from jaxgen.models._formats.quantized import project
+from jaxgen.models._kernels import matmul
 
 WIDTH, VOCAB = 256, 100_000
 
 
-@pytest.mark.parametrize("rows", [1, 12])
-def test_the_loop_never_widens_a_whole_bfloat16_table(rows):
+@pytest.mark.parametrize(("rows", "is_native"), [(1, False), (12, False), (12, True)])
+def test_the_loop_never_widens_a_whole_bfloat16_table(rows, is_native, monkeypatch):
+    monkeypatch.setattr(matmul, "multiplies_bfloat16", lambda: is_native)
+    jax.clear_caches()
     config = toys.config("llama", hidden_size=WIDTH, vocab_size=VOCAB)
     model = jax.tree.map(lambda weight: jax.ShapeDtypeStruct(weight.shape, "bfloat16"), blueprint(config))
     run = jax.jit(functools.partial(decode.generate, max_new_tokens=4)).lower(model, np.ones((rows, 4), np.int32))
@@ -24,7 +27,8 @@ def test_the_loop_never_widens_a_whole_bfloat16_table(rows):
 
 
 @pytest.mark.parametrize("kind", ["bfloat16", "int8"])
-def test_a_weight_that_is_widened_in_blocks_gives_the_whole_product(kind):
+def test_a_weight_that_is_widened_in_blocks_gives_the_whole_product(kind, monkeypatch):
+    monkeypatch.setattr(matmul, "multiplies_bfloat16", lambda: False)
     rng = np.random.default_rng(0)
     floats, x = rng.normal(size=(25_001, WIDTH)), rng.integers(-8, 8, (70, WIDTH)).astype(np.float32)
     if kind == "int8":

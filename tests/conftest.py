@@ -48,6 +48,7 @@ settings.load_profile("seeded")
 def pytest_collection_finish():
     """The imported libraries hold millions of objects, which every full collection of garbage would visit again."""
     gc.freeze()
+    gc.set_threshold(50_000, 10, 20)  # Tracing makes many objects and few cycles.
 
 
 @pytest.fixture(autouse=True, scope="module")

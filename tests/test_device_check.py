@@ -32,7 +32,8 @@ def test_a_faulty_device_is_noticed(name, monkeypatch):
     assert not check().holds
 
 
-def test_the_whole_command(tmp_path):
+def test_the_whole_command(tmp_path, monkeypatch):
+    monkeypatch.setenv("XLA_FLAGS", "--xla_backend_optimization_level=0")  # It compiles sooner.
     command = [sys.executable, "-m", "benchmarks.device", "--small", "--output", tmp_path / "table.md"]
     output = subprocess.check_output(command, text=True, cwd=Path(__file__).parent.parent)
     assert output == (tmp_path / "table.md").read_text()

@@ -51,8 +51,10 @@ def test_a_bad_budget_is_named(double, monkeypatch):
         double(1)
 
 
-def test_a_round_of_training_an_80_layer_model_fits_the_default_budget(compilations):
-    base = toys.transformer(num_hidden_layers=80, hidden_size=8, intermediate_size=8)
+def test_a_round_of_training_an_80_layer_model_fits_the_default_budget(compilations, monkeypatch):
+    """A program's cost is at most in proportion to the layers, so it is tried with a quarter of both."""
+    monkeypatch.setenv("JAXGEN_PROGRAM_BUDGET", str(programs._BUDGET // 4))
+    base = toys.transformer(num_hidden_layers=20, hidden_size=8, intermediate_size=8)
     model = models.add_lora(base, rank=2, key=jax.random.key(0))
     for _ in range(2):
         compilations.clear()

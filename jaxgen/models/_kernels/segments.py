@@ -1,6 +1,7 @@
 """The formula of attention, over a KV cache in several segments, such as a shared prompt and each beam's own tokens."""
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -12,7 +13,10 @@ from jaxgen._core.pytree import PyTree, static
 from jaxgen._protocols.visit import AttentionRule, Visit
 from jaxgen.models._kernels.int8_vectors import LEVELS, Int8Vectors, Vectors
 
-_FEW_QUERIES = 8
+_FEW_QUERIES, _MANY_MATRICES = 8, 32
+"""A CPU puts the keys on the left only between these bounds. Fewer matrices gain little, and the usual order of the
+sums rounds as PyTorch's does, which shows in the third digit of Pythia's scores.
+"""
 LOWEST = float(jnp.finfo(jnp.float32).min)
 """The score of a masked key."""
 
@@ -219,11 +223,15 @@ def _scores(queries: Array, keys: Array) -> Array:
         return jnp.einsum("bhnqd,bhnsd->bhnqs", queries, keys, preferred_element_type=jnp.float32)
 
     def keys_on_the_left(queries: Array, keys: Array) -> Array:
-        """A CPU repacks a product's right operand, which takes longer than a few queries do: see the benchmarks."""
+        """A CPU repacks a product's right operand. That takes longer than multiplying a few queries by it."""
         barrier = jax.lax.optimization_barrier
         return barrier(_times(keys, barrier(queries.mT))).mT
 
-    if 1 < queries.shape[-2] <= _FEW_QUERIES and keys.dtype == jnp.float32:
+    if (
+        1 < queries.shape[-2] <= _FEW_QUERIES
+        and math.prod(keys.shape[:3]) >= _MANY_MATRICES
+        and keys.dtype == jnp.float32
+    ):
         return by_platform(queries, keys, cpu=keys_on_the_left, default=usual)
     return usual(queries, keys)
 

@@ -14,6 +14,9 @@ from jaxgen import decode, models
 from jaxgen import transforms as tx
 from jaxgen._core import memory, programs
 from jaxgen.decode._engine import footprint, prefill, weights
+from jaxgen.decode._engine.runner import Runner
+from jaxgen.decode._request.inputs import PromptArguments
+from jaxgen.decode._request.plan import make_plan
 from jaxgen.models._checkpoints.random import random_model
 
 THIN = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "max_position_embeddings": 16384}
@@ -141,6 +144,29 @@ def test_a_step_dispatches_two_programs_once_the_whole_pass_is_compiled(rows, mo
         engine.step()
     assert len(called) == 2 * 8
     assert not compilations
+
+
+def test_a_pipeline_compiles_a_whole_pass_only_for_a_shape_that_it_keeps_using(monkeypatch):
+    monkeypatch.setattr(weights, "_SHORT_JOB", 24)
+    history = weights.History()
+    monkeypatch.setattr(weights, "_history", lambda maker: history)
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+    queued, whole = [], programs.Program(weights.paged_pass)
+    monkeypatch.setattr(whole, "compile_in_thread", lambda *arguments, **static: queued.append(arguments[2].tree.shape))
+    monkeypatch.setattr(weights, "run_paged_pass", whole)
+
+    def call(*prompts):
+        runner = Runner(DEEP, len(prompts), is_lasting=False)
+        plan = make_plan(DEEP, max_new_tokens=16, eos_token_id=())
+        list(runner.completed((runner.make_job(plan, PromptArguments([one])) for one in prompts), 4, id))
+        return runner.weights.history
+
+    call(ids(5))
+    assert not call(ids(5), ids(6), ids(7)).has_tiles
+    assert not queued
+    call(ids(5))
+    assert set(queued) == {(1, 3)}
+    assert call(*(ids(200) + ids(3, n) for n in range(3))).has_tiles
 
 
 def test_a_short_prompt_does_not_wait_for_a_long_one():

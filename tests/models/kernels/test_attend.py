@@ -116,3 +116,15 @@ def test_a_few_rows_of_grouped_beams():
     segment = attention.Segment(keys, values, at, np.ones((1, 1, 512), bool), np.array([301, 301]))
     arguments = queries, np.full((2, 3, 1), 300), [segment, segment.part(0, 8)], attention.Pattern(causal=True)
     np.testing.assert_allclose(jax.jit(attention.attend)(*arguments), jax.jit(attention.plain)(*arguments), atol=1e-5)
+
+
+def test_few_queries_on_many_keys_are_the_formula():
+    """A CPU puts the keys on the left of the product at these sizes."""
+    rng = np.random.default_rng(0)
+    queries = rng.normal(size=(12, 1, 1, 9, 64)).astype(np.float32) / 8
+    keys, values = rng.normal(size=(2, 12, 3, 1, 512, 64)).astype(np.float32)
+    segment = attention.Segment(keys, values, np.arange(512)[None], np.ones((1, 1, 512), bool))
+    attend = jax.jit(lambda x: attention.plain(x, np.full((12, 1, 1), 511), [segment], attention.Pattern(causal=True)))
+    weights = softmax(queries.reshape(12, 3, 1, 3, 64) @ keys.mT, axis=-1)
+    np.testing.assert_allclose(attend(queries), (weights @ values).reshape(queries.shape), atol=1e-5)
+    assert "optimization_barrier" in attend.trace(queries).lower(lowering_platforms=("cpu",)).as_text()

@@ -102,8 +102,8 @@ class _Form:
     """A jitted function that serves one set of shapes."""
 
     key: tuple[Any, ...]  # The program, its arguments' outlines, and its static arguments.
-    jitted: Any
-    tuned: Any = None  # The same with compiler options, which JAX takes only outside any transformation.
+    jitted: Any  # For any platform, and inside any transformation.
+    tuned: Any = None  # For this process's devices. It may have compiler options, which no transformation takes.
     signature: describe.Signature = dataclasses.field(default_factory=dict)
     cost: int = _LEAST_COST
     seconds: float = 0.0  # Spent on it so far.
@@ -186,7 +186,7 @@ class Program(Generic[T]):
         self._function, self._donate, self._is_hot = function, donate, is_hot
 
     def __call__(self, *arguments: object, **static: Hashable) -> T:
-        with _calling():
+        with _automatic_axes():
             form, leaves = self._form(arguments, static)
             jitted = form.jitted if is_transformed() else form.tuned
             if form.is_compiled or is_tracing():
@@ -196,12 +196,12 @@ class Program(Generic[T]):
 
     def trace(self, *arguments: object, **static: Hashable) -> T:
         """The shapes of the results. It raises what a call would raise, and compiles nothing."""
-        with _calling():
+        with _automatic_axes():
             form, leaves = self._form(arguments, static)
             if is_transformed():
                 return form.jitted.eval_shape(*leaves)
             if (mesh := mesh_of([own[:1] for own in leaves])) not in form.shapes:
-                form.shapes[mesh] = form.jitted.eval_shape(*leaves)
+                form.shapes[mesh] = form.tuned.eval_shape(*leaves)
             return form.shapes[mesh]
 
     def is_compiled(self, *arguments: object, **static: Hashable) -> bool:
@@ -210,7 +210,7 @@ class Program(Generic[T]):
 
     def compile_in_thread(self, *arguments: object, **static: Hashable) -> None:
         """Starts to compile it for these arguments, unless that has been done."""
-        with _calling():
+        with _automatic_axes():
             form, leaves = self._form(arguments, static)
             if not (form.is_compiled or form.is_queued):
                 form.is_queued = True
@@ -221,12 +221,11 @@ class Program(Generic[T]):
         leaves, outlines = [flat.leaves for flat in flats], tuple([flat.outline for flat in flats])
         key = self, outlines, tuple(static.items())
         if (form := _COMPILED.get(key)) is None and not is_tracing():
-            start, jit = time.perf_counter(), self._jit(outlines, static)
-            form = _Form(key, jit())
+            start, form = time.perf_counter(), _Form(key, self._jit(outlines, static)())
+            jit = self._jit(outlines, static, for_these_devices)
             with _watched():
-                operations = _operations(form.jitted.trace(*leaves).jaxpr.jaxpr, {})
-            options = {} if self._is_hot else compiler_options(operations)
-            form.tuned = jit(compiler_options=options) if options else form.jitted
+                operations = _operations((form.jitted if is_transformed() else jit()).trace(*leaves).jaxpr.jaxpr, {})
+            form.tuned = jit(compiler_options={} if self._is_hot else compiler_options(operations))
             form.cost += operations
             form.signature = describe.signature_of(self._function, outlines, leaves, static)
             form.seconds = time.perf_counter() - start
@@ -238,12 +237,15 @@ class Program(Generic[T]):
             form.keepers.add(tally)
         return form, leaves
 
-    def _jit(self, outlines: tuple[Outline, ...], static: dict[str, Any]) -> Callable[..., Any]:
+    def _jit(
+        self, outlines: tuple[Outline, ...], static: dict[str, Any], context: Callable[[], Any] = contextlib.nullcontext
+    ) -> Callable[..., Any]:
         """`jax.jit` for a new function object, since JAX's caches let go of a program along with its function."""
         function = self._function
 
         def flat(*leaves: list[Any]) -> T:
-            return function(*map(Outline.unflatten, outlines, leaves), **static)
+            with context():
+                return function(*map(Outline.unflatten, outlines, leaves), **static)
 
         flat.__name__ = flat.__qualname__ = function.__name__
         # JAX drops the weights that a program does not read. With them would go the mesh, so that a new cache would
@@ -257,12 +259,6 @@ def _operations(jaxpr: Jaxpr, counted: dict[int, int]) -> int:
         inner = (part for equation in jaxpr.eqns for part in jaxprs_in_params(equation.params))
         counted[id(jaxpr)] = len(jaxpr.eqns) + sum(_operations(part, counted) for part in inner)
     return counted[id(jaxpr)]
-
-
-@contextlib.contextmanager
-def _calling() -> Iterator[None]:
-    with _automatic_axes(), contextlib.nullcontext() if is_transformed() else for_these_devices():
-        yield
 
 
 def _automatic_axes() -> contextlib.AbstractContextManager[object]:

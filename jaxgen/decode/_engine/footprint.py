@@ -63,11 +63,8 @@ class Footprint:
     def __init__(self, weights: Weights, batch_size: int, cache_tokens: int | None, features: Tree = None) -> None:
         self._model = model = weights.model
         self.shards, self.max_positions, self.is_bounded = weights.shards, model.max_positions, cache_tokens is not None
-        self._is_resizable, self._features, self._states = (
-            model.resizable_cache,
-            features,
-            dict[Hashable, StateLayout](),
-        )
+        self._is_resizable, self._features = model.resizable_cache, features
+        self._states: dict[Hashable, StateLayout] = {}
         source = int(model.is_encoder_decoder and features is None)
         one, two = (self._cache(StateSize(slots, source), features) for slots in (1, 2))
         self.token_bytes = max((_bytes(two) - _bytes(one)) or _bytes(one), 1) / weights.shards

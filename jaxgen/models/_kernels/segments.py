@@ -227,11 +227,8 @@ def _scores(queries: Array, keys: Array) -> Array:
         barrier = jax.lax.optimization_barrier
         return barrier(_times(keys, barrier(queries.mT))).mT
 
-    if (
-        1 < queries.shape[-2] <= _FEW_QUERIES
-        and math.prod(keys.shape[:3]) >= _MANY_MATRICES
-        and keys.dtype == jnp.float32
-    ):
+    is_few_on_many = 1 < queries.shape[-2] <= _FEW_QUERIES and math.prod(keys.shape[:3]) >= _MANY_MATRICES
+    if is_few_on_many and keys.dtype == jnp.float32:
         return by_platform(queries, keys, cpu=keys_on_the_left, default=usual)
     return usual(queries, keys)
 

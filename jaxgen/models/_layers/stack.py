@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array
 
+from jaxgen._core.flat import flattened
 from jaxgen._core.mesh import DATA, mesh_of, shard
 from jaxgen._core.programs import Program
 from jaxgen._core.types import Tree
@@ -82,6 +83,7 @@ class Stack(nnx.Module):
         )
         run, run_visited = (_block_in_place, _visited_in_place) if in_place else (run_block, _visited)
         inputs = self.block_inputs(ids, x, extras)
+        placing = flattened(positions), flattened(mask)
         deeper = tokens.images.deeper if isinstance(tokens, Mixed) else None
         for index, (block, visit) in enumerate(zip(self.blocks, visits or [NO_VISIT] * count, strict=True)):
             # A block's two ends are visited outside its program, which then serves the plain model too.
@@ -90,9 +92,9 @@ class Stack(nnx.Module):
             if isinstance(held[index], EvictingCache):  # Each layer evicts by its own attention.
                 owner = index
             if (inner := without_sites(visit, "input", "block")) is None:
-                held[owner], x = run(block, x, positions, mask, held[owner], given)
+                held[owner], x = run(block, x, *placing, held[owner], given)
             else:
-                held[owner], x, found = run_visited(block, x, positions, mask, held[owner], given, inner)
+                held[owner], x, found = run_visited(block, x, *placing, held[owner], given, inner)
                 visit.found.update(found)
             x = visit("block", x)
             if isinstance(tokens, Mixed) and deeper is not None and index < deeper.shape[-2]:

@@ -31,7 +31,7 @@ def for_these_devices() -> contextlib.AbstractContextManager[object]:
 
 
 def compiler_options(operations: int) -> dict[str, Any]:
-    """On a CPU, options that halve the time to compile a small program. A whole pass would compile slower with them.
+    """On a CPU, options that nearly halve the time to compile a small program. They would slow a whole pass's.
 
     A block runs as fast, since its time is in the matrix kernels. `benchmarks/workarounds.py` has the gain.
     """

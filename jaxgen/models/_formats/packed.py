@@ -67,8 +67,15 @@ def _decoded_product(x: Array, weight: Packed) -> Array:
     return two_rows_or_more(x.astype(weight.dtype), weight.decoded().astype(weight.dtype))
 
 
-# The derivative of the plain form is one matrix product, where that of the sums would be one for each row.
-_product.defjvp(lambda primals, tangents: jax.jvp(lambda x, weight: x @ weight.decoded().T, primals, tangents))
+@_product.defjvp
+def _derivative(primals: tuple[Array, Packed], tangents: tuple[Array, Packed]) -> tuple[Array, Array]:
+    """The derivative of the plain form is one matrix product, where that of the sums would be one for each row."""
+
+    def plain(x: Array, weight: Packed) -> Array:
+        return x @ weight.decoded().T
+
+    # Under `vmap`, JAX assumes that this has its mapped axis where `_product` does. A branch puts it first in both.
+    return jax.jvp(lambda x, weight: by_platform(x, weight, cpu=plain, default=plain), primals, tangents)
 
 
 def _values(weight: Packed, words: Array, places: np.ndarray | int) -> Array:

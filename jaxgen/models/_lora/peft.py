@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import jax
 import numpy as np
+from flax import nnx
 
 from jaxgen._core.json import read_json
 from jaxgen._core.warn import warn
@@ -24,6 +25,7 @@ from jaxgen.models._checkpoints.tensor_files import SafetensorsFile, TorchFile, 
 from jaxgen.models._checkpoints.writing import on_host, saving, write_folder
 from jaxgen.models._formats.stored import Stored
 from jaxgen.models._layers.basic import Classifier
+from jaxgen.models._layers.experts import Experts
 from jaxgen.models._layers.transformer import Source, Transformer
 from jaxgen.models._lora.factors import (
     Projection,
@@ -88,7 +90,7 @@ class Adapter:
                     "in PEFT and load the result; or for text alone, load it without vision=True"
                 )
             keys = [key for key in keys if not _IMAGE_ENCODER.match(key)]
-        for (name, theirs), pair in self._tensors(file, keys, architecture, modules).items():
+        for (name, theirs), pair in self._tensors(file, keys, architecture, modules, _has_experts(model)).items():
             rank = self._config.rank(theirs)
             for factor, shape in (("A", (rank, modules[name].inputs)), ("B", (modules[name].outputs, rank))):
                 if factor not in pair or pair[factor].shape != shape:
@@ -120,6 +122,7 @@ class Adapter:
         keys: list[str],
         architecture: Architecture,
         modules: Mapping[str, Projection],
+        has_experts: bool,
     ) -> dict[tuple[str, str], dict[str, Any]]:
         """The factors A and B of each targeted module, by our name for it and the adapter's."""
         files = self._files
@@ -143,7 +146,7 @@ class Adapter:
         if not pairs:
             targeted = " that its target_modules selects" if untargeted else ""
             raise ValueError(f"the adapter {files.name} holds no factors for this model{targeted}")
-        if untargeted and architecture.stacked_experts and isinstance(self._config.fields.get("target_modules"), str):
+        if untargeted and has_experts and isinstance(self._config.fields.get("target_modules"), str):
             raise ValueError(
                 f"the adapter {files.name} holds factors for {min(untargeted)}, which its config does not target. In "
                 "a model with experts PEFT may apply them all the same, so give target_modules as a list of names"
@@ -154,6 +157,10 @@ class Adapter:
                 f"the config of the adapter {files.name} does not target them"
             )
         return pairs
+
+
+def _has_experts(model: Transformer) -> bool:
+    return any(isinstance(module, Experts) for _, module in nnx.iter_modules(model))
 
 
 def _keys_of(head: Classifier | None) -> list[str]:

@@ -154,8 +154,8 @@ def test_a_config_that_targets_fewer_modules_than_the_file_holds(name, field, ba
     names = attention_modules(model := load())
     trained_by_peft(model, tmp_path, target_modules=list(set(map(ending, names))))
     edit_json(tmp_path / "adapter_config.json", **FIELDS[field](names))
-    if field == "regex" and name.split()[0] in ("mixtral", "qwen3_moe", "qwen4_moe"):
-        # There PEFT keeps only the last word of each match.
+    if field == "regex" and any(".experts." in key for key in model.state_dict()):
+        # For some such models PEFT keeps only the last word of each match.
         with pytest.raises(ValueError, match="give target_modules as a list"):
             jaxgen.load_model(folder, adapter=tmp_path)
     else:

@@ -108,8 +108,15 @@ def cases(fields):
     return pytest.mark.parametrize(("name", "field"), grid(cases, [case for case in quick if case in cases]))
 
 
+def has_wrapped_projections(model):
+    """Gemma 4's encoders have modules named `q_proj` and so on that PEFT refuses to adapt."""
+    return any(key.endswith("q_proj.linear.weight") for key in model.state_dict())
+
+
 def trained_by_peft(model, folder, **options):
     options = {"r": 4, "lora_alpha": 5, "target_modules": attention_modules(model), **options}
+    if has_wrapped_projections(model):
+        options.setdefault("exclude_modules", r".*(vision|audio)_tower.*")
     adapted = peft.get_peft_model(model, peft.LoraConfig(**options)).eval()
     generator = torch.Generator().manual_seed(0)
     for name, weight in adapted.named_parameters():
@@ -152,7 +159,8 @@ def test_there_and_back(name, field, base, tmp_path):
 def test_a_config_that_targets_fewer_modules_than_the_file_holds(name, field, base, tmp_path):
     folder, load = base(name)
     names = attention_modules(model := load())
-    trained_by_peft(model, tmp_path, target_modules=list(set(map(ending, names))))
+    targets = names if has_wrapped_projections(model) else list(set(map(ending, names)))
+    trained_by_peft(model, tmp_path, target_modules=targets)
     edit_json(tmp_path / "adapter_config.json", **FIELDS[field](names))
     if field == "regex" and any(".experts." in key for key in model.state_dict()):
         # For some such models PEFT keeps only the last word of each match.

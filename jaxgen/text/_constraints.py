@@ -4,6 +4,7 @@ Building can take longer than the answer. And requests that share a table also s
 """
 
 import marshal
+import math
 import threading
 from collections.abc import Callable, Hashable
 from typing import NamedTuple
@@ -15,9 +16,7 @@ from jaxgen._core.memory import size_of
 from jaxgen._core.vocabulary import Vocabulary, vocabulary_of
 from jaxgen.text._tokens.tokenizer import Tokenizer
 
-_KEPT_BYTES = 2**28
-_LARGEST = _KEPT_BYTES // 8
-"""No constraint counts as more bytes than this, so that the last eight are always kept."""
+_ALWAYS_KEPT, _KEPT_BYTES = 8, 2**28
 
 
 class _Entry(NamedTuple):
@@ -26,7 +25,7 @@ class _Entry(NamedTuple):
     vocabulary: Vocabulary  # Held so that no other can take its id.
 
 
-_recent: cachetools.LRUCache[Hashable, _Entry] = cachetools.LRUCache(_KEPT_BYTES, lambda entry: entry.size)
+_recent: cachetools.LRUCache[Hashable, _Entry] = cachetools.LRUCache(math.inf, lambda entry: entry.size)
 _lock = threading.Lock()
 
 
@@ -61,6 +60,9 @@ def _built(build: Callable[..., tx.Transform], tokenizer: Tokenizer, value: obje
         if key in _recent:
             return _recent[key].constraint
     constraint = build(tokenizer.wrapped, value)
-    entry = _Entry(constraint, min(size_of(constraint) + len(source), _LARGEST), vocabulary)
+    entry = _Entry(constraint, size_of(constraint) + len(source), vocabulary)
     with _lock:
-        return _recent.setdefault(key, entry).constraint
+        entry = _recent.setdefault(key, entry)
+        while len(_recent) > _ALWAYS_KEPT and _recent.currsize > _KEPT_BYTES:
+            _recent.popitem()
+    return entry.constraint

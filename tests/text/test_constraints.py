@@ -38,7 +38,7 @@ def test_a_tokenizer_that_has_gained_a_token_gets_a_new_constraint():
 
 
 def test_the_least_recent_constraint_is_dropped(monkeypatch):
-    monkeypatch.setattr(_constraints, "size_of", lambda constraint: 2**30)
+    monkeypatch.setattr(_constraints, "_KEPT_BYTES", 0)
     lists = [["a" * length] for length in range(1, 10)]
     built = [choice(tokenizer("small"), options) for options in lists]
     assert choice(tokenizer("small"), lists[1]) is built[1]

@@ -118,9 +118,8 @@ def parse_call(model: Model, input_ids: Any, arguments: dict[str, Any]) -> tuple
 
 def split_arguments(model: Model, input_ids: Any, arguments: dict[str, Any]) -> tuple[Plan, PromptArguments]:
     own = {name: value for name, value in arguments.items() if name in PromptArguments.__dataclass_fields__}
-    return make_plan(model, **{name: arguments[name] for name in arguments.keys() - own}), PromptArguments(
-        input_ids, **own
-    )
+    plan = make_plan(model, **{name: arguments[name] for name in arguments.keys() - own})
+    return plan, PromptArguments(input_ids, **own)
 
 
 def make_request(model: Model, plan: Plan, batch: PromptArguments, *, room: int | None = None) -> Request:
